@@ -1,0 +1,74 @@
+"""The built-in operations. Each takes traced values, NumPy arrays or numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from ._graph import Function
+from ._values import UFUNCS, apply
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # slow to import, and needed nowhere else
+
+    return 0.5 * x * (1 + erf(x * 0.5**0.5))
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+_GELU, _SIGMOID = Function("gelu", _gelu), Function("sigmoid", _sigmoid)
+
+
+def abs(x: Any) -> Any:
+    return apply(UFUNCS["absolute"], x)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller value; NaN if either is NaN."""
+    return apply(UFUNCS["minimum"], x, y)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    """The larger value; NaN if either is NaN."""
+    return apply(UFUNCS["maximum"], x, y)
+
+
+def clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def exp(x: Any) -> Any:
+    return apply(UFUNCS["exp"], x)
+
+
+def log(x: Any) -> Any:
+    return apply(UFUNCS["log"], x)
+
+
+def sqrt(x: Any) -> Any:
+    return apply(UFUNCS["sqrt"], x)
+
+
+def tanh(x: Any) -> Any:
+    return apply(UFUNCS["tanh"], x)
+
+
+def sigmoid(x: Any) -> Any:
+    return apply(_SIGMOID, x)
+
+
+def relu(x: Any) -> Any:
+    return maximum(x, 0.0)
+
+
+def gelu(x: Any) -> Any:
+    """The exact form, with erf."""
+    return apply(_GELU, x)
+
+
+def silu(x: Any) -> Any:
+    return x * sigmoid(x)

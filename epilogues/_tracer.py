@@ -1,0 +1,99 @@
+"""Turns a Python function into a graph, by calling it once on symbolic values."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import EpilogueError
+from ._graph import MAX_OPERANDS, MAX_OUTPUTS, Graph, Output, Step, TileStats
+from ._values import Reduction, Value, as_value
+
+RESERVED = ("A", "B", "C", "alpha", "beta", "out", "stream")
+
+
+class _Steps:
+    """Lists values so that each one follows its inputs."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._seen: dict[int, tuple[int, Value]] = {}  # holding the value keeps its id its own
+
+    def add(self, value: Value) -> int:
+        if id(value) not in self._seen:
+            self.steps.append(Step(value._what, tuple(map(self.add, value._inputs))))
+            self._seen[id(value)] = len(self.steps) - 1, value
+        return self._seen[id(value)][0]
+
+
+def _call(function: Callable[..., Any]) -> tuple[Any, list[str], dict[str, float]]:
+    """What the function returns on symbolic values, its operands' names, and their defaults."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # a built-in
+        return function(Value(0)), [], {}
+    if not parameters:
+        raise EpilogueError("an epilogue needs a first parameter, for alpha*A*B + beta*C")
+    args: list[Any] = [Value(0)]
+    kwargs, names, defaults = dict[str, Any](), list[str](), dict[str, float]()
+    for parameter in parameters[1:]:
+        name, value = parameter.name, parameter.default
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if is_number or value is parameter.empty or value is None:
+            if name in RESERVED:
+                raise EpilogueError(f"the epilogue's parameter {name} is one of run's: rename it")
+            if is_number:
+                defaults[name] = float(value)
+            names.append(name)
+            value = Value(len(names))
+        if parameter.kind == parameter.POSITIONAL_ONLY:
+            args.append(value)
+        else:
+            kwargs[name] = value
+    return function(*args, **kwargs), names, defaults
+
+
+def trace_epilogue(function: Callable[..., Any] | None) -> Graph:
+    if function is None:
+        return Graph((Step(0),), 0, (), {}, ())
+    if not callable(function):
+        raise EpilogueError(f"epilogue must be a function such as epilogues.relu, not {function!r}")
+    result, names, defaults = _call(function)
+    extras: Mapping[str, Any] = {}
+    if isinstance(result, tuple):
+        if len(result) != 2 or not isinstance(result[1], Mapping):
+            raise EpilogueError('an epilogue returns a value, or value, {"name": extra output}')
+        result, extras = result
+    limits = ("operands", names, MAX_OPERANDS), ("extra outputs", extras, MAX_OUTPUTS)
+    for what, items, limit in limits:
+        if len(items) > limit:
+            raise EpilogueError(f"the epilogue has {len(items)} {what}; the limit is {limit}")
+    if result is None:
+        raise EpilogueError("the epilogue returned None: return the value to store")
+    steps = _Steps()
+    root = steps.add(as_value(result))
+    outputs = tuple(
+        Output(name, steps.add(extra.value), extra.per, extra.reduction)
+        if isinstance(extra, Reduction)
+        else Output(name, steps.add(as_value(extra)), "entry", "")
+        for name, extra in extras.items()
+    )
+    return Graph(tuple(steps.steps), root, tuple(names), defaults, outputs)
+
+
+def trace_score(function: Callable[..., Any]) -> Graph:
+    stats = TileStats(*map(Value, range(len(TileStats._fields))))
+    try:
+        result = function(stats)
+    except AttributeError as error:
+        if error.obj is not stats:
+            raise
+        known = ", ".join(TileStats._fields)
+        raise EpilogueError(f"a tile has no statistic {error.name}; it has {known}") from None
+    steps = _Steps()
+    root = steps.add(as_value(result))
+    if any(getattr(step.what, "is_visitor", False) for step in steps.steps):
+        raise EpilogueError("a score cannot use a visitor node: use epilogues.operation")
+    return Graph(tuple(steps.steps), root, (), {}, ())

@@ -1,0 +1,59 @@
+"""What the backends need from an array framework."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from .. import _dtypes
+from .._problem import Layout, Shape
+
+
+class View(NamedTuple):
+    pointer: int
+    device: int
+    layout: Layout
+    owner: Any  # keeps the memory alive
+    writable: bool = True  # false for a copy too, since writing to it would be lost
+
+
+class Framework(ABC):
+    @abstractmethod
+    def view(self, name: str, array: Any, stream: int | None) -> View:
+        """Describe the argument `name`, whose values must be ready in `stream`'s order."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
+        """A new dense array beside `like`, and its address. Raises MemoryError when full."""
+
+    def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[Any, int]:
+        """Memory that is given up, in the stream's order, as soon as the call is launched."""
+        return self.empty((nbytes,), "int8", like, stream)
+
+    def current_stream(self, device: int) -> int:
+        return 0
+
+    def result(self, array: Any, like: View, stream: int | None) -> Any:
+        """Hand over an array from `empty`, once the work that fills it is launched."""
+        return array
+
+    def overwritten(self, array: Any) -> None:  # noqa: B027
+        """Note that `out` has changed."""
+
+
+def element_strides(strides: Shape, dtype: str) -> Shape | None:
+    """Strides in bytes as strides in elements, if they are whole."""
+    size = _dtypes.SIZES.get(dtype, 1)
+    return None if any(s % size for s in strides) else tuple(s // size for s in strides)
+
+
+def stream_handle(stream: Any) -> int:
+    """The CUstream of a PyTorch, CuPy or cuda.core stream, or of an integer."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        return int((protocol() if callable(protocol) else protocol)[1])
+    for attribute in "cuda_stream", "ptr":
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    is_integer = isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0
+    if is_integer or hasattr(stream, "getPtr"):
+        return int(stream)
+    raise TypeError(f"stream must be a CUDA stream or its integer handle, not {stream!r}")

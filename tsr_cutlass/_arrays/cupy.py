@@ -1,0 +1,48 @@
+"""CuPy arrays."""
+
+from typing import Any
+
+import cupy
+
+from .. import _dtypes
+from .._problem import Layout, Shape
+from .base import Framework, View, element_strides
+from .numpy import numpy_dtype
+
+_names: dict[Any, str] = {}  # dtype.name takes microseconds
+
+
+class _Handle:
+    """A raw stream, in the protocol that CuPy reads."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream
+
+
+class CuPy(Framework):
+    def view(self, name: str, array: Any, stream: int | None) -> View:
+        dtype = _names.get(array.dtype) or _names.setdefault(array.dtype, array.dtype.name)
+        strides, pointer = element_strides(array.strides, dtype), array.data.ptr
+        if strides is None or pointer % _dtypes.SIZES.get(dtype, 1):
+            raise ValueError(f"{name}'s elements are not aligned to their own size: copy it")
+        return View(pointer, array.data.device_id, Layout(array.shape, strides, dtype), array)
+
+    def current_stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
+        if cupy.cuda.runtime.getDevice() != like.device:
+            with cupy.cuda.Device(like.device):
+                return self.empty(shape, dtype, like, stream)
+        if stream is not None and stream != self.current_stream(like.device):
+            wrap = getattr(cupy.cuda.Stream, "from_external", None)
+            with wrap(_Handle(stream)) if wrap else cupy.cuda.ExternalStream(stream):
+                return self.empty(shape, dtype, like, None)  # the pool keeps blocks per stream
+        array = cupy.empty(shape, numpy_dtype(dtype))
+        return array, array.data.ptr
+
+
+FRAMEWORK = CuPy()

@@ -1,0 +1,32 @@
+"""One call, as a plan hands it to a backend."""
+
+from typing import Any, NamedTuple
+
+from .._arrays import Framework, View
+from .._problem import Layout, Shape
+from ..report import Report
+
+
+class Request(NamedTuple):
+    framework: Framework  # A's, which makes the results
+    views: dict[str, View]  # A, B, and any of C, out and the epilogue's array operands
+    alpha: complex
+    beta: complex
+    scalars: dict[str, float]  # the epilogue's other operands
+    stream: int | None
+    cast: str | None  # the kind of cast that prepared weights bring
+    wants_report: bool
+
+    def layouts(self) -> dict[str, Layout]:
+        return {name: view.layout for name, view in self.views.items()}
+
+    def empty(self, shape: Shape, dtype: str) -> View:
+        like = self.views["A"]
+        array, pointer = self.framework.empty(shape, dtype, like, self.stream)
+        return View(pointer, like.device, Layout.dense(shape, dtype), array)
+
+
+class Outcome(NamedTuple):
+    result: Any  # None when it went into out
+    extras: list[Any]  # in the order of the epilogue's outputs
+    report: Report | None

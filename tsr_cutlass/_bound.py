@@ -1,0 +1,51 @@
+"""The constants of the error bound, shared by the NumPy backend and the kernels.
+
+docs/accuracy.md derives the bound. Every upper-case number here is also a C++ constant.
+"""
+
+from enum import IntEnum
+
+TILE = 128  # the promise holds per TILE x TILE block of the result
+SHORT_K = 32  # up to this depth a product is bound by memory, so FP32 costs nothing more
+
+# Scaling. A row's scale is a power of four, kept as its square root: the root of any FP32 row's
+# scale is itself a normal FP32 number, and x * root * root cannot overflow on the way.
+SCALED_EXPONENT = 15  # a row's maximum lands in [2^13, 2^15), just under FP16's limit
+SHARED_ROOT = 4.0  # first pass: rows this close to the panel's largest root take that root
+NONZERO = 2.0**-60  # added to a non-zero column's sums, so underflow never looks like a true zero
+
+# Stochastic rounding.
+SALT_A = 0x243F6A88  # A and B must dither independently, even when they are the same matrix
+SALT_B = 0x9E3779B9
+HASH_FIRST = 0x7FEB352D  # the multipliers of Chris Wellons's lowbias32 hash
+HASH_SECOND = 0x846CA68B
+DOMINANT_SIGMAS = 3.0  # where one entry dominates a tile, its error does not average out
+
+# Accumulation. Tensor Cores truncate at each instruction.
+SEGMENT = 512  # depth between two checkpoints of the accumulator
+MMA_DEPTH = 16  # depth of one instruction
+TRUNCATION = 2.0**-22  # what one instruction can lose, relative to its addends
+
+OUTPUT_ROUNDING = 2.0**-22  # rounding alpha, beta and alpha*P + beta*C, relative to |alpha*P| + |D|
+SUBNORMAL = 2.0**-149  # FP32's smallest step, which no relative term covers
+NARROWING = 2.0**-23  # float64 operands reach the Tensor Cores through FP32
+
+# Recovery. Each grade bounds an engine's error relative to |alpha|*|A|*|B| + |beta*C|.
+SPLIT_GRADE = 2.0**-20
+FP32_GRADE = 2.0**-17  # INNER_SUM sequential additions of equal terms all round the same way
+FP64_GRADE = 2.0**-46
+FP32_ROUNDING = 2.0**-24  # storing an FP64 sum as float32
+INNER_SUM = 256  # the FP32 and FP64 engines restart their sums at this depth
+PROMOTION = 64  # depth that the split engine sums inside the Tensor Core
+SPLIT_STEP = 2.0**-25  # a low part is subnormal below 2^-14, and then errs by up to this much
+SPLIT_UNDERFLOW = 2.0**-22  # the share of |A|*|B| that those errors may take
+
+
+class Engine(IntEnum):
+    """What produced a tile. `Report.engine` holds the names in lower case."""
+
+    FP16 = 0
+    SPLIT = 1
+    FP32 = 2
+    FP64 = 3
+    SHORT = 4

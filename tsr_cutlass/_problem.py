@@ -1,0 +1,174 @@
+"""What a call computes: its shapes and types, checked before anything runs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from . import _dtypes
+from ._bound import TILE
+from .errors import EpilogueError
+
+HOST = -1  # the device number of host memory
+MAX_EXTENT = 2**31 - 2**10  # of M, N and K: kernels index a row or column with an int
+MAX_TILES = 2**26  # of a result, and of each operand, over the whole batch
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """An array without its address. Strides count elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: str) -> "Layout":
+        return cls(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * _dtypes.SIZES[self.dtype]
+
+    def span(self) -> tuple[int, int]:
+        """The bytes that the array touches, as offsets from its address."""
+        if 0 in self.shape:
+            return 0, 0
+        reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        size = _dtypes.SIZES[self.dtype]
+        return sum(r for r in reach if r < 0) * size, (sum(r for r in reach if r > 0) + 1) * size
+
+    def with_axis(self, axis: int) -> "Layout":
+        """With a new axis of length one at the negative position `axis`."""
+        at = len(self.shape) + 1 + axis
+        shape, strides = self.shape, self.strides
+        return Layout((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]), self.dtype)
+
+    def broadcast(self, shape: Shape) -> "Layout":
+        own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return Layout(shape, (0,) * (len(shape) - len(own)) + tuple(own), self.dtype)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: Shape
+    m: int
+    n: int
+    k: int
+    vector_a: bool  # A is 1-D, so the result has no M axis
+    vector_b: bool
+    real: str  # float32 or float64: the type of alpha*A*B + beta*C and of the epilogue
+    is_complex: bool
+    result: str
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch, *self._rows, *self._columns)
+
+    @property
+    def tiles(self) -> Shape:
+        return (*self.batch, ceil_div(self.m, TILE), ceil_div(self.n, TILE))
+
+    @property
+    def _rows(self) -> Shape:
+        return () if self.vector_a else (self.m,)
+
+    @property
+    def _columns(self) -> Shape:
+        return () if self.vector_b else (self.n,)
+
+    def output_shape(self, per: str) -> Shape:
+        """The shape of an epilogue's extra output."""
+        rows, columns = (*self.batch, *self._rows), (*self.batch, *self._columns)
+        return {"entry": self.shape, "tile": self.tiles, "row": rows, "column": columns}[per]
+
+    def as_matrices(self, layout: Layout) -> Layout:
+        """An array that broadcasts to the result, with the shape (*batch, m, n)."""
+        layout = layout.broadcast(self.shape)
+        layout = layout.with_axis(-1) if self.vector_b else layout
+        return layout.with_axis(-2) if self.vector_a else layout
+
+
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)
+
+
+def _check_limits(problem: Problem) -> None:
+    doubled = 2 if problem.is_complex else 1
+    m, n, k = problem.m, problem.n * doubled, problem.k * doubled
+    for name, extent in ("M", m), ("N", n), ("K", k):
+        if extent > MAX_EXTENT:
+            raise ValueError(f"{name} is {extent}, past the limit of {MAX_EXTENT}: work in pieces")
+    sides = sorted(ceil_div(extent, TILE) for extent in (m, n, k))
+    if (tiles := math.prod(problem.batch) * sides[1] * sides[2]) > MAX_TILES:
+        raise ValueError(
+            f"an array of this product has {tiles} tiles of {TILE}x{TILE}, past the limit of "
+            f"{MAX_TILES}: work in pieces"
+        )
+
+
+def _check_out(out: Layout, problem: Problem) -> None:
+    if out.shape != problem.shape:
+        raise ValueError(f"out has shape {out.shape} but the result has shape {problem.shape}")
+    if out.dtype != problem.result:
+        raise TypeError(
+            f"out has dtype {out.dtype} but the result is {problem.result}: pass a "
+            f"{problem.result} out, or choose the result's type with Plan(out_dtype=...)"
+        )
+    reach = 0
+    for step, n in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
+        if n > 1 and step <= reach and 0 not in out.shape:
+            raise ValueError("out may overlap itself, as a broadcast view does: pass a dense array")
+        reach += (n - 1) * step
+
+
+def analyse(arrays: Mapping[str, Layout], out_dtype: str | None) -> Problem:
+    """Check a call's arrays against each other: A, B, and any of C, out and epilogue operands."""
+    for name, layout in arrays.items():
+        if name != "out":
+            _dtypes.require_supported(name, layout.dtype)
+    a, b = arrays["A"].shape, arrays["B"].shape
+    for name, shape in ("A", a), ("B", b):
+        if not shape:
+            raise ValueError(f"{name} is a scalar: pass a vector or a matrix, and scale with alpha")
+    m, k = (1, *a)[-2:]
+    rows, n = b[-2:] if len(b) > 1 else (b[0], 1)
+    if rows != k:
+        raise ValueError(f"B has {rows} rows but A has {k} columns (shapes {a} and {b})")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"the batches of A {a[:-2]} and B {b[:-2]} do not broadcast") from None
+
+    dtypes = {arrays[name].dtype for name in "ABC" if name in arrays}
+    real = "float64" if dtypes & {"float64", "complex128"} else "float32"
+    is_complex = bool(dtypes & set(_dtypes.REAL_OF))
+    if is_complex and out_dtype:
+        raise TypeError(f"a complex product cannot be stored as {out_dtype}: drop out_dtype")
+    result = _dtypes.COMPLEX_OF[real] if is_complex else out_dtype or real
+    problem = Problem(batch, m, n, k, len(a) == 1, len(b) == 1, real, is_complex, result)
+    _check_limits(problem)
+
+    for name, layout in arrays.items():
+        if name == "out":
+            _check_out(layout, problem)
+        elif name not in ("A", "B") and not _broadcasts(layout.shape, problem.shape):
+            raise (ValueError if name == "C" else EpilogueError)(
+                f"{name} has shape {layout.shape}, which does not broadcast to the result's "
+                f"{problem.shape}"
+            )
+        elif name not in ("A", "B", "C") and layout.dtype in _dtypes.REAL_OF:
+            raise EpilogueError(f"{name} is complex, but epilogues are real: pass its real part")
+    return problem

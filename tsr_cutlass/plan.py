@@ -1,0 +1,279 @@
+"""The entry points: Plan and matmul."""
+
+import functools
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _dtypes, _options
+from ._arrays import View, framework_of, host
+from ._arrays.base import stream_handle
+from ._backends import numpy as numpy_backend
+from ._backends.request import Request
+from ._prepared import Prepared
+from ._problem import HOST
+from .errors import EpilogueError
+from .report import Report
+
+if TYPE_CHECKING:
+    from ._backends.cuda import Cuda
+    from ._kernels.inspection import KernelInfo
+
+__all__ = ["Plan", "matmul"]
+
+
+class Plan:
+    """Multiplies matrices to a tolerance. For every 128x128 tile of R = alpha*A*B + beta*C:
+
+        |D - R| <= max(tau*|R| + atol*sqrt(entries), FP32 grade)        (Frobenius norms)
+
+    tau: the relative tolerance, 2e-3 by default. 0 recovers every tile, and inf none.
+    atol: a tolerance on a tile's root-mean-square error.
+    score: "error", "instability", or a function of `epilogues.TileStats`.
+    recovery: "auto", "fp32" or "fp64".
+    epilogue: a function of alpha*A*B + beta*C and of operands that `run` takes by name.
+    out_dtype: float32, float16 or bfloat16.
+    backend: "auto", "sm90", "sm80" or "numpy".
+
+    A plan is immutable, thread-safe and holds no operands.
+    """
+
+    __slots__ = ("__weakref__", "_arguments", "_engine", "_options")
+
+    def __init__(
+        self,
+        tau: float | None = None,
+        *,
+        atol: float = 0.0,
+        score: str | Callable[..., Any] = "error",
+        recovery: str = "auto",
+        epilogue: Callable[..., Any] | None = None,
+        out_dtype: Any = None,
+        backend: str = "auto",
+    ) -> None:
+        self._options = _options.parse(tau, atol, score, recovery, epilogue, out_dtype, backend)
+        self._arguments = {
+            "tau": self._options.tau,
+            "atol": self._options.atol,
+            "score": score,
+            "recovery": recovery,
+            "epilogue": epilogue,
+            "out_dtype": self._options.out_dtype,
+            "backend": backend,
+        }
+        self._engine: Cuda | None = None
+
+    tau = property(lambda self: self._arguments["tau"])
+    atol = property(lambda self: self._arguments["atol"])
+    score = property(lambda self: self._arguments["score"])
+    recovery = property(lambda self: self._arguments["recovery"])
+    epilogue = property(lambda self: self._arguments["epilogue"])
+    out_dtype = property(lambda self: self._arguments["out_dtype"])
+    backend = property(lambda self: self._arguments["backend"])
+
+    def __repr__(self) -> str:
+        return f"Plan({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Plan, **self._arguments), ()
+
+    def run(
+        self,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        *,
+        alpha: complex = 1.0,
+        beta: complex | None = None,
+        out: Any = None,
+        stream: Any = None,
+        **operands: Any,
+    ) -> Any:
+        """epilogue(alpha*A@B + beta*C), in A's array type; `(D, dict)` with extra outputs.
+
+        Shapes follow `numpy.matmul`. `beta` defaults to 1 when C is given, and `out` may be C.
+        A call on device arrays is asynchronous, on `stream` or the framework's current stream.
+        """
+        return self._execute(A, B, C, alpha, beta, out, stream, operands, False)[0]
+
+    def run_with_report(
+        self,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        *,
+        alpha: complex = 1.0,
+        beta: complex | None = None,
+        out: Any = None,
+        stream: Any = None,
+        **operands: Any,
+    ) -> tuple[Any, Report]:
+        """What `run` returns, and a Report. It waits for the GPU."""
+        result, report = self._execute(A, B, C, alpha, beta, out, stream, operands, True)
+        assert report is not None
+        return result, report
+
+    def prepare(self, B: Any, *, stream: Any = None) -> Prepared:
+        """Copy and cast B once, for many calls of `run(A, prepared)`."""
+        if isinstance(B, Prepared):
+            return B
+        framework, stream = framework_of(B), None if stream is None else stream_handle(stream)
+        view = framework.view("B", B, stream)
+        _dtypes.require_supported("B", view.layout.dtype)
+        if not view.layout.shape:
+            raise ValueError("B is a scalar: pass a vector or a matrix")
+        if not self._uses_numpy(view.device):
+            return self._cuda().prepare(framework, view, stream)
+        copy = host.memory(view).copy()
+        layout = view.layout.dense(copy.shape, view.layout.dtype)
+        return Prepared(View(copy.ctypes.data, HOST, layout, copy), copy.nbytes, None, True)
+
+    def inspect(self, arch: str | None = None) -> "dict[str, KernelInfo]":
+        """Build this plan's kernels, and give each one's C++ and ptxas report. Needs no GPU.
+
+        `arch` is a name such as "sm_90" or "sm_86". The default is this machine's, or else sm_90.
+        """
+        from ._kernels.inspection import inspect
+
+        return inspect(self._options, arch)
+
+    def _cuda(self) -> "Cuda":
+        if self._engine is None:
+            from ._backends.cuda import Cuda
+
+            self._engine = Cuda(self._options)
+        return self._engine
+
+    def _uses_numpy(self, device: int) -> bool:
+        backend = self._options.backend
+        if backend == "numpy" and device != HOST:
+            raise ValueError(
+                f'backend="numpy" takes host arrays, but these are on {_place(device)}: copy them '
+                'to the host, or use backend="auto"'
+            )
+        return backend == "numpy" or (backend == "auto" and device == HOST and _lacks_gpu())
+
+    def _execute(
+        self,
+        A: Any,
+        B: Any,
+        C: Any,
+        alpha: Any,
+        beta: Any,
+        out: Any,
+        stream: Any,
+        operands: dict[str, Any],
+        wants_report: bool,
+    ) -> tuple[Any, Report | None]:
+        graph = self._options.epilogue
+        alpha = alpha if type(alpha) is float else _number("alpha", alpha)
+        beta = float(C is not None) if beta is None else _number("beta", beta)
+        if C is None and beta:
+            raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
+        if isinstance(A, Prepared):
+            raise TypeError("A is prepared, but only B can be: multiply the transposes instead")
+
+        framework, stream = framework_of(A), None if stream is None else stream_handle(stream)
+        a = framework.view("A", A, stream)
+        if stream is None and a.device != HOST:
+            stream = framework.current_stream(a.device)
+        arrays, scalars = {"B": B, "C": C, "out": out}, {}
+        if operands or graph.operands:
+            for name, value in self._bind(operands).items():
+                if isinstance(value, numbers.Real):
+                    scalars[name] = float(value)
+                else:
+                    arrays[name] = value
+        views, cast = {"A": a}, None
+        for name, array in arrays.items():
+            if array is None and name != "B":
+                continue
+            if name == "B" and type(array) is Prepared:
+                views[name], cast = array._view, array._cast
+                if array._from_host and a.device == HOST:
+                    continue
+            else:
+                views[name] = framework_of(array).view(name, array, stream)
+            if views[name].device != a.device:
+                _dtypes.require_supported(name, views[name].layout.dtype)
+                raise ValueError(
+                    f"{name} is on {_place(views[name].device)} but A is on {_place(a.device)}: "
+                    "move them to one device"
+                )
+        if out is not None and not views["out"].writable:
+            raise ValueError("out is read-only, or not a plain array: pass a writable one")
+
+        request = Request(framework, views, alpha, beta, scalars, stream, cast, wants_report)
+        if self._uses_numpy(max(a.device, views["B"].device)):
+            result, extras, report = numpy_backend.run(request, self._options)
+        else:
+            result, extras, report = self._cuda().run(request)
+        if out is None:
+            result = framework.result(result, a, stream)
+        else:
+            result = out
+            framework_of(out).overwritten(out)
+        if graph.outputs:
+            named = zip(graph.outputs, extras, strict=True)
+            result = result, {o.name: framework.result(x, a, stream) for o, x in named}
+        return result, report
+
+    def _bind(self, operands: dict[str, Any]) -> dict[str, Any]:
+        graph = self._options.epilogue
+        for name in operands:
+            if name not in graph.operands:
+                takes = ", ".join(graph.operands) or "none"
+                raise EpilogueError(f"unexpected operand {name}: the plan's epilogue takes {takes}")
+        bound = {name: operands.get(name, graph.defaults.get(name)) for name in graph.operands}
+        for name, value in bound.items():
+            if value is None:
+                raise EpilogueError(f"the epilogue's operand {name} is missing: pass {name}= to run")
+        return bound
+
+
+def _place(device: int) -> str:
+    return "the host" if device == HOST else f"GPU {device}"
+
+
+def _number(name: str, value: Any) -> complex:
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}")
+    value = complex(value)
+    return value if value.imag else value.real
+
+
+@functools.cache
+def _lacks_gpu() -> bool:
+    from ._jit import driver
+
+    if reason := driver.why_no_gpu():
+        warnings.warn(
+            f'no GPU ({reason}), so tsr_cutlass runs its slow NumPy backend; backend="numpy" '
+            "silences this",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    return bool(reason)
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_plan(tau: float, atol: float, recovery: str, out_dtype: Any, backend: str) -> Plan:
+    return Plan(tau, atol=atol, recovery=recovery, out_dtype=out_dtype, backend=backend)
+
+
+def matmul(
+    A: Any,
+    B: Any,
+    tau: float = _options.DEFAULT_TAU,
+    *,
+    atol: float = 0.0,
+    recovery: str = "auto",
+    out_dtype: Any = None,
+    backend: str = "auto",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """A @ B to the tolerance `tau`, through a cached Plan."""
+    tau, atol = _options.tolerance("tau", tau), _options.tolerance("atol", atol)
+    return _cached_plan(tau, atol, recovery, out_dtype, backend).run(A, B, out=out, stream=stream)

@@ -1,0 +1,110 @@
+"""The promise as a check, for this library's results or anyone's."""
+
+from typing import Any
+
+import numpy as np
+
+from . import _dtypes, _options
+from ._arrays import framework_of, host
+from ._backends.numpy_stages import per_tile, tile_entries
+from ._bound import FP64_GRADE, SPLIT_GRADE, TILE
+from ._problem import HOST, Layout, analyse
+
+__all__ = ["assert_close"]
+
+
+def _on_host(name: str, array: Any) -> np.ndarray:
+    array = array.detach() if hasattr(array, "detach") else array
+    framework = framework_of(array)
+    view = framework.view(name, array, None)
+    _dtypes.require_supported(name, view.layout.dtype)
+    if view.device != HOST:
+        from ._backends.transfer import to_host
+
+        view = to_host(view, framework.current_stream(view.device))
+    return host.values(view)
+
+
+def _norms(x: np.ndarray) -> np.ndarray:
+    """Per tile, with no overflow or underflow in the squares."""
+    x = np.abs(x)
+    top = per_tile(np.maximum, x)
+    top = np.where(np.isfinite(top) & (top > 0), top, 1)
+    unit = top.repeat(TILE, -2).repeat(TILE, -1)[..., : x.shape[-2], : x.shape[-1]]
+    return top * np.sqrt(per_tile(np.add, np.square(x / unit)))
+
+
+def assert_close(
+    D: Any,
+    A: Any,
+    B: Any,
+    C: Any = None,
+    *,
+    tau: float = _options.DEFAULT_TAU,
+    atol: float = 0.0,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
+    floor_factor: float = 1.0,
+) -> None:
+    """Raise AssertionError, naming the worst tile, unless D keeps the promise.
+
+    Each 128x128 tile of D must be within max(tau*|R| + atol*sqrt(entries), floor_factor*floor) of
+    R = alpha*A@B + beta*C, which is computed on the host in FP64. Inf and NaN must be where a plain
+    GEMM puts them. The floor is FP32 grade, or FP64 grade when D is float64 or complex128.
+    """
+    tau, atol = _options.tolerance("tau", tau), _options.tolerance("atol", atol)
+    beta = float(C is not None) if beta is None else beta
+    if C is None and beta:
+        raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
+    given = {"A": A, "B": B, "C": C} if beta else {"A": A, "B": B}
+    arrays = {name: _on_host(name, x) for name, x in given.items()}
+    problem = analyse({name: Layout.dense(x.shape, x.dtype.name) for name, x in arrays.items()}, None)
+    d = _on_host("D", D)
+    if d.shape != problem.shape:
+        raise AssertionError(f"D has shape {d.shape} but the product has shape {problem.shape}")
+    if not d.size:
+        return
+    wide = d.dtype in (np.float64, np.complex128)
+    exact_type = np.complex128 if problem.is_complex else np.float64
+    plain_type = exact_type if wide else np.complex64 if problem.is_complex else np.float32
+
+    def gemm(convert: Any) -> np.ndarray:
+        r = convert(alpha) * (convert(arrays["A"]) @ convert(arrays["B"]))
+        r = r + convert(beta) * convert(arrays["C"]) if beta else r
+        return np.reshape(r, (*problem.batch, problem.m, problem.n))
+
+    with np.errstate(all="ignore"):
+        exact = gemm(lambda x: np.asarray(x, exact_type))
+        plain = gemm(lambda x: np.asarray(x, plain_type))
+        size = gemm(lambda x: np.abs(np.asarray(x, exact_type)))
+        d = d.reshape(exact.shape)
+        # Whether FP32 overflows on the way to a sum depends on its order, so that may go either way.
+        special = ~np.isfinite(size) & ~np.isfinite(exact)
+        overflows = ~special & ~np.isfinite(plain) & ~np.isfinite(d)
+        same = (d == exact) | (np.isnan(d) & np.isnan(exact))
+        same = ~np.isfinite(d) if problem.is_complex else same
+        if (misplaced := np.where(special, ~same, ~np.isfinite(d) & ~overflows)).any():
+            at = tuple(map(int, np.argwhere(misplaced)[0]))
+            raise AssertionError(
+                f"inf or NaN is misplaced in {misplaced.sum()} entries. The first is {at}, in tile "
+                f"{(*at[:-2], at[-2] // TILE, at[-1] // TILE)}: {d[at]} where {plain[at]} belongs"
+            )
+
+        def norms(x: np.ndarray) -> np.ndarray:
+            return _norms(np.where(special | overflows, 0, x))
+
+        grade = FP64_GRADE if wide else SPLIT_GRADE
+        plain_error = np.where(np.isfinite(plain), plain - exact, 0)
+        floor = floor_factor * np.maximum(grade * norms(size), 2 * norms(plain_error))
+        error, norm = norms(d - exact), norms(exact)
+        relative = np.inf if np.isinf(tau) else tau * norm
+        allowed = np.maximum(relative + atol * np.sqrt(tile_entries(*d.shape[-2:])), floor)
+        if (broken := ~(error <= allowed)).any():
+            worst = np.unravel_index(np.where(broken, error / allowed, 0).argmax(), error.shape)
+            *_, row, column = tile = tuple(map(int, worst))
+            raise AssertionError(
+                f"{broken.sum()} of {broken.size} tiles break the promise at tau={tau:g}, "
+                f"atol={atol:g}. The worst is tile {tile}, from row {row * TILE} and column "
+                f"{column * TILE}: its error is {error[worst]:.3g} where {allowed[worst]:.3g} is "
+                f"allowed (its norm is {norm[worst]:.3g}, and its floor {floor[worst]:.3g})"
+            )
