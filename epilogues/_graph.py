@@ -53,7 +53,7 @@ class Output(NamedTuple):
     reduction: str  # sum or max; empty per entry
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # by identity: the steps 1 and 1.0, or 0.0 and -0.0, differ
 class Graph:
     steps: tuple[Step, ...]
     result: int

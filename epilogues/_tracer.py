@@ -10,6 +10,7 @@ from ._graph import MAX_OPERANDS, MAX_OUTPUTS, Graph, Output, Step, TileStats
 from ._values import Reduction, Value, as_value
 
 RESERVED = ("A", "B", "C", "alpha", "beta", "out", "stream")
+_IDENTITY = Graph((Step(0),), 0, (), {}, ())
 
 
 class _Steps:
@@ -57,7 +58,7 @@ def _call(function: Callable[..., Any]) -> tuple[Any, list[str], dict[str, float
 
 def trace_epilogue(function: Callable[..., Any] | None) -> Graph:
     if function is None:
-        return Graph((Step(0),), 0, (), {}, ())
+        return _IDENTITY
     if not callable(function):
         raise EpilogueError(f"epilogue must be a function such as epilogues.relu, not {function!r}")
     result, names, defaults = _call(function)

@@ -45,7 +45,11 @@ class Value:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __neg__, __abs__, __rpow__ = _operator("negative"), _operator("absolute"), _operator("power", True)
+    __neg__, __abs__, __rpow__ = (
+        _operator("negative"),
+        _operator("absolute"),
+        _operator("power", True),
+    )
     __mod__ = __rmod__ = _refuse("the operator %")
     __floordiv__ = __rfloordiv__ = _refuse("the operator //")
     __matmul__ = __rmatmul__ = _refuse("the operator @")

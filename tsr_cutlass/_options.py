@@ -56,7 +56,9 @@ class Options:
             if value.imag and not problem.is_complex:
                 raise TypeError(f"{name} is {value} but the operands are real: make one complex")
             size = abs(value)
-            if problem.real == "float32" and (0 < size < 2.0**-126 or 3.4028235e38 < size < math.inf):
+            if problem.real == "float32" and (
+                0 < size < 2.0**-126 or 3.4028235e38 < size < math.inf
+            ):
                 raise ValueError(f"{name} is {value}, outside FP32's range: use float64 operands")
 
 

@@ -228,7 +228,9 @@ class Plan:
         bound = {name: operands.get(name, graph.defaults.get(name)) for name in graph.operands}
         for name, value in bound.items():
             if value is None:
-                raise EpilogueError(f"the epilogue's operand {name} is missing: pass {name}= to run")
+                raise EpilogueError(
+                    f"the epilogue's operand {name} is missing: pass {name}= to run"
+                )
         return bound
 
 

@@ -41,7 +41,8 @@ class Report:
         lines = [
             f"{self.recovered.sum()} of {self.engine.size} tiles recovered "
             f"({self.recovered_fraction:.1%}) on the {self.backend} backend",
-            "engines: " + (", ".join(f"{e} {n}" for e, n in zip(names, counts, strict=True)) or "-"),
+            "engines: "
+            + (", ".join(f"{e} {n}" for e, n in zip(names, counts, strict=True)) or "-"),
         ]
         if (scored := self.scores[~np.isnan(self.scores)]).size:
             lines.append(f"scores: median {np.median(scored):.3g}, worst {scored.max():.3g}")

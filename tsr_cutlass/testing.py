@@ -58,7 +58,9 @@ def assert_close(
         raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
     given = {"A": A, "B": B, "C": C} if beta else {"A": A, "B": B}
     arrays = {name: _on_host(name, x) for name, x in given.items()}
-    problem = analyse({name: Layout.dense(x.shape, x.dtype.name) for name, x in arrays.items()}, None)
+    problem = analyse(
+        {name: Layout.dense(x.shape, x.dtype.name) for name, x in arrays.items()}, None
+    )
     d = _on_host("D", D)
     if d.shape != problem.shape:
         raise AssertionError(f"D has shape {d.shape} but the product has shape {problem.shape}")

@@ -28,6 +28,9 @@ class Framework(ABC):
         """Memory that is given up, in the stream's order, as soon as the call is launched."""
         return self.empty((nbytes,), "int8", like, stream)
 
+    def release(self, workspace: Any, like: View, stream: int) -> None:  # noqa: B027
+        """Called after a call's last launch, before the workspace (if any) is dropped."""
+
     def current_stream(self, device: int) -> int:
         return 0
 

@@ -12,7 +12,9 @@ from .base import Framework, View
 class Jax(Framework):
     def view(self, name: str, array: Any, stream: int | None) -> View:
         if isinstance(array, jax.core.Tracer):
-            raise TypeError(f"{name} is being traced by JAX: call plan.run outside jit, grad and vmap")
+            raise TypeError(
+                f"{name} is being traced by JAX: call plan.run outside jit, grad and vmap"
+            )
         device, *others = array.devices()
         if others or device.platform not in ("cpu", "gpu"):
             raise ValueError(f"{name} is on {array.devices()}: put it on one CPU or GPU")
@@ -31,11 +33,8 @@ class Jax(Framework):
             raise MemoryError(str(error)) from None
         return array, array.unsafe_buffer_pointer()
 
-    def result(self, array: Any, like: View, stream: int | None) -> Any:
-        if like.device != HOST:
-            with driver.gpu(like.device).current():
-                driver.synchronize(stream or 0)
-        return array
+    def release(self, workspace: Any, like: View, stream: int) -> None:
+        driver.synchronize(stream)
 
 
 FRAMEWORK = Jax()

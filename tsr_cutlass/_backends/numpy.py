@@ -99,7 +99,12 @@ def multiply(
 
 
 def _multiply_complex(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray | None, alpha: complex, options: Options, short: bool
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray | None,
+    alpha: complex,
+    options: Options,
+    short: bool,
 ) -> Product:
     """As a real product: a row of A interleaves (re, im), and a column of B becomes two."""
     dtype = a.dtype

@@ -1,0 +1,69 @@
+"""Fixtures that run one test on every backend, and the skips for what a machine lacks."""
+
+import importlib.util
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tsr_cutlass._jit import driver, toolchain
+from tsr_cutlass._kernels import config
+from tsr_cutlass.errors import BuildError
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := driver.why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")
+    if item.get_closest_marker("nvcc"):
+        try:
+            toolchain.find()
+        except BuildError as error:
+            pytest.skip(str(error))
+
+
+def usable(name):
+    if name == "sm90" and driver.gpu(0).capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    return name
+
+
+@pytest.fixture(params=["numpy", *GPU_BACKENDS])
+def backend(request):
+    return usable(request.param)
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    return usable(request.param)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """Sends small products with K > 32 down the scored path, as the NumPy backend does."""
+    monkeypatch.setattr(config, "ALWAYS_SCORED", 1)
+
+
+@pytest.fixture
+def torch():
+    """PyTorch, for a test that is marked gpu."""
+    if not importlib.util.find_spec("torch") or not __import__("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    return __import__("torch")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_user_tuning(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TSR_CUTLASS_TUNING", str(tmp_path_factory.mktemp("tuning")))
+        yield

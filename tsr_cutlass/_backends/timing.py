@@ -1,0 +1,75 @@
+"""Times a plan on the GPU with no framework, for the demo and for tuning."""
+
+import statistics
+from collections.abc import Callable
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from .._arrays import View, framework_of
+from .._jit import driver
+from .._kernels.config import Config
+from .._options import Options
+from .._problem import analyse
+from . import transfer
+from .cuda import Cuda
+from .request import Request
+
+_SAMPLE_SECONDS = 0.01
+
+
+class _Pooled(transfer.Staged):
+    """Keeps one workspace, as a framework's pool would."""
+
+    def __init__(self) -> None:
+        self._memory: driver.Memory | None = None
+        self._size = -1
+
+    def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[None, int]:
+        if self._memory is None or nbytes > self._size:
+            self._memory, self._size = driver.Memory(driver.gpu(like.device), nbytes), nbytes
+        return None, self._memory.pointer
+
+
+class Stopwatch:
+    """Holds two host matrices on the current GPU, and times products of them there."""
+
+    def __init__(self, a: np.ndarray, b: np.ndarray) -> None:
+        self.gpu, self._pool = driver.gpu(driver.current_device()), _Pooled()
+        with self.gpu.current():
+            hosts = {name: framework_of(x).view(name, x, None) for name, x in (("A", a), ("B", b))}
+            views = {name: transfer.to_device(x, self.gpu, 0) for name, x in hosts.items()}
+        self._request = Request(self._pool, views, 1.0, 0.0, {}, 0, None, False)
+        problem = analyse(self._request.layouts(), None)
+        views["out"] = self._pool.empty(problem.shape, problem.result, views["A"], 0)[0]
+
+    def is_scored(self, options: Options) -> bool:
+        report = Cuda(options).run(self._request._replace(wants_report=True)).report
+        return report is not None and not np.isnan(report.scores).all()
+
+    def prepare(self, options: Options, forced: Config | None = None) -> Callable[[], float]:
+        """Build and warm up. The function returned measures seconds per call."""
+        engine = Cuda(options, forced)
+
+        def run(calls: int) -> float:
+            with self.gpu.current():
+                start, end = (driver.check(cu.cuEventCreate(0)) for _ in range(2))
+                try:
+                    engine.run(self._request)  # keeps the GPU busy while the host gets ahead
+                    cu.cuEventRecord(start, 0)
+                    for _ in range(calls):
+                        engine.run(self._request)
+                    cu.cuEventRecord(end, 0)
+                    driver.synchronize(0)
+                    return float(driver.check(cu.cuEventElapsedTime(start, end))) / 1e3 / calls
+                finally:
+                    cu.cuEventDestroy(start), cu.cuEventDestroy(end)
+
+        run(1)
+        calls = max(1, min(200, round(_SAMPLE_SECONDS / max(run(1), 1e-6))))
+        return lambda: run(calls)
+
+    def seconds(self, options: Options, samples: int = 7) -> float:
+        """The median time of a whole call."""
+        measure = self.prepare(options)
+        return statistics.median(measure() for _ in range(samples))

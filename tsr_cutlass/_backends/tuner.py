@@ -1,0 +1,56 @@
+"""Measures every configuration of the first pass for one shape."""
+
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import _options
+from .._bound import SHORT_K
+from .._jit import build
+from .._kernels import catalog, config
+from .._kernels.config import Config, Target
+from .._problem import ceil_div
+from .timing import Stopwatch
+
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Tuned:
+    target: Target
+    seconds: dict[Config, float]  # of a whole call; empty when the shape takes a short path
+    modelled: Config
+
+    @property
+    def best(self) -> Config:
+        return min(self.seconds, key=self.seconds.__getitem__)
+
+
+def tune(m: int, n: int, k: int, backend: str, progress: Callable[[int, int], None]) -> Tuned:
+    """`progress(done, total)` follows the measurements. Nothing is stored."""
+    options = _options.parse(None, 0, "error", "auto", None, None, backend)
+    rng = np.random.default_rng(0)
+    watch = Stopwatch(*(rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))))
+    gpu = watch.gpu
+    target = Target.of(gpu.capability, backend, gpu.sms, gpu.name)
+    modelled = config.choose(target, m, n, k, 1)
+    if k <= SHORT_K or not watch.is_scored(options):
+        return Tuned(target, {}, modelled)
+
+    # Bands taller than the matrix all give the same order.
+    useful = [x for x in config.candidates(target) if x.raster < 2 * max(ceil_div(m, 128), 4)]
+    candidates = list(dict.fromkeys([modelled, *useful]))
+    build.ensure(
+        catalog.first_pass(target, options.epilogue, "float32", x).build for x in candidates
+    )
+    measures = {x: watch.prepare(options, x) for x in candidates}
+    samples: dict[Config, list[float]] = {x: [] for x in candidates}
+    order = random.Random(0)
+    turns = [x for _ in range(_ROUNDS) for x in order.sample(candidates, len(candidates))]
+    for done, candidate in enumerate(turns, 1):
+        samples[candidate].append(measures[candidate]())
+        progress(done, len(turns))
+    return Tuned(target, {x: statistics.median(times) for x, times in samples.items()}, modelled)

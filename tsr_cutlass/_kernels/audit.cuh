@@ -1,0 +1,67 @@
+// For a report: which recovered tiles are sure to meet the tolerance, now that their norms are
+// known.
+#pragma once
+
+#include <cub/block/block_reduce.cuh>
+
+#include "tolerance.cuh"
+
+namespace tsr::auditing {
+
+TSR_DEVICE double read(Matrix const& x, int64_t offset) {
+  return x.dtype == kFloat64 ? static_cast<double const*>(x.data)[offset]
+                             : static_cast<float const*>(x.data)[offset];
+}
+
+TSR_DEVICE double column_norm(Call const& call, Operand const& x, int batch, int panel, int k) {
+  int64_t const start = offset_of(x.exact, call.batch, batch, panel * kTile, k);
+  double sum = 0;
+  for (int row = 0; row < extent(x.rows, panel); ++row) {
+    double const value = read(x.exact, start + row * x.exact.row_stride);
+    sum += value * value;
+  }
+  return sqrt(sum);
+}
+
+TSR_DEVICE void audit(Call const& call) {
+  using Reduce = cub::BlockReduce<double, kUtilityThreads>;
+  __shared__ typename Reduce::TempStorage storage[2];
+  int const index = blockIdx.x, t = threadIdx.x;
+  Tile const tile = tile_at(call, index);
+  int const engine = call.lists          ? call.engines[index]
+                     : call.may_use_fp64 ? kFp64Engine
+                                         : kFp32Engine;
+  if (engine == kFp16Engine) {
+    if (t == 0) call.unmet[index] = false;
+    return;
+  }
+
+  double squares = 0, size = 0;
+  int const columns = extent(call.n, tile.column), entries = entries_of(call, tile);
+  for (int i = t; engine != kSplitEngine && i < entries; i += kUtilityThreads) {
+    int64_t const offset =
+        offset_of(call.raw, call.batch, tile.batch, tile.row * kTile + i / columns,
+                  tile.column * kTile + i % columns);
+    double value = 0;
+    for (int s = 0; s < call.slices; ++s) value += read(call.raw, offset + s * call.slice_stride);
+    squares += value * value;
+  }
+  for (int k = t; engine != kSplitEngine && k < call.k; k += kUtilityThreads) {
+    size += column_norm(call, call.a, tile.batch, tile.row, k) *
+            column_norm(call, call.b, tile.batch, tile.column, k);
+  }
+  squares = Reduce(storage[0]).Sum(squares), size = Reduce(storage[1]).Sum(size);
+  if (t != 0) return;
+
+  double const norm = engine == kSplitEngine ? Norms(call, tile).result : sqrt(squares);
+  size = with_c(call, engine == kSplitEngine ? call.sizes[index] : fabs(call.alpha) * size, norm);
+  if (engine == kFp64Engine && !call.wide) size += norm * kFp32Rounding / kFp64Grade;
+  call.unmet[index] = !(isfinite(norm) && meets(call, engine, size, norm, entries));
+}
+
+}  // namespace tsr::auditing
+
+TSR_KERNEL(audit, tsr::kUtilityThreads)(TSR_ARGUMENT(tsr::Call) call) {
+  tsr::begin_kernel();
+  tsr::auditing::audit(call);
+}

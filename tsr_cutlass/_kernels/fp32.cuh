@@ -1,0 +1,81 @@
+// The IEEE FP32 engine: CUTLASS's grouped GEMM, with one flagged tile to a group.
+#pragma once
+
+#include "cutlass/cutlass.h"
+#include "cutlass/gemm/kernel/default_gemm_grouped.h"
+#include "raw.cuh"
+
+namespace tsr {
+
+// The emitted kernel takes its number of groups from the host, and sums all of K in one chain.
+// This one visits the device's list instead, and restarts the chain every kInnerSum.
+template <class Emitted>
+struct ListedGroups : Emitted {
+  using Mma = typename Emitted::Mma;
+  using Totals = typename Mma::Operator::IteratorC;
+  static constexpr int kThreads = Emitted::kThreadCount, kPitch = kTile + 4;
+  static_assert(Mma::Shape::kM == kTile && Mma::Shape::kN == kTile, "a group is one tile");
+
+  struct SharedStorage {
+    typename Mma::SharedStorage mainloop;
+    alignas(16) float totals[kTile][kPitch];
+  };
+
+  template <class Iterator>
+  static TSR_DEVICE Iterator iterate(Call const& call, Operand const& x, int batch, int row, int k,
+                                     cutlass::MatrixCoord extent) {
+    int64_t const pitch =
+        x.source.column_stride == 1 ? x.source.row_stride : x.source.column_stride;
+    return Iterator(typename Iterator::Layout(pitch),
+                    address<float>(x.source, call.batch, batch, row, k), extent, threadIdx.x,
+                    {0, 0});
+  }
+
+  static TSR_DEVICE void multiply(Call const& call, SharedStorage& shared, Tile at, Slice slice) {
+    int const warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+    int const rows = min(kTile, call.m - at.row), columns = min(kTile, call.n - at.column);
+    for (int k = slice.begin; k < slice.end; k += kInnerSum) {
+      int const depth = min(kInnerSum, slice.end - k);
+      typename Mma::FragmentC sums;
+      sums.clear();
+      Mma mma(shared.mainloop, threadIdx.x, warp, lane);
+      mma(blocks_of(depth, Mma::Shape::kK), sums,
+          iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, k, {rows, depth}),
+          iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, k, {depth, columns}),
+          sums);
+
+      Totals totals({shared.totals[0], kPitch}, lane);
+      totals.add_tile_offset({warp % Mma::WarpCount::kM, warp / Mma::WarpCount::kM});
+      if (k > slice.begin) {
+        typename Mma::FragmentC earlier;
+        totals.load(earlier);
+        sums = sums + earlier;
+      }
+      totals.store(sums);
+    }
+  }
+
+  static TSR_DEVICE void run(Call const& call) {
+    extern __shared__ __align__(16) char memory[];
+    auto& shared = *reinterpret_cast<SharedStorage*>(memory);
+    begin_kernel();
+    TileList const list(call, kFp32Engine, kFp32Engine);
+    for (int group = blockIdx.x; group < list.count * call.slices; group += gridDim.x) {
+      Tile at = list.at(call, group % list.count);
+      at.row *= kTile, at.column *= kTile;
+      Slice const slice(call, group / list.count);
+      multiply(call, shared, at, slice);
+      __syncthreads();
+      RawWriter<float> const writer(call, at.batch, at.row, at.column, slice);
+      for (int row = threadIdx.x / 32, column = threadIdx.x % 32 * 4; row < kTile;
+           row += kThreads / 32) {
+        float4 const x = *reinterpret_cast<float4 const*>(&shared.totals[row][column]);
+        float const sums[] = {x.x, x.y, x.z, x.w};
+        writer.write(row, column, sums);
+      }
+      __syncthreads();
+    }
+  }
+};
+
+}  // namespace tsr

@@ -1,0 +1,38 @@
+// Row scales. A scale is a power of four, kept as its square root (see _bound.py).
+#pragma once
+
+#include <cfloat>
+
+#include "common.cuh"
+
+namespace tsr {
+
+TSR_DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
+
+TSR_DEVICE int exponent_of(float root) { return (__float_as_int(root) >> 23) - 127; }
+
+// Exact, since a root is a power of two. A zero row stays zero.
+TSR_DEVICE float inverse_root(float root) { return root ? power_of_two(-exponent_of(root)) : 0; }
+
+// The root of the scale that brings `magnitude` into [2^(exponent - 2), 2^exponent).
+TSR_DEVICE float root_for(float magnitude, int exponent) {
+  int own;
+  frexpf(fminf(magnitude, FLT_MAX), &own);
+  return magnitude == 0 ? 0 : power_of_two((own - exponent + 1) >> 1);
+}
+
+// A row's scale in units of its panel's largest.
+TSR_DEVICE float weight_of(float root, float unit) {
+  float const ratio = root * inverse_root(unit);
+  return ratio * ratio;
+}
+
+// A tile's entries are multiplied by the square of this before they are squared. That puts the
+// largest possible product near 1, which leaves room above for C and below for cancellation.
+TSR_DEVICE float norm_root(double alpha, float unit_a, float unit_b) {
+  int const of_alpha = alpha == 0 ? 0 : (__double2hiint(alpha) >> 20 & 0x7ff) - 1023;
+  int const exponent = -kScaledExponent - exponent_of(unit_a) - exponent_of(unit_b) - of_alpha / 2;
+  return power_of_two(max(-126, min(exponent, 126)));
+}
+
+}  // namespace tsr
