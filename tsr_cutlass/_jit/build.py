@@ -19,6 +19,7 @@ from . import cache, toolchain
 
 MAIN = "kernel.cu"
 FLAGS = ("-cubin", "-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xptxas=-v")
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")  # nvcc reads these by itself
 _BYTES_PER_JOB = 2 << 30
 
 
@@ -58,7 +59,9 @@ def _entry_name(build: Build, compiler: str) -> str:
 
 def entry(build: Build) -> Path:
     """The build's folder in the cache, whether or not it exists yet."""
-    return cache.root() / "kernels" / _entry_name(build, toolchain.find().version)
+    flags = [f"{name}={value}" for name in _FLAG_VARIABLES if (value := os.environ.get(name))]
+    compiler = " ".join([toolchain.find().version, *flags])
+    return cache.root() / "kernels" / _entry_name(build, compiler)
 
 
 def _failure(build: Build, log: str, path: Path) -> BuildError:

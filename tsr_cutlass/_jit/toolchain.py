@@ -13,7 +13,10 @@ from pathlib import Path
 from ..errors import BuildError
 
 MINIMUM = (12, 8)
-_CURE = 'install the CUDA toolkit, or pip install "tsr-cutlass[nvcc]", or set TSR_CUTLASS_NVCC'
+_CURE = (
+    'install the CUDA toolkit, or the nvcc extra (pip install ".[nvcc]" in a clone of '
+    "tsr_cutlass), or set TSR_CUTLASS_NVCC"
+)
 
 
 @dataclass(frozen=True)

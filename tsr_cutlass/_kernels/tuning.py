@@ -17,13 +17,17 @@ from .config import Config, Target
 VERSION = 1
 
 
-def path_for(target: Target) -> Path:
+def root() -> Path:
     """Beside the user's other settings, since unlike the kernel cache it is not disposable."""
     default = Path(
         os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "tsr_cutlass"
     )
+    return Path(os.environ.get("TSR_CUTLASS_TUNING") or default).expanduser()
+
+
+def path_for(target: Target) -> Path:
     name = re.sub(r"\W+", "-", f"{target.name} {target.sms} {target.family}")
-    return Path(os.environ.get("TSR_CUTLASS_TUNING") or default).expanduser() / f"{name}.json"
+    return root() / f"{name}.json"
 
 
 class _NewerError(ValueError):

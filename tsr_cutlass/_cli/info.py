@@ -1,0 +1,68 @@
+"""Show the versions, the compiler, the GPUs, and where kernels and tuning are kept."""
+
+import argparse
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+
+from .. import __version__
+from .._jit import cache, toolchain
+from .._kernels import tuning
+from .._kernels.config import Target
+from ..errors import BuildError, DeviceError
+from .common import print_table
+
+_PACKAGES = ("numpy", "nvidia-cutlass", "cuda-python", "cuda-core")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no arguments."""
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _compiler() -> str:
+    try:
+        found = toolchain.find()
+    except BuildError as error:
+        return f"none: {error}"
+    return f"nvcc {found.version}, {found.nvcc}"
+
+
+def _gpus() -> Iterator[tuple[str, str]]:
+    from .._jit import driver
+
+    if reason := driver.why_no_gpu():
+        yield "GPU", f"none ({reason}): host arrays use the numpy backend"
+        return
+    yield "driver", f"CUDA {driver.version()}"
+    for number in range(driver.device_count()):
+        try:
+            gpu = driver.gpu(number)
+            target = Target.of(gpu.capability, "auto", gpu.sms, gpu.name)
+        except DeviceError as error:
+            yield f"GPU {number}", f"unusable: {error}"
+            continue
+        yield (
+            f"GPU {number}",
+            f"{gpu.name}, sm_{gpu.capability}, {gpu.sms} SMs: {target.family} backend",
+        )
+        path = tuning.path_for(target)
+        yield "", f"tuned in {path.name}" if path.is_file() else "not tuned"
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    rows = [("tsr-cutlass", __version__), ("Python", platform.python_version())]
+    rows += [(package, _version(package)) for package in _PACKAGES]
+    rows.append(("compiler", _compiler()))
+    try:
+        rows.extend(_gpus())
+    except (DeviceError, ImportError) as error:
+        rows.append(("GPU", f"unusable: {error}"))
+    rows += [("kernel cache", str(cache.root())), ("tuning", str(tuning.root()))]
+    print_table(rows, labels=2)

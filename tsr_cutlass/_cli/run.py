@@ -1,0 +1,131 @@
+"""Multiply your own matrices, from .npy files, and report what each tile needed."""
+
+import argparse
+import contextlib
+import math
+import os
+import secrets
+import shutil
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .. import _options, _plot
+from ..plan import Plan
+from .common import add_backend
+
+_PICKLED = "which could run code when loaded: save a numeric array with numpy.save"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", type=Path, metavar="A.npy")
+    parser.add_argument("b", type=Path, metavar="B.npy")
+    parser.add_argument(
+        "--tau", type=float, help=f"relative tolerance (default: {_options.DEFAULT_TAU:g})"
+    )
+    parser.add_argument(
+        "--atol", type=float, default=0.0, help="tolerance on a tile's root-mean-square error"
+    )
+    parser.add_argument("--score", choices=_options.SCORES, default="error", help="default: error")
+    parser.add_argument(
+        "--recovery", choices=_options.RECOVERIES, default="auto", help="default: auto"
+    )
+    add_backend(parser, numpy=True)
+    parser.add_argument("-o", "--output", type=Path, metavar="D.npy", help="save the product")
+    parser.add_argument("--plot", type=Path, metavar="map.png", help="save the score map")
+
+
+def _read(file: BinaryIO) -> np.ndarray:
+    """Checks the header first, since NumPy would allocate whatever size that claims."""
+    start = file.read(len(npy.MAGIC_PREFIX))
+    if start.startswith(b"\x80"):
+        raise ValueError(f"is a pickle, {_PICKLED}")
+    if start.startswith(b"PK"):
+        raise ValueError("is an archive, such as .npz or .pt: save one array with numpy.save")
+    if not npy.MAGIC_PREFIX.startswith(start):
+        raise ValueError("is not a .npy file: save the array with numpy.save")
+    file.seek(0)
+    try:
+        oldest = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if oldest else npy.read_array_header_2_0)(file)
+    except (ValueError, SyntaxError, tokenize.TokenError):
+        raise ValueError("is truncated or damaged in its header: save it again") from None
+    if dtype.hasobject:
+        raise ValueError(f"holds pickled objects, {_PICKLED}")
+    needed = math.prod(shape) * dtype.itemsize
+    if (held := os.fstat(file.fileno()).st_size - file.tell()) < needed:
+        raise ValueError(f"is truncated, with {held} of {needed} bytes of data: save it again")
+    file.seek(0)
+    array = npy.read_array(file, allow_pickle=False)
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        with open(path, "rb") as file:
+            return _read(file)
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error.strerror or error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A new file beside `path`, which takes its place if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".tsr-cutlass-{secrets.token_hex(4)}"
+    with _writing(path):
+        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+            raise OSError("it exists, and is not a writable file")
+        draft.touch(exist_ok=False)
+    try:
+        yield draft
+        with _writing(path):
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    output, plot = arguments.output, arguments.plot
+    plan = Plan(
+        arguments.tau,
+        atol=arguments.atol,
+        score=arguments.score,
+        recovery=arguments.recovery,
+        backend=arguments.backend,
+    )
+    if output and plot and os.path.realpath(output) == os.path.realpath(plot):
+        raise ValueError(f"-o and --plot both name {output}: give each its own file")
+    picture_format = _plot.format_of(plot) if plot else None
+    a, b = _load(arguments.a), _load(arguments.b)
+
+    # Drafts come first, so that an unwritable output is found before the work and not after it.
+    with contextlib.ExitStack() as stack:
+        drafts = {path: stack.enter_context(_draft_of(path)) for path in (output, plot) if path}
+        d, report = plan.run_with_report(a, b)
+        if output:
+            with _writing(output), open(drafts[output], "wb") as file:
+                np.save(file, d, allow_pickle=False)
+        if plot:
+            with _writing(plot):
+                figure = report.plot(_plot.offscreen_axes())
+                figure.savefig(drafts[plot], format=picture_format, dpi=150)
+    print(f"{a.shape} @ {b.shape} gives {d.shape} {d.dtype}, at tau={plan.tau:g}\n{report}")
+    for path in drafts:
+        print(f"wrote {path}")
