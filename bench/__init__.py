@@ -1,0 +1,1 @@
+"""Benchmarks, and the inputs that they run on."""
