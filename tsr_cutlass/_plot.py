@@ -9,14 +9,19 @@ import numpy as np
 
 from ._bound import TILE
 
-_FIGURE: dict[str, Any] = {"figsize": (7.0, 6.2), "layout": "constrained"}
+_FIGURE: dict[str, Any] = {"figsize": (7.6, 6.2), "layout": "constrained"}
 _MARKS = {  # shape and colour, both of which tell the engines apart
     "split": ("o", "#e8202a"),
     "fp32": ("s", "#ff9500"),
     "fp64": ("D", "#e040fb"),
     "short": ("^", "#555555"),
 }
-_OFF_SCALE = {"score 0": "#ffffff", "score inf": "#000000", "no score": "#cccccc"}
+_OFF_SCALE = (
+    ("score < 0", "#cfe3ff", lambda scores: scores < 0),  # only a custom score can be
+    ("score 0", "#ffffff", lambda scores: scores == 0),
+    ("score inf", "#000000", np.isposinf),
+    ("no score", "#cccccc", np.isnan),
+)
 _MAP_POINTS = 330  # about the side of the map
 _MOST_LABELS = 16
 
@@ -55,14 +60,13 @@ def _paint(ax: Any, scores: np.ndarray, rows: np.ndarray, columns: np.ndarray) -
         "interpolation": "nearest",
         "aspect": "equal" if max(shape) <= 8 * min(shape) else "auto",
     }
-    unscored, zero, infinite = np.isnan(scores), scores <= 0, scores == np.inf
     flat, handles = np.zeros((*shape, 4)), []
-    for (label, color), mask in zip(_OFF_SCALE.items(), (zero, infinite, unscored), strict=True):
-        if mask.any():
+    for label, color, applies in _OFF_SCALE:
+        if (mask := applies(scores)).any():
             flat[rows[mask], columns[mask]] = colors.to_rgba(color)
             handles.append(patches.Patch(facecolor=color, edgecolor="gray", label=label))
     ax.imshow(flat, **style)
-    if (shown := ~(unscored | zero | infinite)).any():
+    if (shown := np.isfinite(scores) & (scores > 0)).any():
         values = np.full(shape, np.nan)
         values[rows[shown], columns[shown]] = scores[shown].clip(1e-100, 1e100)
         low, high = np.nanmin(values), np.nanmax(values)
@@ -74,18 +78,18 @@ def _paint(ax: Any, scores: np.ndarray, rows: np.ndarray, columns: np.ndarray) -
 
 
 def _mark(ax: Any, engine: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> list[Any]:
-    side = min(9.0, 0.5 * _MAP_POINTS / (max(rows.max(), columns.max()) + 1))
+    side = min(9.0, max(2.0, 0.7 * _MAP_POINTS / (max(rows.max(), columns.max()) + 1)))
     handles = []
     for name, (marker, color) in _MARKS.items():
         if (mask := engine == name).any():
             ax.scatter(
                 columns[mask],
                 rows[mask],
-                s=max(side, 1.0) ** 2,
+                s=side**2,
                 marker=marker,
                 color=color,
                 edgecolors="white",
-                linewidths=0.6 if side > 4 else 0,
+                linewidths=0.6 if side > 3 else 0,
                 label=name,
             )
             key = {"marker": marker, "color": color, "label": f"{name} ({mask.sum()})"}

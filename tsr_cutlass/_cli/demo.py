@@ -55,7 +55,7 @@ def _print_map(report: Report) -> None:
         for engine, symbol in _SYMBOLS.items()
         if engine in report.engine
     )
-    print(f"\n  {'    '.join(legend)}\n\n{report}\n")
+    print(f"\n  {'    '.join(legend)}\n\n{str(report).splitlines()[0]}.\n")
 
 
 def execute(arguments: argparse.Namespace) -> None:

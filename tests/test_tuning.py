@@ -1,0 +1,130 @@
+"""The tuning file, and the model that chooses when there is none."""
+
+import dataclasses
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tsr_cutlass._kernels import config, tuning
+from tsr_cutlass._kernels.config import Target
+from tsr_cutlass.errors import BuildError
+
+HOPPER = Target.of(90, "auto", 132, "NVIDIA H100 80GB HBM3")
+FIRST, SECOND = config.candidates(HOPPER)[:2]
+SHAPE, OTHER = (4096, 2048, 1024, 1), (1024, 2048, 4096, 1)
+
+# The most that a block may have, from the CUDA programming guide.
+SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TARGETS = [Target.of(90, "sm90"), *(Target.of(x, "sm80") for x in SHARED_KIB)]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TSR_CUTLASS_TUNING", str(tmp_path / "tuning"))
+    return tmp_path / "tuning"
+
+
+def test_a_lookup_without_a_file_finds_and_writes_nothing(folder):
+    assert tuning.lookup(HOPPER, *SHAPE) is None
+    assert not folder.exists()
+
+
+def test_the_file_names_its_version_and_gpu(folder):
+    path = tuning.store(HOPPER, *SHAPE, FIRST)
+    data = json.loads(path.read_text())
+    assert (path.parent, data["version"], data["gpu"]) == (folder, tuning.VERSION, HOPPER.name)
+
+
+def test_the_default_folder_is_among_the_users_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("TSR_CUTLASS_TUNING")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert tuning.path_for(HOPPER).parent == tmp_path / "tsr_cutlass"
+
+
+def test_storing_replaces_one_shape_and_keeps_the_others():
+    tuning.store(HOPPER, *SHAPE, FIRST)
+    assert tuning.lookup(HOPPER, *SHAPE) == FIRST
+    assert tuning.lookup(HOPPER, *OTHER) is None
+    tuning.store(HOPPER, *OTHER, FIRST)
+    tuning.store(HOPPER, *SHAPE, SECOND)
+    assert (tuning.lookup(HOPPER, *SHAPE), tuning.lookup(HOPPER, *OTHER)) == (SECOND, FIRST)
+
+
+def test_simultaneous_writers_lose_nothing():
+    sizes = range(1024, 1056)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: tuning.store(HOPPER, m, 1024, 1024, 1, FIRST), sizes))
+    assert {tuning.lookup(HOPPER, m, 1024, 1024, 1) for m in sizes} == {FIRST}
+
+
+@pytest.mark.parametrize("change", [{"name": "NVIDIA H200"}, {"sms": 114}, {"family": "sm80"}])
+def test_winners_belong_to_one_gpu_and_backend(change):
+    tuning.store(HOPPER, *SHAPE, FIRST)
+    assert tuning.lookup(dataclasses.replace(HOPPER, **change), *SHAPE) is None
+
+
+DAMAGE = {
+    "truncated": lambda text: text[: len(text) // 2],
+    "empty": lambda text: b"",
+    "binary": lambda text: b"\xff\xfe\xfd",
+    "a list": lambda text: b"[]",
+    "too many stages": lambda text: text.replace(b'"stages": ', b'"stages": 9'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_ignored_and_then_set_aside(damage):
+    path = tuning.store(HOPPER, *SHAPE, FIRST)
+    path.write_bytes(damaged := DAMAGE[damage](path.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="ignoring the tuning file"):
+        assert tuning.lookup(HOPPER, *SHAPE) is None
+    tuning.store(HOPPER, *OTHER, SECOND)
+    assert tuning.lookup(HOPPER, *OTHER) == SECOND
+    assert path.with_suffix(".damaged").read_bytes() == damaged
+
+
+def test_a_newer_file_is_ignored_and_never_replaced():
+    path = tuning.store(HOPPER, *SHAPE, FIRST)
+    newer = json.dumps(json.loads(path.read_text()) | {"version": tuning.VERSION + 1})
+    path.write_text(newer)
+    with pytest.warns(RuntimeWarning, match=f"version {tuning.VERSION + 1}"):
+        assert tuning.lookup(HOPPER, *SHAPE) is None
+    with pytest.raises(BuildError, match="will not replace"):
+        tuning.store(HOPPER, *OTHER, SECOND)
+    assert path.read_text() == newer
+
+
+def test_a_full_disk_keeps_the_old_file():
+    path = tuning.store(HOPPER, *SHAPE, FIRST)
+    path.with_suffix(".draft").symlink_to("/dev/full")
+    with pytest.raises(BuildError, match=r"No space left.*TSR_CUTLASS_TUNING"):
+        tuning.store(HOPPER, *SHAPE, SECOND)
+    assert tuning.lookup(HOPPER, *SHAPE) == FIRST
+
+
+def test_an_unusable_folder_names_the_cure(folder):
+    folder.touch()
+    assert tuning.lookup(HOPPER, *SHAPE) is None
+    with pytest.raises(BuildError, match="TSR_CUTLASS_TUNING"):
+        tuning.store(HOPPER, *SHAPE, FIRST)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}")
+def test_every_choice_fits_shared_memory_and_can_be_stored(target):
+    shapes = itertools.product((1, 129, 1024, 4095, 65536), repeat=3)
+    chosen = {
+        config.choose(target, *shape, batch, narrow)
+        for shape, batch, narrow in itertools.product(shapes, (1, 64), (False, True))
+    }
+    assert chosen <= set(config.shipped(target)) <= set(config.candidates(target))
+    for candidate in config.candidates(target):
+        assert candidate.shared_bytes(target) <= 1024 * SHARED_KIB[target.capability]
+        tuning.store(target, *SHAPE, candidate)
+        assert tuning.lookup(target, *SHAPE) == candidate
+
+
+def test_the_model_widens_blocks_only_once_the_gpu_is_full():
+    assert config.choose(HOPPER, 1024, 1024, 1024, 1).width == 128
+    assert config.choose(HOPPER, 8192, 8192, 8192, 1).width == 256
