@@ -1,0 +1,1 @@
+"""The PyTorch operators, one module for each thing that PyTorch must be told about them."""

@@ -1,0 +1,134 @@
+"""What `intercept` saw, tallied by module or by call site."""
+
+import math
+import os
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from .._bound import SHORT_K
+from ..report import Report
+
+_LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, os.path.dirname(__file__)))
+_REMEMBERED = 2**16  # forward products whose gradients can still be traced back to them
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The tiles of every product in one module, or at one call site.
+
+    short: tiles that took a short path. They are FP32 grade, and say nothing about low precision.
+    recovered: the other tiles that were computed at FP32 grade, because FP16 might miss tau.
+    unmet: tiles that are promised their engine's accuracy, but not the tolerance.
+    worst_score: the largest score, to compare with tau; NaN if no tile has one.
+    """
+
+    calls: int = 0
+    tiles: int = 0
+    short: int = 0
+    recovered: int = 0
+    unmet: int = 0
+    worst_score: float = math.nan
+
+    @property
+    def recovered_fraction(self) -> float:
+        """The share recovered, of the tiles that took no short path."""
+        return self.recovered / (self.tiles - self.short) if self.recovered else 0.0
+
+
+class Log(Mapping[str, Tally]):
+    """A Tally for each module or call site, in order of first use. `str` gives a table."""
+
+    def __init__(self, by: str) -> None:
+        self._by = by
+        self._tallies: dict[str, Tally] = {}
+        self._origins: OrderedDict[int, str] = OrderedDict()
+        self._names: weakref.WeakKeyDictionary[Module, dict[int, str]] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()  # autograd has a thread for each GPU
+
+    def __getitem__(self, place: str) -> Tally:
+        return self._tallies[place]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tallies)
+
+    def __len__(self) -> int:
+        return len(self._tallies)
+
+    def __repr__(self) -> str:
+        return f"Log({self._tallies})"
+
+    def __str__(self) -> str:
+        if not self:
+            return "no float32 products were tallied"
+        width = max(map(len, [self._by, *self]))
+        lines = [f"{self._by:{width}}  calls    tiles    short  recovered  worst score"]
+        for place, t in self.items():
+            share = f"{t.recovered_fraction:.1%}" if t.tiles > t.short else "-"
+            score = "-" if math.isnan(t.worst_score) else f"{t.worst_score:.1e}"
+            lines.append(
+                f"{place:{width}} {t.calls:6} {t.tiles:8} {t.short:8} {share:>10} {score:>12}"
+            )
+        return "\n".join(lines)
+
+    def _add(self, place: str, report: Report, k: int) -> None:
+        short = (report.engine == "short") | (k <= SHORT_K)  # a short path in FP64 says "fp64"
+        with self._lock:
+            old = self._tallies.get(place, Tally())
+            self._tallies[place] = Tally(
+                old.calls + 1,
+                old.tiles + short.size,
+                old.short + int(short.sum()),
+                old.recovered + int((report.recovered & ~short).sum()),
+                old.unmet + int(report.unmet.sum()),
+                float(np.fmax.reduce(report.scores, None, initial=old.worst_score)),
+            )
+
+    def _place(self, differentiable: bool) -> str:
+        """The name of the product that is being dispatched."""
+        site, modules = _callers()
+        if modules and (self._by == "module" or site is None):
+            place = self._name(modules[0], modules[-1])
+        elif site is None and (node := torch._C._current_autograd_node()) is not None:
+            origin = self._origins.get(node._sequence_nr(), node.name())
+            place = origin.removesuffix(" (backward)") + " (backward)"
+        else:
+            place = site or "unknown"
+        if differentiable:  # autograd has just numbered this product's node
+            self._origins[torch.autograd._get_sequence_nr() - 1] = place
+            if len(self._origins) > _REMEMBERED:
+                self._origins.popitem(last=False)
+        return place
+
+    def _name(self, module: Module, root: Module) -> str:
+        if id(module) not in self._names.get(root, ()):
+            self._names[root] = {id(m): name for name, m in root.named_modules(prefix=_kind(root))}
+        return self._names[root].get(id(module), _kind(module))
+
+
+def _kind(module: Module) -> str:
+    return type(module).__name__
+
+
+def _callers() -> tuple[str | None, list[Module]]:
+    """The nearest line outside PyTorch and this library, and the running modules, innermost first.
+
+    The stack is read, where hooks would have to change the model or every module in the process.
+    """
+    site, modules = None, []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (code := frame.f_code).co_name != "_engine_run_backward":
+        if code is Module._call_impl.__code__:
+            modules.append(frame.f_locals["self"])
+        elif site is None and not code.co_filename.startswith(_LIBRARIES):
+            site = f"{code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return site, modules

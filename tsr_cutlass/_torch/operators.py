@@ -1,0 +1,108 @@
+"""The custom operators, `torch.ops.tsr_cutlass.matmul` and `linear`, and their fake kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _dtypes
+from ..plan import _cached_plan
+
+
+# No argument has a default: the dispatcher would drop it, and every rule would see two signatures.
+@torch.library.custom_op("tsr_cutlass::matmul", mutates_args=())
+def matmul(
+    A: Tensor, B: Tensor, C: Tensor | None, tau: float, atol: float, recovery: str, backend: str
+) -> Tensor:
+    """A @ B + C."""
+    return _run(A, B, C, tau, atol, recovery, backend)
+
+
+@torch.library.custom_op("tsr_cutlass::linear", mutates_args=())
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tau: float,
+    atol: float,
+    recovery: str,
+    backend: str,
+) -> Tensor:
+    """input @ weight.T + bias."""
+    return _run(input, transposed(weight), bias, tau, atol, recovery, backend)
+
+
+@matmul.register_fake
+def _fake_matmul(A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
+    return _empty_result(A, B, C)
+
+
+@linear.register_fake
+def _fake_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    return _empty_result(input, transposed(weight), bias)
+
+
+def check_weight(shape: Sequence[int]) -> None:
+    if len(shape) not in (1, 2):
+        raise ValueError(f"weight has shape {tuple(shape)}: pass a matrix, or use matmul")
+
+
+def transposed(weight: Tensor) -> Tensor:
+    check_weight(weight.shape)
+    return weight.t()
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(n == 1 or n == wanted for n, wanted in pairs)
+
+
+def result_shape(a: Sequence[int], b: Sequence[int], c: Sequence[int] = ()) -> tuple[int, ...]:
+    """The shape of A @ B + C. Unlike `_problem.analyse`, it takes symbolic sizes."""
+    a, b = tuple(a), tuple(b)
+    for name, shape in ("A", a), ("B", b):
+        if not shape:
+            raise ValueError(f"{name} is a scalar: pass a vector or a matrix")
+    if (rows := b[-2:][0]) != a[-1]:
+        raise ValueError(f"B has {rows} rows but A has {a[-1]} columns (shapes {a} and {b})")
+    try:
+        batch = torch.broadcast_shapes(a[:-2], b[:-2]) if b[:-2] else a[:-2]
+    except RuntimeError:
+        raise ValueError(f"the batches of A {a[:-2]} and B {b[:-2]} do not broadcast") from None
+    shape = (*batch, *a[-2:-1], *b[-2:][1:])
+    if not broadcasts(c, shape):
+        raise ValueError(
+            f"the bias has shape {tuple(c)}, which does not broadcast to the result's {shape}"
+        )
+    return shape
+
+
+def _empty_result(A: Tensor, B: Tensor, C: Tensor | None) -> Tensor:
+    dtype = torch.float32
+    for name, x in ("A", A), ("B", B), ("bias", C):
+        if x is None:
+            continue
+        _dtypes.require_supported(name, _dtypes.name_of(x.dtype))
+        if x.device != A.device:
+            raise ValueError(
+                f"{name} is on {x.device} but A is on {A.device}: move them to one device"
+            )
+        if x.element_size() > 4:
+            dtype = torch.promote_types(dtype, x.dtype)
+    return A.new_empty(result_shape(A.shape, B.shape, () if C is None else C.shape), dtype=dtype)
+
+
+def _run(
+    A: Tensor, B: Tensor, C: Tensor | None, tau: float, atol: float, recovery: str, backend: str
+) -> Tensor:
+    plan = _cached_plan(tau, atol, recovery, None, backend)
+    result = out = _empty_result(A, B, C)
+    if A.ndim > 2 >= B.ndim:  # one tall product has fewer partial tiles than a batch
+        last = A.ndim - 2
+        if C is not None and C.ndim >= B.ndim:  # it reaches into the flattened dimensions
+            C = C.expand(result.shape).flatten(0, last)
+        A, out = A.flatten(0, last), result.flatten(0, last)
+    with torch.no_grad():
+        plan.run(A, B, C, out=out)
+    return result
