@@ -9,9 +9,10 @@ from ._values import UFUNCS, apply
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
-    from scipy.special import erf  # slow to import, and needed nowhere else
+    from scipy.special import ndtr  # slow to import, and needed nowhere else
 
-    return 0.5 * x * (1 + erf(x * 0.5**0.5))
+    t = np.minimum(np.abs(x), 40)
+    return np.maximum(x, 0) - t * ndtr(-t)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -66,7 +67,7 @@ def relu(x: Any) -> Any:
 
 
 def gelu(x: Any) -> Any:
-    """The exact form, with erf."""
+    """x times the normal distribution function, not its tanh approximation."""
     return apply(_GELU, x)
 
 

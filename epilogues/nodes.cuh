@@ -1,9 +1,6 @@
 // The visitor nodes that a traced epilogue is made of.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "operations.cuh"
 #include "visitor.cuh"
 
@@ -15,9 +12,11 @@ struct Linear : Callbacks {
   Real const* c;
   float4 row_roots[kStripRows / 4];
   float column_root;
+  Real alpha, beta;
   Fragment addend;
 
   TSR_DEVICE void begin() {
+    alpha = strip.call->alpha, beta = strip.call->beta;
     c = strip.call->c.data ? strip.address<Real const>(strip.call->c) : nullptr;
 #pragma unroll
     for (int i = 0; i < kStripRows / 4; ++i)
@@ -26,18 +25,19 @@ struct Linear : Callbacks {
 
   TSR_DEVICE void begin_loop(int, int step) {
     column_root = strip.column_roots[step * kStepColumns + threadIdx.x % 32];
-    if (c) addend = strip.load(c, strip.call->c, step);
+    if (strip.call->c.data) addend = strip.load(c, strip.call->c, step);
   }
 
   TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int) {
-    Real const alpha = strip.call->alpha, beta = strip.call->beta;
     Fragment values;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
-      Real const root = Real(reinterpret_cast<float const*>(row_roots)[i]) * column_root;
+      // In FP64 there are no registers to hold the roots from one step to the next.
+      float const* roots = sizeof(Real) == 4 ? &row_roots[0].x : strip.row_roots;
+      Real const root = Real(roots[i]) * column_root;
       values[i] = sums[i] * root * root;
     }
-    if (c) {
+    if (strip.call->c.data) {
 #pragma unroll
       for (int i = 0; i < kStripRows; ++i) values[i] = fma(alpha, values[i], beta * addend[i]);
     } else if (alpha != 1) {
@@ -105,35 +105,19 @@ struct LoadOperand : Callbacks {
 template <int Index = -1>
 struct Store : Callbacks {
   using Callbacks::Callbacks;
-  int64_t first;
+  using T = cute::conditional_t<(Index < 0), Stored, Real>;
+  T* first;
 
-  TSR_DEVICE Matrix const& target() const {
-    return Index < 0 ? strip.call->out : strip.call->outputs[Index];
-  }
+  TSR_DEVICE Matrix const& target() const { return Index < 0 ? strip.call->out : strip.call->outputs[Index]; }
 
-  TSR_DEVICE void begin() {
-    first = offset_of(target(), strip.call->batch, strip.batch, strip.row, strip.column(0));
-  }
-
-  template <class T>
-  TSR_DEVICE void write(Fragment const& values, int step) const {
-    Matrix const& x = target();
-    T* to = static_cast<T*>(x.data) + first + step * kStepColumns * x.column_stride;
-    strip.for_each_row(step, [&](int i) { *to = T(values[i]), to += x.row_stride; });
-  }
+  TSR_DEVICE void begin() { first = strip.address<T>(target()); }
 
   template <class Accumulators, class... Others>
-  TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values,
-                            Others const&...) {
-    if (Index >= 0 || target().dtype == (sizeof(Real) == 4 ? kFloat32 : kFloat64)) {
-      write<Real>(values, step);
-    } else if (target().dtype == kFloat16) {
-      write<__half>(values, step);
-    } else if (target().dtype == kBfloat16) {
-      write<__nv_bfloat16>(values, step);
-    } else if constexpr (sizeof(Real) == 8) {
-      write<float>(values, step);
-    }
+  TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values, Others const&...) {
+    T* to = first + step * kStepColumns * target().column_stride;
+    strip.for_each_row(step, [&](int i) {
+      *to = T(values[i]), to += target().row_stride;
+    });
     return values;
   }
 };

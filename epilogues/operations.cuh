@@ -20,7 +20,26 @@ template <class T> TSR_DEVICE T log(T x) { return ::log(x); }
 template <class T> TSR_DEVICE T sqrt(T x) { return ::sqrt(x); }
 template <class T> TSR_DEVICE T tanh(T x) { return ::tanh(x); }
 template <class T> TSR_DEVICE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
-template <class T> TSR_DEVICE T gelu(T x) { return T(0.5) * x * (1 + ::erf(x * T(0.70710678118654752))); }
 // clang-format on
+
+// gelu(x) = max(x, 0) - |x| * Phi(-|x|), which does not cancel for negative x.
+TSR_DEVICE double gelu(double x) {
+  double const t = ::fmin(::fabs(x), 40.);
+  return maximum(x, 0.) - t * ::normcdf(-t);
+}
+
+// A least-squares fit of log2 Phi(-t) on [0, 6.5] takes a third of erff's instructions. Phi is within
+// 2e-6 of itself up to t = 4, and within 5e-6 up to 5.5, past which it is below 2e-8.
+TSR_DEVICE float gelu(float x) {
+  constexpr float kFit[] = {-1.5849658e-8f, 5.2268689e-7f,  -7.3222914e-6f, 5.4939748e-5f,
+                            -2.0438351e-4f, -1.5939171e-4f, 7.1472260e-3f,  -5.2582070e-2f,
+                            -0.45917189f,   -1.1511106f,    -0.99999988f};
+  float const t = fminf(fabsf(x), 14);
+  float tail = kFit[0];
+#pragma unroll
+  for (int i = 1; i < 11; ++i) tail = fmaf(tail, t, kFit[i]);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return fmaf(-t, tail, maximum(x, 0.f));
+}
 
 }  // namespace tsr::operations

@@ -12,10 +12,9 @@ struct TileNorm : Callbacks {
 
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values) {
-    Real const root = strip.norm_root;  // keeps the squares inside FP32's range
     float chains[2] = {};
     strip.for_each_row(step, [&](int i) {
-      float const scaled = float(values[i] * root * root);
+      float const scaled = float(values[i] * strip.norm_factor);  // its square stays in range
       chains[i % 2] = fmaf(scaled, scaled, chains[i % 2]);
     });
     squares += chains[0] + chains[1];

@@ -1,4 +1,5 @@
-// What a visitor node sees. The including file defines tsr::Real, which is float or double.
+// What a visitor node sees. The including file defines tsr::Real, which is float or double, and
+// tsr::Stored, the type of the result.
 //
 // The tree is CUTLASS's, with its callbacks: begin, then begin_loop, visit and end_loop for each
 // step, then end. One warp runs it over a strip of 16 rows, in steps of 32 columns, and each lane
@@ -19,18 +20,17 @@ using Fragment = cutlass::Array<Real, kStripRows>;
 struct Strip {
   Call const* call;
   int batch, row, first_column;
-  int steps;  // those that reach into the matrix
+  int steps;   // those that reach into the matrix
+  bool whole;  // known at compile time to lie inside the matrix
 
   // Only the Tensor Core kernels set these.
   float const *row_roots = nullptr, *column_roots = nullptr;
-  float norm_root = 0, checkpoints = 0;
+  Real norm_factor = 0;
+  float checkpoints = 0;
 
-  TSR_DEVICE Strip(Call const& call, int batch, int row, int column, int width)
-      : call(&call),
-        batch(batch),
-        row(row),
-        first_column(column),
-        steps(min(width, blocks_of(call.n - column, kStepColumns))) {}
+  TSR_DEVICE Strip(Call const& call, int batch, int row, int column, int width, bool whole)
+      : call(&call), batch(batch), row(row), first_column(column),
+        steps(whole ? width : min(width, blocks_of(call.n - column, kStepColumns))), whole(whole) {}
 
   TSR_DEVICE int column(int step) const {
     return first_column + step * kStepColumns + threadIdx.x % 32;
@@ -38,20 +38,16 @@ struct Strip {
 
   // How many of the thread's entries lie inside the matrix. The rest hold arbitrary values.
   TSR_DEVICE int rows(int step) const {
-    return column(step) < call->n ? min(kStripRows, call->m - row) : 0;
+    return whole ? kStripRows : column(step) < call->n ? min(kStripRows, call->m - row) : 0;
   }
 
-  // Calls act(i) on those entries, with no test on each when the strip is whole.
+  // Calls act(i) on those entries.
   template <class Act>
   TSR_DEVICE void for_each_row(int step, Act act) const {
-    if (int const count = rows(step); count == kStripRows) {
+    int const count = rows(step);
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) act(i);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kStripRows; ++i) {
-        if (i < count) act(i);
-      }
+    for (int i = 0; i < kStripRows; ++i) {
+      if (i < count) act(i);
     }
   }
 

@@ -74,7 +74,8 @@ class Cuda:
             spans = {name: view.layout.span() for name, view in views.items()}
             known = self._keep(self._problems, shapes, (problem, spans))
         problem, spans = known
-        self._options.check(problem, alpha, beta)
+        if alpha != 1 or beta or problem.is_complex:
+            self._options.check(problem, alpha, beta)
 
         factors = (alpha, beta) if alpha.imag or beta.imag else None
         endangered = _overlapping(views, spans) if "out" in views else _NONE

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import threading
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,7 @@ class Program:
         self._offsets = symbolic & ((1 << SLOT_SHIFT) - 1)
         self._numbers = np.array(numbers, np.intp) // 8
 
+        self._binding: tuple[object, ...] = ()  # what the buffer now holds
         self._maps: dict[int, TensorMap] = {}
         self._mapped: dict[int, int] = {}  # the address that each tensor map now holds
         self.launches: list[launch.Launch] = []
@@ -93,6 +95,9 @@ class Program:
             self.launches.append(launch.Launch(gpu, kernel, grid, addresses, not self.launches))
 
     def _bind(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        if (binding := (*addresses, array("d", numbers).tobytes())) == self._binding:
+            return
+        self._binding = ()
         self._words[self._pointers] = np.array(addresses, np.uint64)[self._slots] + self._offsets
         self._doubles[self._numbers] = numbers
         for start, tensor in self._maps.items():
@@ -100,6 +105,7 @@ class Program:
             if self._mapped.get(start) != (address := addresses[slot - 1] + offset):
                 self._bytes[start : start + _MAP_BYTES] = memoryview(tensor.encode(address))
                 self._mapped[start] = address
+        self._binding = binding
 
     def run(self, addresses: Sequence[int], numbers: Sequence[float], stream: Any) -> None:
         stream = cu.CUstream(int(stream))

@@ -125,17 +125,14 @@ class Schedule(staging.Stager):
         c_copy = self._elementwise_inputs(arrays)
 
         # The FP32 and FP64 engines and the short paths write straight into out where they can.
-        if short:
-            call.slices, call.slice_depth = short.slices, short.slice_depth
-        if call.slices == 1 and out.dtype == self.real:
+        if out.dtype == self.real:
             raw = out
-        elif call.slices == 1 and c_copy and c_copy.layout == self._dense_result():
+        elif c_copy and c_copy.layout == self._dense_result():
             raw = c_copy  # each entry of C is read just before it is replaced
         else:
-            call.slice_stride = self.count * call.m * call.n
-            nbytes = call.slices * self._dense_result().nbytes
-            raw = Matrices(self.arena.take(nbytes), self._dense_result())
-        call.out, call.raw = out.struct(), raw.struct()
+            raw = self._results(1)
+        call.out, call.raw, call.parts = out.struct(), raw.struct(), raw.struct()
+        self.types = catalog.Types(self.real, out.dtype)
 
         recovers = not (self.scored and options.accepts_all and not call.wide)
         if short:
@@ -146,8 +143,11 @@ class Schedule(staging.Stager):
             call.unmet = self.arena.take(call.tiles)
             self._launch(catalog.utility(self.target, "audit"), call.tiles)
         if recovers and (raw is not out or not self.graph.is_identity):
-            steps = call.tiles * abi.STEPS_IN_TILE * 32 // abi.FINISH_THREADS
-            self._launch(catalog.finish(self.target, self.graph, self.real), steps, per_sm=16)
+            self._launch(catalog.finish(self.target, self.graph, self.types), call.tiles, per_sm=4)
+
+    def _results(self, copies: int) -> Matrices:
+        layout = self._dense_result()
+        return Matrices(self.arena.take(copies * layout.nbytes), layout)
 
     def _dense_result(self) -> Layout:
         shape = (*self.batch, self.call.m, self.call.n)
@@ -175,7 +175,7 @@ class Schedule(staging.Stager):
 
         sides = (in_a, call.m), (in_b, call.n)
         needed = sum(staging.cast_bytes(*side, call.k, "split") for side in sides)
-        needed += 4 * sum(count * round_up(rows, TILE) for count, rows in sides) + 280 * call.tiles
+        needed += 4 * sum(count * round_up(rows, TILE) for count, rows in sides) + 304 * call.tiles
         to_cast = entries_a + (0 if self.signature.cast else entries_b)
         scored = config.scored_time(target, *self.shape, self.count, to_cast, options.recovers_all)
         return short if needed > limit - (1 << 19) or short.seconds <= scored else None
@@ -240,6 +240,9 @@ class Schedule(staging.Stager):
 
     def _short_path(self, short: config.Short) -> None:
         call, block = self.call, short.block
+        if short.slices > 1:
+            call.slices, call.slice_depth = short.slices, short.slice_depth
+            call.parts, call.slice_stride = self._results(call.slices).struct(), self.count * call.m * call.n
         if block == config.FP64:
             self._fp64()
         elif block == config.GROUPED:
@@ -247,6 +250,8 @@ class Schedule(staging.Stager):
         else:
             blocks = self.count * ceil_div(call.m, block.rows) * ceil_div(call.n, block.columns)
             self._launch(catalog.short(self.target, block), blocks * call.slices)
+        if call.slices > 1:
+            self._launch(catalog.utility(self.target, "gather"), ceil_div(call.slice_stride, abi.GATHER_THREADS))
 
     def _scored_path(self, recovers: bool) -> None:
         call, options, take = self.call, self.options, self.arena.take
@@ -261,15 +266,19 @@ class Schedule(staging.Stager):
                 x.split = take(4 * x.count * x.rows * call.pitch) if x.prepared else x.split
         self.flags(call)
         call.norms = take(8 * abi.STEPS_IN_TILE * call.tiles)
-        call.sizes, call.scores = take(8 * call.tiles), take(8 * call.tiles)
+        call.sums, call.scores = take(4 * abi.SUMS * call.tiles), take(8 * call.tiles)
         call.engines, call.lists = take(call.tiles), take(4 * call.tiles)
 
+        large = call.tiles >= config.PILOT_TILES and call.tiles * call.k >= config.PILOT_WORK
+        if large and splits and options.has_tolerance and not call.may_use_fp64:
+            call.pilots = abi.PILOTS if min(call.m, call.n) >= TILE else 0
         self.cast(call, mode)
         if call.has_first_pass:
             self._first_pass()
         if recovers or self.signature.wants_report:
-            down, across = (ceil_div(x.panels, abi.SCORE_SIDE) for x in (call.a, call.b))
-            self._launch(catalog.score(self.target, options.score), self.count * down * across)
+            down, across = (ceil_div(x.panels, abi.SUMS_SIDE) for x in (call.a, call.b))
+            self._launch(catalog.utility(self.target, "sums"), self.count * down * across)
+            self._launch(catalog.score(self.target, options.score), ceil_div(call.tiles, abi.SCORE_TILES))
         if splits:
             self._split()
         if recovers and not call.wide:
@@ -295,7 +304,7 @@ class Schedule(staging.Stager):
         clusters = chosen.grid(call.m, call.n, self.count) // (down * across)
         if target.family == "sm90":
             clusters = min(clusters, target.sms // (down * across))
-        kernel = catalog.first_pass(target, self.graph, self.real, chosen)
+        kernel = catalog.first_pass(target, self.graph, self.types, chosen)
         maps = self._maps(False, TILE // across, chosen.width // down)
         self.steps.append(Step(kernel, (clusters * down, across), call, maps))
 
@@ -305,7 +314,7 @@ class Schedule(staging.Stager):
         parts = TILE // min(catalog.SPLIT_WIDTHS) if self.target.family == "sm90" else 1
         maps = self._maps(True, TILE, *catalog.SPLIT_WIDTHS)
         self._launch(
-            catalog.split(self.target, self.graph, self.real), parts * self.call.tiles, 1, maps
+            catalog.split(self.target, self.graph, self.types), parts * self.call.tiles, 1, maps
         )
 
 

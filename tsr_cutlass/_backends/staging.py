@@ -29,7 +29,7 @@ def place_cast(
     operand.roots = operand.split_roots = arena.take(4 * TILE * panels)
     operand.maxima = arena.take(4 * TILE * panels)
     operand.units = arena.take(4 * panels)
-    operand.stats = arena.take(16 * panels * k)
+    operand.stats = arena.take(8 * panels * k)
 
 
 def describe(operand: Any, rows: Matrices, salt: int) -> None:
@@ -108,7 +108,7 @@ class Stager:
     def cast(self, call: Any, mode: str) -> None:
         panels = sum(x.count * x.panels for x in (call.a, call.b) if not x.prepared)
         self.add(call, f"guess_{mode}", panels)
-        self.add(call, f"cast_{mode}", panels * ceil_div(call.k, abi.CAST_DEPTH))
+        self.add(call, f"cast_{mode}", call.pilots + panels * ceil_div(call.k, abi.CAST_DEPTH))
         self.cast_marked(call, f"recast_{mode}", 2)
 
     def cast_marked(self, call: Any, name: str, per_sm: int) -> None:

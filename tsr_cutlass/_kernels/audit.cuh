@@ -42,8 +42,7 @@ TSR_DEVICE void audit(Call const& call) {
     int64_t const offset =
         offset_of(call.raw, call.batch, tile.batch, tile.row * kTile + i / columns,
                   tile.column * kTile + i % columns);
-    double value = 0;
-    for (int s = 0; s < call.slices; ++s) value += read(call.raw, offset + s * call.slice_stride);
+    double const value = read(call.raw, offset);
     squares += value * value;
   }
   for (int k = t; engine != kSplitEngine && k < call.k; k += kUtilityThreads) {
@@ -54,7 +53,7 @@ TSR_DEVICE void audit(Call const& call) {
   if (t != 0) return;
 
   double const norm = engine == kSplitEngine ? Norms(call, tile).result : sqrt(squares);
-  size = with_c(call, engine == kSplitEngine ? call.sizes[index] : fabs(call.alpha) * size, norm);
+  size = with_c(call, engine == kSplitEngine ? size_of(call, tile) : fabs(call.alpha) * size, norm);
   if (engine == kFp64Engine && !call.wide) size += norm * kFp32Rounding / kFp64Grade;
   call.unmet[index] = !(isfinite(norm) && meets(call, engine, size, norm, entries));
 }

@@ -8,7 +8,9 @@
 
 #include <cuda_fp16.h>
 
+#include "pilot.cuh"
 #include "scales.cuh"
+#include "stats.cuh"
 
 namespace tsr::casting {
 
@@ -19,6 +21,7 @@ enum class Pass { kFirst, kRedo, kLow };
 constexpr int kRows = 4, kRun = 8;
 constexpr int kRowGroups = kTile / kRows, kRuns = kCastDepth / kRun;
 constexpr int kThreads = kRowGroups * kRuns;
+static_assert(kThreads == kCastThreads);
 constexpr float kHalfMax = 65504;
 
 // Where a sample's maximum is put. The first pass can spare range for rows with outliers; the
@@ -55,6 +58,18 @@ TSR_DEVICE float const* source_of(Call const& call, Operand const& x, int matrix
   return static_cast<float const*>(x.source.data) + offset;
 }
 
+__device__ __forceinline__ float4 X_LD(float4 const* p) {
+#if X_LOAD == 1
+  return __ldcs(p);
+#elif X_LOAD == 2
+  float4 v; uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm("ld.global.L2::cache_hint.v4.f32 {%0,%1,%2,%3}, [%4], %5;" : "=f"(v.x),"=f"(v.y),"=f"(v.z),"=f"(v.w) : "l"(p), "l"(policy));
+  return v;
+#else
+  return *p;
+#endif
+}
 // Entries outside the matrix read as zero.
 TSR_DEVICE void load(float (&x)[kRows][kRun], Call const& call, Operand const& operand, int panel,
                      Place place, int k) {
@@ -68,14 +83,14 @@ TSR_DEVICE void load(float (&x)[kRows][kRun], Call const& call, Operand const& o
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int i = 0; i < kRun; i += 4) {
-        float4 const v = *reinterpret_cast<float4 const*>(p + r * down + i);
+        float4 const v = X_LD(reinterpret_cast<float4 const*>(p + r * down + i));
         x[r][i] = v.x, x[r][i + 1] = v.y, x[r][i + 2] = v.z, x[r][i + 3] = v.w;
       }
     }
   } else if (aligned && down == 1 && across % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      float4 const v = *reinterpret_cast<float4 const*>(p + i * across);
+      float4 const v = X_LD(reinterpret_cast<float4 const*>(p + i * across));
       x[0][i] = v.x, x[1][i] = v.y, x[2][i] = v.z, x[3][i] = v.w;
     }
   } else if (whole && across == 1) {
@@ -143,14 +158,15 @@ TSR_DEVICE unsigned hash(unsigned h) {
 
 // Times 2^-112, FP16's subnormals line up with FP32's, so the 13 bits to drop are always the
 // lowest.
+// The carry can wipe out a NaN. No guess fits one, so only the second cast needs to keep it.
+template <Pass P>
 TSR_DEVICE float round_stochastically(float y, unsigned dither) {
-  float const half =
-      __uint_as_float((__float_as_uint(y * 0x1p-112f) + dither) & ~0x1fffu) * 0x1p112f;
-  return y != y ? y : half;
+  unsigned const bits = __float_as_uint(y * 0x1p-112f) + dither;
+  return P != Pass::kFirst && y != y ? y : __uint_as_float(bits & ~0x1fffu) * 0x1p112f;
 }
 
 // Casts one run of one row, two entries at a time.
-template <Mode M>
+template <Mode M, Pass P>
 struct RunCaster {
   float inverse, weight;
   unsigned key;
@@ -166,7 +182,7 @@ struct RunCaster {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float const y = x[i] * inverse * inverse, weighted = y * weight;
-      rounded[i] = M == Mode::kStochastic ? round_stochastically(y, i ? bits >> 19 : bits & 0x1fff)
+      rounded[i] = M == Mode::kStochastic ? round_stochastically<P>(y, i ? bits >> 19 : bits & 0x1fff)
                                           : __half2float(__float2half_rn(y));
       rest[i] = y - rounded[i];
       stats[i].x = fmaf(weighted, weighted, stats[i].x);
@@ -225,7 +241,7 @@ TSR_DEVICE void store_stats(Shared const& shared, Call const& call, Operand cons
   }
   if (sum.x != 0) sum.y += float(kNonzero), sum.z += float(kNonzero);
   int const k = first_k + slot % kRuns * kRun + slot / kRuns;
-  if (lane < 8 && k < call.k) operand.stats[int64_t(panel) * call.k + k] = sum;
+  if (lane < 8 && k < call.k) operand.stats[int64_t(panel) * call.k + k] = pack_stats(sum);
 }
 
 template <Mode M, Pass P>
@@ -261,7 +277,7 @@ TSR_DEVICE void cast_block(Shared& shared, Call const& call, Operand const& oper
 
   if constexpr (P == Pass::kFirst) share_maxima(shared, x, place);
   int const row = panel % operand.panels * kTile + place.group * kRows;
-  RunCaster<M> casters[kRows];
+  RunCaster<M, P> casters[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) casters[r].start(row_roots[r], unit, row + r + operand.salt, k);
 #pragma unroll
@@ -323,10 +339,16 @@ template <Mode M>
 TSR_DEVICE void cast(Call const& call) {
   __shared__ Shared shared;
   admit_next_kernel();
+  int const block = int(blockIdx.x) - call.pilots;
+  if (M == Mode::kStochastic && block < 0) {  // here, so that the cast hides their latency
+    unsigned const dice = hash(blockIdx.x + kSaltA);
+    fly_pilot(call, dice, hash(dice), hash(~dice) % call.batch.count, &shared.stats[0][0].x);
+    return;
+  }
   int const steps = blocks_of(call.k, kCastDepth), in_a = panels_to_cast(call.a);
-  int const panel = blockIdx.x / steps;
+  int const panel = block / steps;
   cast_block<M, Pass::kFirst>(shared, call, panel < in_a ? call.a : call.b,
-                              panel < in_a ? panel : panel - in_a, blockIdx.x % steps);
+                              panel < in_a ? panel : panel - in_a, block % steps);
 }
 
 // A few blocks per SM walk the marked panels. Usually there are none.

@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._bound import TILE
 from .._jit.build import MAIN, Build
@@ -19,12 +19,25 @@ from . import abi, config, lowering
 from .config import Config, ShortBlock, Target
 
 CUTLASS_VERSION = "4.2.0.0"
+FP32 = 4, [4, 2, 1], 256, 8
 SPLIT_WIDTHS = (128, 64, 32)
 _HERE = Path(__file__).parent
 _HEADERS = (_HERE, _HERE.parent / "epilogues")
 _CALL = "TSR_ARGUMENT(tsr::Call) call"
 _MAPS = "TSR_ARGUMENT(tsr::sm90::Maps) maps"
 _NOTHING = lowering.Lowered("", ())
+
+_CPP = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+
+
+class Types(NamedTuple):
+    real: str  # of the epilogue's arithmetic
+    stored: str
+
+    @classmethod
+    def of(cls, options: Options, real: str = "float32") -> "Types":
+        return cls(real, options.out_dtype or real)
+
 
 cached = functools.lru_cache(maxsize=256)
 
@@ -60,17 +73,18 @@ def _build(
 
 
 def _fused(
-    name: str, target: Target, graph: Graph, real: str, body: str, kernels: list[dict[str, Any]]
+    name: str, target: Target, graph: Graph, types: Types, body: str, kernels: list[dict[str, Any]]
 ) -> Build:
     """A kernel that ends in the epilogue's visitor tree."""
     family = kernels[0]["family"]
     prelude = (
-        f"namespace tsr {{\nusing Real = {'double' if real == 'float64' else 'float'};\n"
+        "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
+        f"namespace tsr {{\nusing Real = {_CPP[types.real]};\nusing Stored = {_CPP[types.stored]};\n"
         f"[[maybe_unused]] constexpr int kOperands = {len(graph.operands)};\n}}\n"
     )
     headers = [f"{family}.cuh", "nodes.cuh", "tile_norm.cuh"]
     lowered = lowering.epilogue(graph, on_tensor_cores=family != "finish")
-    return _build(name, target, headers, body, lowered, kernels, real, prelude)
+    return _build(name, target, headers, body, lowered, kernels, types.real, prelude)
 
 
 def _entry(name: str, bounds: str, call: str, arguments: str = _CALL) -> str:
@@ -90,9 +104,10 @@ def cast(target: Target, name: str) -> Kernel:
 
 @cached
 def utility(target: Target, name: str) -> Kernel:
-    """convert, fold, audit, fp64_float32 or fp64_float64."""
+    """convert, sums, gather, fold, audit, fp64_float32 or fp64_float64."""
+    threads = {"sums": abi.SCORE_THREADS, "gather": abi.GATHER_THREADS}.get(name, abi.UTILITY_THREADS)
     header = name.partition("_")[0]
-    return Kernel(_build(header, target, [f"{header}.cuh"], ""), name, abi.UTILITY_THREADS)
+    return Kernel(_build(header, target, [f"{header}.cuh"], ""), name, threads)
 
 
 @cached
@@ -122,9 +137,9 @@ def short(target: Target, block: ShortBlock) -> Kernel:
 @cached
 def fp32(target: Target, along_k: tuple[bool, bool]) -> Kernel:
     """The grouped GEMM. `along_k` says, for A and for B, whether K is the contiguous axis."""
-    stages, warps, threads = 4, [2, 2, 1], 128
-    shared = stages * 8 * 2 * (TILE + 4) * 4 + TILE * (TILE + 4) * 4
-    kernel = {"name": "emitted", "family": "grouped", "block": [TILE, TILE, 8], "stages": stages}
+    stages, warps, threads, depth = FP32
+    shared = stages * depth * 2 * (TILE + 4) * 4 + TILE * (TILE + 4) * 4
+    kernel = {"name": "emitted", "family": "grouped", "block": [TILE, TILE, depth], "stages": stages}
     body = "using Gemm = tsr::ListedGroups<emitted::Kernel>;\n" + _fits("Gemm", shared)
     body += _entry("fp32", f"{threads}, {config.GROUPED.per_sm}", "Gemm::run(call)")
     recipe = [kernel | {"warps": warps, "along_k": along_k}]
@@ -137,12 +152,12 @@ def is_heavy(graph: Graph) -> bool:
     return len(graph.operands) + len(graph.outputs) > 2
 
 
-def first_pass(target: Target, graph: Graph, real: str, chosen: Config) -> Kernel:
-    return _first_pass(target, graph, real, dataclasses.replace(chosen, raster=0))
+def first_pass(target: Target, graph: Graph, types: Types, chosen: Config) -> Kernel:
+    return _first_pass(target, graph, types, dataclasses.replace(chosen, raster=0))
 
 
 @cached
-def _first_pass(target: Target, graph: Graph, real: str, chosen: Config) -> Kernel:
+def _first_pass(target: Target, graph: Graph, types: Types, chosen: Config) -> Kernel:
     threads, shared = chosen.threads(target), chosen.shared_bytes(target)
     block = [TILE, chosen.width, chosen.depth(target)]
     kernel = {"name": "emitted", "family": target.family, "block": block, "stages": chosen.stages}
@@ -157,19 +172,19 @@ def _first_pass(target: Target, graph: Graph, real: str, chosen: Config) -> Kern
         body = "using Gemm = tsr::sm80::Gemm<false, emitted::Kernel, emitted::Tree>;\n"
         body += _fits("Gemm", shared) + _entry("first_pass", f"{threads}, 1", "Gemm::run(call)")
     name = f"first_pass_{target.family}_128x{chosen.width}"
-    return Kernel(_fused(name, target, graph, real, body, [kernel]), "first_pass", threads, shared)
+    return Kernel(_fused(name, target, graph, types, body, [kernel]), "first_pass", threads, shared)
 
 
 @cached
-def split(target: Target, graph: Graph, real: str) -> Kernel:
+def split(target: Target, graph: Graph, types: Types) -> Kernel:
     if target.family == "sm90":
         widest = Config(TILE, (1, 1), 6)
         threads, shared = widest.threads(target), widest.shared_bytes(target)
         common = {"family": "sm90", "stages": widest.stages, "cluster": [1, 1, 1], "split": True}
         kernels = [common | {"name": f"width_{x}", "block": [TILE, x, 64]} for x in SPLIT_WIDTHS]
-        types = [f"width_{x}::Kernel" for x in SPLIT_WIDTHS]
-        call = f"tsr::sm90::split<{', '.join(types)}>(call, maps)"
-        body = _fits(types[0], shared) + _entry("split", f"{threads}, 1", call, f"{_CALL}, {_MAPS}")
+        widths = [f"width_{x}::Kernel" for x in SPLIT_WIDTHS]
+        call = f"tsr::sm90::split<{', '.join(widths)}>(call, maps)"
+        body = _fits(widths[0], shared) + _entry("split", f"{threads}, 1", call, f"{_CALL}, {_MAPS}")
     else:
         threads, stages = 256, 3
         shared = stages * 2 * TILE * 64 * 2
@@ -177,14 +192,14 @@ def split(target: Target, graph: Graph, real: str) -> Kernel:
         kernels = [common | {"block": [TILE, TILE, 64]}]
         body = "using Gemm = tsr::sm80::Gemm<true, emitted::Kernel, emitted::Tree>;\n"
         body += _fits("Gemm", shared) + _entry("split", f"{threads}, 1", "Gemm::run(call)")
-    build = _fused(f"split_{target.family}", target, graph, real, body, kernels)
+    build = _fused(f"split_{target.family}", target, graph, types, body, kernels)
     return Kernel(build, "split", threads, shared)
 
 
 @cached
-def finish(target: Target, graph: Graph, real: str) -> Kernel:
+def finish(target: Target, graph: Graph, types: Types) -> Kernel:
     body = _entry("finish", "tsr::kFinishThreads, 1", "tsr::finish<emitted::Tree>(call)")
-    build = _fused("finish", target, graph, real, body, [{"name": "emitted", "family": "finish"}])
+    build = _fused("finish", target, graph, types, body, [{"name": "emitted", "family": "finish"}])
     return Kernel(build, "finish", abi.FINISH_THREADS)
 
 
@@ -192,11 +207,12 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
     """All that a plan can need for results of these types, short of tuned configurations."""
     graph = options.epilogue
     kernels = [cast(target, "cast_low"), score(target, options.score)]
-    kernels += [utility(target, name) for name in ("convert", "fold", "audit", "fp64_float32")]
+    kernels += [utility(target, name) for name in ("convert", "sums", "gather", "fold", "audit", "fp64_float32")]
     kernels += [short(target, config.SHORT_BLOCKS[0])]
     kernels += [fp32(target, (a, b)) for a, b in itertools.product((True, False), repeat=2)]
     for real in reals:
+        types = Types.of(options, real)
         configs = config.shipped(target)[-1 if real == "float64" else 0 :]
-        kernels += [first_pass(target, graph, real, chosen) for chosen in configs]
-        kernels += [split(target, graph, real), finish(target, graph, real)]
+        kernels += [first_pass(target, graph, types, chosen) for chosen in configs]
+        kernels += [split(target, graph, types), finish(target, graph, types)]
     return [kernel.build for kernel in kernels]

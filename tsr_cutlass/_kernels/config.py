@@ -14,6 +14,7 @@ from ..errors import DeviceError
 REGISTERS = 65536  # per SM
 STAGING_BYTES = 8 * 16 * 40 * 4  # strips.cuh, for eight warps
 ALWAYS_SCORED = 1024  # no product this large in M, N and K takes a short path
+PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
 
 _FP16_RATE = {"sm90": 5.7e12, "sm80": 2.8e12}  # FLOP/s
 _FP32_RATE = 0.3e12
@@ -148,7 +149,7 @@ class ShortBlock(NamedTuple):
 GROUPED = ShortBlock(128, 128, 8, 16, 2, 1.0)  # the FP32 engine, over every tile
 FP64 = ShortBlock(64, 64, 16, 0, 2, 0.7)  # and the FP64 engine
 SHORT_BLOCKS = (
-    ShortBlock(64, 64, 16, 4, 2, 0.7),
+    ShortBlock(64, 64, 16, 8, 4, 0.7),
     ShortBlock(16, 128, 32, 4, 4, 0.6),
     ShortBlock(128, 16, 32, 4, 4, 0.6),
 )

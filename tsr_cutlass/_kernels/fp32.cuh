@@ -31,44 +31,55 @@ struct ListedGroups : Emitted {
                     {0, 0});
   }
 
-  static TSR_DEVICE void multiply(Call const& call, SharedStorage& shared, Tile at, Slice slice) {
-    int const warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
-    int const rows = min(kTile, call.m - at.row), columns = min(kTile, call.n - at.column);
-    for (int k = slice.begin; k < slice.end; k += kInnerSum) {
-      int const depth = min(kInnerSum, slice.end - k);
-      typename Mma::FragmentC sums;
-      sums.clear();
-      Mma mma(shared.mainloop, threadIdx.x, warp, lane);
-      mma(blocks_of(depth, Mma::Shape::kK), sums,
-          iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, k, {rows, depth}),
-          iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, k, {depth, columns}),
-          sums);
+  // One tile over one slice of K. It is looked up anew each time, which frees its registers.
+  struct Group {
+    Tile at;
+    Slice slice;
 
-      Totals totals({shared.totals[0], kPitch}, lane);
-      totals.add_tile_offset({warp % Mma::WarpCount::kM, warp / Mma::WarpCount::kM});
-      if (k > slice.begin) {
-        typename Mma::FragmentC earlier;
-        totals.load(earlier);
-        sums = sums + earlier;
-      }
-      totals.store(sums);
+    static TSR_DEVICE TileList list(Call const& call) { return {call, kFp32Engine, kFp32Engine}; }
+
+    TSR_DEVICE Group(Call const& call, int number)
+        : at(list(call).at(call, number % list(call).count)), slice(call, number / list(call).count) {
+      at.row *= kTile, at.column *= kTile;
     }
+  };
+
+  // Adds kInnerSum of K to the totals, starting `done` into the slice. Returns whether more is left.
+  static TSR_DEVICE bool multiply(Call const& call, SharedStorage& shared, int group, int done) {
+    int const warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
+    auto const [at, slice] = Group(call, group);
+    int const rows = min(kTile, call.m - at.row), columns = min(kTile, call.n - at.column);
+    int const k = slice.begin + done, depth = min(kInnerSum, slice.end - k);
+    typename Mma::FragmentC sums;
+    sums.clear();
+    Mma mma(shared.mainloop, threadIdx.x, warp, lane);
+    mma(blocks_of(depth, Mma::Shape::kK), sums,
+        iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, k, {rows, depth}),
+        iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, k, {depth, columns}), sums);
+
+    Totals totals({shared.totals[0], kPitch}, lane);
+    totals.add_tile_offset({warp % Mma::WarpCount::kM, warp / Mma::WarpCount::kM});
+    if (done > 0) {
+      typename Mma::FragmentC earlier;
+      totals.load(earlier);
+      sums = sums + earlier;
+    }
+    totals.store(sums);
+    return k + depth < slice.end;
   }
 
   static TSR_DEVICE void run(Call const& call) {
     extern __shared__ __align__(16) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     begin_kernel();
-    TileList const list(call, kFp32Engine, kFp32Engine);
-    for (int group = blockIdx.x; group < list.count * call.slices; group += gridDim.x) {
-      Tile at = list.at(call, group % list.count);
-      at.row *= kTile, at.column *= kTile;
-      Slice const slice(call, group / list.count);
-      multiply(call, shared, at, slice);
+    for (int group = blockIdx.x; group < Group::list(call).count * call.slices; group += gridDim.x) {
+      for (int done = 0; multiply(call, shared, group, done);) done += kInnerSum;
       __syncthreads();
+      auto const [at, slice] = Group(call, group);
       RawWriter<float> const writer(call, at.batch, at.row, at.column, slice);
-      for (int row = threadIdx.x / 32, column = threadIdx.x % 32 * 4; row < kTile;
-           row += kThreads / 32) {
+      int const column = threadIdx.x % 32 * 4;
+#pragma unroll 2
+      for (int row = threadIdx.x / 32; row < kTile; row += kThreads / 32) {
         float4 const x = *reinterpret_cast<float4 const*>(&shared.totals[row][column]);
         float const sums[] = {x.x, x.y, x.z, x.w};
         writer.write(row, column, sums);

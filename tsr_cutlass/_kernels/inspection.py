@@ -51,11 +51,12 @@ def target_for(arch: str | None, backend: str) -> Target:
 def inspect(options: Options, arch: str | None) -> dict[str, KernelInfo]:
     """The kernels that depend on the plan's epilogue or score."""
     target, graph = target_for(arch, options.backend), options.epilogue
+    types = catalog.Types.of(options)
     kernels = (
-        catalog.first_pass(target, graph, "float32", config.shipped(target)[0]),
+        catalog.first_pass(target, graph, types, config.shipped(target)[0]),
         catalog.score(target, options.score),
-        catalog.split(target, graph, "float32"),
-        catalog.finish(target, graph, "float32"),
+        catalog.split(target, graph, types),
+        catalog.finish(target, graph, types),
     )
     folders = build.ensure(kernel.build for kernel in kernels)
     return {kernel.name: describe(folders[kernel.build]) for kernel in kernels}

@@ -5,7 +5,7 @@
 
 namespace tsr {
 
-// One slice of K. Only the first adds C; the finishing kernel sums them.
+// One slice of K. Only the first adds C; gather.cuh sums them.
 struct Slice {
   int number, begin, end;
 
@@ -25,7 +25,7 @@ struct RawWriter {
 
   TSR_DEVICE RawWriter(Call const& call, int batch, int row, int column, Slice slice)
       : call(call),
-        raw(address<Stored>(call.raw, call.batch, batch, row, column) +
+        raw(address<Stored>(call.parts, call.batch, batch, row, column) +
             slice.number * call.slice_stride),
         c(call.c.data && slice.number == 0 ? address<Stored>(call.c, call.batch, batch, row, column)
                                            : nullptr),
@@ -50,15 +50,15 @@ struct RawWriter {
             fma(Sum(call.alpha), sums[j], Sum(call.beta) * from[j * call.c.column_stride]);
       }
     }
-    Stored* to = raw + row * call.raw.row_stride + column * call.raw.column_stride;
+    Stored* to = raw + row * call.parts.row_stride + column * call.parts.column_stride;
     bool const aligned = reinterpret_cast<uintptr_t>(to) % sizeof(Run) == 0;
-    if (aligned && call.raw.column_stride == 1 && column + N <= columns) {
+    if (aligned && call.parts.column_stride == 1 && column + N <= columns) {
       *reinterpret_cast<Run*>(to) = run;
       return;
     }
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if (column + j < columns) to[j * call.raw.column_stride] = run.values[j];
+      if (column + j < columns) to[j * call.parts.column_stride] = run.values[j];
     }
   }
 };

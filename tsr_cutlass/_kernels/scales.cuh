@@ -9,6 +9,8 @@ namespace tsr {
 
 TSR_DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
+TSR_DEVICE double wide_power_of_two(int exponent) { return __hiloint2double((exponent + 1023) << 20, 0); }
+
 TSR_DEVICE int exponent_of(float root) { return (__float_as_int(root) >> 23) - 127; }
 
 // Exact, since a root is a power of two. A zero row stays zero.
@@ -27,12 +29,12 @@ TSR_DEVICE float weight_of(float root, float unit) {
   return ratio * ratio;
 }
 
-// A tile's entries are multiplied by the square of this before they are squared. That puts the
+// A tile's entries are multiplied by two to this power before they are squared. That puts the
 // largest possible product near 1, which leaves room above for C and below for cancellation.
-TSR_DEVICE float norm_root(double alpha, float unit_a, float unit_b) {
-  int const of_alpha = alpha == 0 ? 0 : (__double2hiint(alpha) >> 20 & 0x7ff) - 1023;
-  int const exponent = -kScaledExponent - exponent_of(unit_a) - exponent_of(unit_b) - of_alpha / 2;
-  return power_of_two(max(-126, min(exponent, 126)));
+TSR_DEVICE int norm_exponent(double alpha, float unit_a, float unit_b, bool wide) {
+  int const biased = __double2hiint(alpha) >> 20 & 0x7ff, limit = wide ? 1022 : 126;
+  int const of_units = 2 * (kScaledExponent + exponent_of(unit_a) + exponent_of(unit_b));
+  return max(-limit, min((biased ? 1023 - biased : 0) - of_units, limit));
 }
 
 }  // namespace tsr

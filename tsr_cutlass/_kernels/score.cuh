@@ -4,27 +4,10 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "pilot.cuh"
 #include "tolerance.cuh"
 
 namespace tsr::scoring {
-
-// A block takes kScoreSide squared tiles. Each warp takes two by two of them, over one part of K.
-constexpr int kParts = 4;
-constexpr int kPairs = kScoreSide / 2;
-static_assert(kScoreThreads == 32 * kParts * kPairs * kPairs);
-
-// Sums over k, in the panels' units.
-enum Sum {
-  kVariance,
-  kPeak,
-  kSize,
-  kSquares,
-  kMagnitudes,
-  kLost,
-  kRowSquares,
-  kColumnSquares,
-  kSums
-};
 
 // The same fields, in the same order, as epilogues.TileStats.
 struct TileStats {
@@ -52,77 +35,6 @@ struct ByInstability {
   }
 };
 
-struct Shared {
-  float sums[kParts][kScoreSide * kScoreSide][kSums];
-  float underflow[2][kScoreSide];
-  bool last;
-};
-
-// The most that the split's subnormals lose in one column of a panel. One warp computes it.
-TSR_DEVICE float underflow_of(Call const& call, Operand const& x, int panel) {
-  float sum = 0;
-#pragma unroll
-  for (int row = 0; row < kTile; row += 32) {
-    int64_t const i = int64_t(panel) * kTile + row + threadIdx.x % 32;
-    float const root = call.has_first_pass ? root_for(x.maxima[i], kScaledExponent) : x.roots[i];
-    float const weight = weight_of(root, x.units[panel]);
-    sum += weight * weight;
-  }
-  return float(kSplitStep) * sqrtf(warp_sum(sum));
-}
-
-TSR_DEVICE float quick_root(float x) {
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-TSR_DEVICE void sum_over_k(Shared& shared, Call const& call, Tile first) {
-  int const warp = threadIdx.x / 32, lane = threadIdx.x % 32, part = warp % kParts;
-  int const i0 = warp / kParts / kPairs * 2, j0 = warp / kParts % kPairs * 2;
-  auto panel = [&](Operand const& x, int number) {
-    return panel_of(call, x, first.batch, min(number, x.panels - 1));
-  };
-  if (warp < 2 * kScoreSide) {
-    int const side = warp / kScoreSide, i = warp % kScoreSide;
-    Operand const& x = side ? call.b : call.a;
-    float const lost = underflow_of(call, x, panel(x, (side ? first.column : first.row) + i));
-    if (lane == 0) shared.underflow[side][i] = lost;
-  }
-  __syncthreads();
-
-  float4 const *rows[2], *columns[2];
-  float lost_a[2], lost_b[2], sums[2][2][kSums] = {};
-  for (int i = 0; i < 2; ++i) {
-    rows[i] = call.a.stats + int64_t(panel(call.a, first.row + i0 + i)) * call.k;
-    columns[i] = call.b.stats + int64_t(panel(call.b, first.column + j0 + i)) * call.k;
-    lost_a[i] = shared.underflow[0][i0 + i], lost_b[i] = shared.underflow[1][j0 + i];
-  }
-#pragma unroll 2
-  for (int k = part * 32 + lane; k < call.k; k += kParts * 32) {
-    float4 const as[2] = {rows[0][k], rows[1][k]}, bs[2] = {columns[0][k], columns[1][k]};
-#pragma unroll
-    for (int ij = 0; ij < 4; ++ij) {
-      float4 const a = as[ij / 2], b = bs[ij % 2];
-      float const root_a = quick_root(a.x), root_b = quick_root(b.x);
-      float* sum = sums[ij / 2][ij % 2];
-      sum[kVariance] += a.y * b.x + a.x * b.y;
-      sum[kPeak] += a.z * b.x + a.x * b.z;
-      sum[kSize] += root_a * root_b;
-      sum[kSquares] += a.x * b.x;
-      sum[kMagnitudes] += a.w * b.w;
-      sum[kLost] += fminf(root_a, lost_a[ij / 2]) * root_b + root_a * fminf(root_b, lost_b[ij % 2]);
-      sum[kRowSquares] += a.x, sum[kColumnSquares] += b.x;
-    }
-  }
-#pragma unroll
-  for (int n = 0; n < 4 * kSums; ++n) {
-    int const i = n / kSums / 2, j = n / kSums % 2;
-    float const total = warp_sum(sums[i][j][n % kSums]);
-    if (lane == 0) shared.sums[part][(i0 + i) * kScoreSide + j0 + j][n % kSums] = total;
-  }
-  __syncthreads();
-}
-
 TSR_DEVICE TileStats tile_stats(Call const& call, Tile tile, double const (&sum)[kSums],
                                 double scale_a, double scale_b) {
   Norms const norms(call, tile);
@@ -144,15 +56,18 @@ TSR_DEVICE TileStats tile_stats(Call const& call, Tile tile, double const (&sum)
 }
 
 template <class Judge>
-TSR_DEVICE void score_tile(Call const& call, Tile tile, double const (&sum)[kSums]) {
-  int const index = index_of(call, tile);
+TSR_DEVICE void score_tile(Call const& call, int index) {
+  Tile const tile = tile_at(call, index);
+  double sum[kSums];
+#pragma unroll
+  for (int n = 0; n < kSums; ++n) sum[n] = call.sums[int64_t(index) * kSums + n];
   int const panel_a = panel_of(call, call.a, tile.batch, tile.row);
   int const panel_b = panel_of(call, call.b, tile.batch, tile.column);
   double const root_a = call.a.units[panel_a], root_b = call.b.units[panel_b];
-  double const size = fabs(call.alpha) * root_a * root_a * root_b * root_b * sum[kSize];
+  double const size = size_of(call, tile);
   Verdict verdict = {nan(""), false};
   double least_norm = 0;
-  if (call.has_first_pass) {
+  if (call.has_first_pass && !skips_first_pass(call)) {
     TileStats const stats = tile_stats(call, tile, sum, root_a * root_a, root_b * root_b);
     verdict = Judge::judge(call, stats);
     verdict.accepted = (verdict.accepted || isinf(call.tau)) && (isfinite(size) || !call.wide);
@@ -169,7 +84,7 @@ TSR_DEVICE void score_tile(Call const& call, Tile tile, double const (&sum)[kSum
   }
   if (verdict.accepted) engine = kFp16Engine;
 
-  call.scores[index] = verdict.score, call.sizes[index] = size, call.engines[index] = engine;
+  call.scores[index] = verdict.score, call.engines[index] = engine;
   if (engine != kFp16Engine) call.counters->flagged = 1;
   if (engine == kSplitEngine) call.a.needed[panel_a] = call.b.needed[panel_b] = 1;
 }
@@ -204,32 +119,20 @@ TSR_DEVICE void write_lists(Call const& call) {
 
 template <class Judge>
 TSR_DEVICE void score(Call const& call) {
-  __shared__ Shared shared;
-  admit_next_kernel();
-  // The first pass admits this kernel only after the cast has ended, so the sums over k can run on
-  // the SMs that its last wave leaves idle.
-  if (!call.has_first_pass) await_previous_kernel();
-  Tile tile = tile_at(blockIdx.x, blocks_of(call.a.panels, kScoreSide),
-                      blocks_of(call.b.panels, kScoreSide));
-  tile.row *= kScoreSide, tile.column *= kScoreSide;
-  sum_over_k(shared, call, tile);
-  await_previous_kernel();
-
-  int const t = threadIdx.x;
-  tile.row += t / kScoreSide, tile.column += t % kScoreSide;
-  if (t < kScoreSide * kScoreSide && tile.row < call.a.panels && tile.column < call.b.panels) {
-    double sum[kSums] = {};
-    for (int n = 0; n < kParts * kSums; ++n) sum[n % kSums] += shared.sums[n / kSums][t][n % kSums];
-    score_tile<Judge>(call, tile, sum);
+  __shared__ bool last;
+  begin_kernel();
+  int const t = threadIdx.x, index = blockIdx.x * kScoreTiles + t;
+  if (t < kScoreTiles && index < call.tiles) {
+    score_tile<Judge>(call, index);
     __threadfence();
   }
   __syncthreads();
   if (t == 0) {
-    shared.last = atomicAdd(&call.counters->scored, 1) == gridDim.x - 1;
+    last = gridDim.x == 1 || atomicAdd(&call.counters->scored, 1) == gridDim.x - 1;
     __threadfence();
   }
   __syncthreads();
-  if (shared.last && __ldcg(&call.counters->flagged)) write_lists(call);
+  if (last && __ldcg(&call.counters->flagged)) write_lists(call);
 }
 
 }  // namespace tsr::scoring

@@ -22,6 +22,14 @@ struct ZeroFilled<cutlass::gemm::threadblock::MmaMultistage<
                                                 cutlass::gemm::SharedMemoryClearOption::kZfill>;
 };
 
+// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
+// accumulates on top of it, so a sum of any length is compensated with no further registers.
+TSR_DEVICE void promote(float& total, float& part) {
+  float const sum = total + part;
+  part -= sum - total;
+  total = sum;
+}
+
 template <bool Split, class Emitted, class Tree,
           class Mma = typename ZeroFilled<typename Emitted::Mma>::Type>
 struct Gemm : Mma {
@@ -117,11 +125,11 @@ struct Gemm : Mma {
   }
 
   // A stage holds high, low, high, low. The small products go first, as on Hopper.
-  TSR_DEVICE void split_products(Sums& total, int stages) {
+  TSR_DEVICE void split_products(Sums& total) {
     Sums part;
     part.clear();
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; --stages) {
+#pragma unroll 2  // so that `total` alternates between two sets of registers, with no moves
+    while (to_fetch > 1 - Mma::Detail::kStages) {
       Fragments high[2], low;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 2; ++i) {
@@ -136,45 +144,48 @@ struct Gemm : Mma {
     }
   }
 
-  static TSR_DEVICE void run_block(Call const& call, Tile at) {
+  static TSR_DEVICE Tile corner(Call const& call, int turn) {
+    Tile const at = Split ? tile_at(call, call.lists[turn])
+                          : rasterize(turn, call.a.panels, blocks_of(call.n, kWidth), call.raster);
+    return {at.batch, at.row * kTile, at.column * kWidth};
+  }
+
+  static TSR_DEVICE void run_block(Call const& call, int turn) {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     int const warp = cutlass::canonical_warp_idx_sync(),
               stages = call.pitch * (Split ? 2 : 1) / kDepth;
-    at.row *= kTile, at.column *= kWidth;
-    prefetch_operands<kWidth, kThreads>(call, Split, at.batch, at.row, at.column, threadIdx.x);
+    Tile at = corner(call, turn);
+    prefetch_operands<kWidth, kThreads>(call, at, threadIdx.x);
     Sums sums;
     sums.clear();
     float2 squares[kStrips] = {};
     Gemm gemm(call, shared, at, warp, stages);
     if constexpr (Split) {
-      gemm.split_products(sums, stages);
+      gemm.split_products(sums);
     } else {
       gemm.checkpointed_product(sums, squares, stages);
     }
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();
-    CUTLASS_PRAGMA_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
-      finish_strip<Tree, Warp::Shape::kN / kStepColumns>(
-          call, Split, at.batch,
-          at.row + (warp % Mma::WarpCount::kM * kStrips + strip) * kStripRows,
-          at.column + warp / Mma::WarpCount::kM * Warp::Shape::kN, squares[strip],
-          shared.warps[warp],
-          [&](int block, int i) { return sums[(block * kStrips + strip) * 4 + i]; });
-    }
+    at = corner(call, turn);  // again, so that it takes no registers in the mainloop
+    at.row += warp % Mma::WarpCount::kM * Warp::Shape::kM;
+    at.column += warp / Mma::WarpCount::kM * Warp::Shape::kN;
+    finish_strips<Tree, Split, kStrips, 1, Warp::Shape::kN / kStepColumns>(
+        call, at, squares, shared.warps[warp],
+        [&](int strip, int block, int i) { return sums[(block * kStrips + strip) * 4 + i]; });
   }
 
   static TSR_DEVICE void run(Call const& call) {
     await_previous_kernel();
-    admit_next_kernel();  // in this order: the scoring kernel reads the cast's statistics at once
+    admit_next_kernel();  // in this order: sums.cuh reads the cast's statistics at once
     if constexpr (Split) {
       for (int turn = blockIdx.x; turn < call.counters->listed[kSplitEngine]; turn += gridDim.x) {
-        run_block(call, tile_at(call, call.lists[turn]));
+        run_block(call, turn);
         __syncthreads();
       }
-    } else {
-      run_block(call, rasterize(blockIdx.x, call.a.panels, blocks_of(call.n, kWidth), call.raster));
+    } else if (!skips_first_pass(call)) {
+      run_block(call, blockIdx.x);
     }
   }
 };

@@ -22,6 +22,9 @@ struct SchedulerTag {};
 
 constexpr int kConsumers = 256;
 
+// Tells the compiler that a warp's lanes agree, so that it keeps what follows in uniform registers.
+TSR_DEVICE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+
 // The split engine has one map of B for each of its widths.
 struct Maps {
   TmaDescriptor a, b[3];
@@ -37,47 +40,51 @@ struct Context {
 // The first pass walks all tiles in raster order, a cluster at a time. The split engine walks its
 // list, and a narrow block takes part of a tile.
 template <bool Split, class Block, class Cluster>
-struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
-  using Params = Context;
-  static constexpr int kWidth = size<1>(Block{}), kDown = size<0>(Cluster{}),
-                       kAcross = size<1>(Cluster{});
-  Call const& call;
-  int turn;
+struct Walk {
+  static constexpr int kWidth = size<1>(Block{}), kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
+  static constexpr int kParts = Split ? kTile / kWidth : 1;
 
-  TSR_DEVICE explicit Scheduler(Context const& context)
-      : call(*context.call), turn(blockIdx.x / kDown) {
-    await_previous_kernel();
-    admit_next_kernel();  // in this order: the scoring kernel reads the cast's statistics at once
+  static TSR_DEVICE int rows(Call const& call) { return blocks_of(call.a.panels, kDown); }
+  static TSR_DEVICE int columns(Call const& call) { return blocks_of(call.n, kWidth * kAcross); }
+
+  static TSR_DEVICE int turns(Call const& call) {
+    if constexpr (Split) return uniform(call.counters->listed[kSplitEngine]) * kParts;
+    return uniform(skips_first_pass(call)) ? 0 : rows(call) * columns(call) * call.batch.count;
   }
 
-  TSR_DEVICE WorkTileInfo current() const {
+  // The first entry of this block's work.
+  static TSR_DEVICE Tile corner(Call const& call, int turn) {
     Tile at;
     if constexpr (Split) {
-      constexpr int kParts = kTile / kWidth;
-      if (turn >= call.counters->listed[kSplitEngine] * kParts)
-        return WorkTileInfo::invalid_work_tile();
-      at = tile_at(call, call.lists[turn / kParts]);
+      at = tile_at(call, uniform(call.lists[turn / kParts]));
       at.column = at.column * kParts + turn % kParts;
     } else {
-      int const rows = blocks_of(call.a.panels, kDown),
-                columns = blocks_of(call.n, kWidth * kAcross);
-      if (turn >= rows * columns * call.batch.count) return WorkTileInfo::invalid_work_tile();
-      at = rasterize(turn, rows, columns, blocks_of(call.raster, kDown));
+      at = rasterize(turn, rows(call), columns(call), blocks_of(call.raster, kDown));
       at.row = at.row * kDown + blockIdx.x % kDown, at.column = at.column * kAcross + blockIdx.y;
     }
-    if (int const consumer = int(threadIdx.x) - cutlass::NumThreadsPerWarpGroup; consumer >= 0) {
-      prefetch_operands<kWidth, kConsumers>(call, Split, at.batch, at.row * kTile,
-                                            at.column * kWidth, consumer);
-    }
-    return {at.row, at.column, at.batch, true};
+    return {at.batch, at.row * kTile, at.column * kWidth};
+  }
+};
+
+// Passes only the turn, as the tile's M index: the split engine has no registers for coordinates.
+template <bool Split, class Block, class Cluster>
+struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
+  using Params = Context;
+  using Order = Walk<Split, Block, Cluster>;
+  Call const& call;
+
+  TSR_DEVICE explicit Scheduler(Context const& context) : call(*context.call) {
+    await_previous_kernel();
+    admit_next_kernel();  // in this order: sums.cuh reads the cast's statistics at once
   }
 
-  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) { return current(); }
+  TSR_DEVICE WorkTileInfo work(int turn) const { return {turn, 0, 0, turn < Order::turns(call)}; }
+
+  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) { return work(blockIdx.x / Order::kDown); }
 
   template <class... Unused>
-  TSR_DEVICE auto fetch_next_work(Unused&&...) {
-    turn += gridDim.x / kDown;
-    return make_tuple(current(), true);
+  TSR_DEVICE auto fetch_next_work(WorkTileInfo done, Unused&&...) {
+    return make_tuple(work(done.M_idx + gridDim.x / Order::kDown), true);
   }
 
   template <class Accumulator>
@@ -135,32 +142,43 @@ struct Mainloop : Stock {
 
   template <class Inputs, class Coord, class Iterator>
   TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState write,
-                       Inputs const&, Coord const& at, Iterator, int stages, int, uint32_t rank,
+                       Inputs const&, Coord const& turn, Iterator, int stages, int lane, uint32_t rank,
                        TensorStorage& shared) {
-    if (!elect_one_sync()) return;
     Call const& call = *context.call;
-    int const a = matrix_of(call, call.a, get<3>(at)), b = matrix_of(call, call.b, get<3>(at));
+    Tile const at = Walk<Split, TileShape, Cluster>::corner(call, get<0>(turn));
+    int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
     int const x = rank % kDown, y = rank / kDown;
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
+    auto fetch_stages = [&](int from, int to) {
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; i < stages; ++i, ++write) {
+    for (int i = from; i < to; ++i, ++write) {
       pipeline.producer_acquire(write);
       uint64_t* barrier = pipeline.producer_get_barrier(write);
       fetch<kTile, kAcross>(context.a, barrier,
                             shared.smem_A.data() + write.index() * kTile * kDepth, y, same_row,
-                            i * kDepth, get<0>(at) * kTile, a);
+                            i * kDepth, at.row, a);
       fetch<kWidth, kDown>(context.b, barrier,
                            shared.smem_B.data() + write.index() * kWidth * kDepth, x, same_column,
-                           i * kDepth, get<1>(at) * kWidth, b);
+                           i * kDepth, at.column, b);
     }
+    };
+    // Once the pipeline is full, this warp has time to ask for what the epilogue will read.
+    int const filled = min(stages, int(Stock::DispatchPolicy::Stages));
+    if (lane == 0) fetch_stages(0, filled);
+    __syncwarp();
+#if !X_NOPREFETCH
+    prefetch_operands<kWidth, 32>(call, at, lane);
+#endif
+    if (lane == 0) fetch_stages(filled, stages);
+    __syncwarp();
   }
 
   template <class Accumulator>
   TSR_DEVICE void mma(MainloopPipeline pipeline, PipelineState read, Accumulator& result,
                       int stages, int thread, TensorStorage& shared, Context const& context) {
     typename Stock::TiledMma mma;
-    auto slice = mma.get_slice(__shfl_sync(kWholeWarp, thread / 128, 0) * 128);
+    auto slice = mma.get_slice(uniform(thread / 128) * 128);
     Tensor a = slice.make_fragment_A(slice.partition_A(
         make_tensor(make_smem_ptr(shared.smem_A.data()), typename Stock::SmemLayoutA{})));
     Tensor b = slice.make_fragment_B(slice.partition_B(
@@ -169,9 +187,10 @@ struct Mainloop : Stock {
       cute::gemm(mma, a(_, _, of_a, stage.index()), b(_, _, of_b, stage.index()), sums);
       mma.accumulate_ = GMMA::ScaleOut::One;
     };
-    mma.accumulate_ = GMMA::ScaleOut::Zero;
+    auto restart = [&] { mma.accumulate_ = GMMA::ScaleOut::Zero; };
+    restart();
     if constexpr (Split) {
-      split_products(pipeline, read, result, stages, multiply);
+      split_products(pipeline, read, result, stages, multiply, restart);
     } else {
       checkpointed_product(pipeline, read, result, stages, multiply, context.squares);
     }
@@ -215,44 +234,54 @@ struct Mainloop : Stock {
   }
 
   // A stage holds high, low, high, low. All the small products of two stages go first, since each
-  // addition to a large sum truncates.
-  template <class Accumulator, class Multiply>
+  // addition to a large sum truncates. Their sum is promoted in two levels, because one long chain of
+  // equal terms would round the same way each time.
+  template <class Accumulator, class Multiply, class Restart>
   static TSR_DEVICE void split_products(MainloopPipeline& pipeline, PipelineState read,
-                                        Accumulator& total, int stages, Multiply multiply) {
-    Accumulator part;
+                                        Accumulator& total, int stages, Multiply multiply,
+                                        Restart restart) {
+    constexpr int kInnerStages = 32;
+    Accumulator part, inner;
     clear(total);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; stages -= 2) {
-      PipelineState const first = read;
-      ++read;
-      PipelineState const second = read;
-      ++read;
-      auto small = [&](PipelineState stage) {
-        pipeline.consumer_wait(stage);
+    for (; stages > 0; stages -= kInnerStages) {
+      clear(inner);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int left = min(stages, kInnerStages); left > 0; left -= 2) {
+        PipelineState const first = read;
+        ++read;
+        PipelineState const second = read;
+        ++read;
+        auto small = [&](PipelineState stage) {
+          CUTLASS_PRAGMA_UNROLL
+          for (int k = 0; k < 4; ++k) multiply(part, stage, k, k ^ 1);
+        };
+        auto large = [&](PipelineState stage) {
+          multiply(part, stage, 0, 0), multiply(part, stage, 2, 2);
+          warpgroup_commit_batch();
+        };
+        pipeline.consumer_wait(first), pipeline.consumer_wait(second);
+        restart();
+        warpgroup_fence_operand(part);
         warpgroup_arrive();
+        small(first), small(second), large(first), large(second);
+        warpgroup_wait<1>();
+        pipeline.consumer_release(first);
+        warpgroup_wait<0>();
+        warpgroup_fence_operand(part);
+        pipeline.consumer_release(second);
         CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < 4; ++k) multiply(part, stage, k, k ^ 1);
-      };
-      auto large = [&](PipelineState stage) {
-        multiply(part, stage, 0, 0), multiply(part, stage, 2, 2);
-        warpgroup_commit_batch();
-      };
-      warpgroup_fence_operand(part);
-      small(first), small(second), large(first), large(second);
-      warpgroup_wait<1>();
-      pipeline.consumer_release(first);
-      warpgroup_wait<0>();
-      warpgroup_fence_operand(part);
-      pipeline.consumer_release(second);
+        for (int i = 0; i < size(part); ++i) inner(i) += part(i);
+      }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < size(part); ++i) promote(total(i), part(i));
+      for (int i = 0; i < size(part); ++i) total(i) += inner(i);
     }
   }
 };
 
 // Hands each warp's 16 rows to the visitor tree. CUTLASS's own epilogue stores by TMA, which needs
 // rows of the result to be 16-byte aligned; this one takes any strides and any `out`.
-template <bool Split, class Tree>
+template <bool Split, class Cluster, class Tree>
 struct Epilogue {
   using Params = Context;
   using ElementC = void;
@@ -277,18 +306,15 @@ struct Epilogue {
 
   template <class Problem, class Block, class Coord, class Accumulator, class Mma>
   TSR_DEVICE auto store(LoadPipeline, LoadPipelineState loads, StorePipeline,
-                        StorePipelineState stores, Problem, Block, Coord at,
+                        StorePipelineState stores, Problem, Block, Coord turn,
                         Accumulator const& sums, Mma, int, TensorStorage& shared, int) {
     constexpr int kWidth = size<1>(Block{}), kStrip = kWidth < kTile ? kWidth : kTile;
-    int const warp = (threadIdx.x - cutlass::NumThreadsPerWarpGroup) / 32;
-    int const rows_in_block = threadIdx.x % kConsumers / 32 * kStripRows;
-    CUTLASS_PRAGMA_UNROLL
-    for (int strip = 0; strip < kWidth / kStrip; ++strip) {
-      finish_strip<Tree, kStrip / kStepColumns>(
-          *context.call, Split, get<3>(at), get<0>(at) * kTile + rows_in_block,
-          get<1>(at) * kWidth + strip * kStrip, context.squares[strip], shared.warps[warp],
-          [&](int block, int i) { return sums(strip * kStrip / 2 + block * 4 + i); });
-    }
+    int const warp = uniform(threadIdx.x % kConsumers / 32);
+    Tile corner = Walk<Split, Block, Cluster>::corner(*context.call, get<0>(turn));
+    corner.row += warp * kStripRows;
+    finish_strips<Tree, Split, 1, kWidth / kStrip, kStrip / kStepColumns>(
+        *context.call, corner, context.squares, shared.warps[warp],
+        [&](int strip, int block, int i) { return sums(strip * kStrip / 2 + block * 4 + i); });
     return make_tuple(loads, stores);
   }
 
@@ -329,7 +355,7 @@ TSR_DEVICE void first_pass(Call const& call, Maps const& maps) {
 template <class Whole, class Half, class Quarter>
 TSR_DEVICE void split(Call const& call, Maps const& maps) {
   begin_kernel();
-  int const count = call.counters->listed[kSplitEngine];
+  int const count = uniform(call.counters->listed[kSplitEngine]);
   int const depth = 2 * kPromotion * blocks_of(call.k, kPromotion);
   if (count == 0) return;
   if (4 * count <= gridDim.x) {
@@ -359,7 +385,7 @@ template <class Block, class Cluster, class Tile, class Compute, class C, class 
 struct cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Block, Cluster, Tile, float, Compute, C,
     LayoutC, AlignC, D, LayoutD, AlignD, tsr::sm90::EpilogueTag<Split>, Tree> {
-  using CollectiveOp = tsr::sm90::Epilogue<Split, Tree>;
+  using CollectiveOp = tsr::sm90::Epilogue<Split, Cluster, Tree>;
 };
 
 template <bool Split, class Block, class Cluster, uint32_t Stages>

@@ -1,6 +1,7 @@
 // Drives an epilogue visitor tree over accumulators. Every Tensor Core kernel ends here.
 #pragma once
 
+#include "pilot.cuh"
 #include "visitor.cuh"
 
 namespace tsr {
@@ -28,88 +29,89 @@ TSR_DEVICE void visit_strip(Strip const& strip, Fetch fetch) {
 }
 
 // One warp's scratch. The padding keeps a half-warp's pairs in distinct banks.
-using Staging = float[kStripRows][kStepColumns + 8];
+constexpr int kStagingPitch = kStepColumns + 8;
+using Staging = float[kStripRows][kStagingPitch];
 
 // An MMA leaves a thread pairs of columns in two rows. Passing them through shared memory gives it
 // one column instead, so that every load and store of the tree is coalesced at any alignment.
-// `accumulator(block, i)` is value i of the strip's 16 x 8 block, and `squares` are the sums of
-// squared checkpoints in the thread's two rows.
-template <class Tree, int Steps, class Accumulator>
-TSR_DEVICE void finish_strip(Call const& call, bool is_split, int batch, int row, int column,
-                             float2 squares, Staging& staging, Accumulator accumulator) {
-  if (row >= call.m || column >= call.n) return;
+//
+// A warp's part of the result starts at `corner`, and is Down x Across strips of `Steps` steps.
+// `accumulator(strip, block, i)` is value i of a strip's 16 x 8 block, and `squares` holds the sums
+// of squared checkpoints in the thread's two rows of each strip.
+template <class Tree, bool Split, int Down, int Across, int Steps, class Accumulator>
+TSR_DEVICE void finish_strips(Call const& call, Tile corner, float2 const* squares, Staging& staging,
+                              Accumulator accumulator) {
   int const lane = threadIdx.x % 32;
-  Strip strip(call, batch, row, column, Steps);
-  int64_t const panel_a = panel_of(call, call.a, batch, row / kTile);
-  int64_t const panel_b = panel_of(call, call.b, batch, column / kTile);
-  strip.row_roots = (is_split ? call.a.split_roots : call.a.roots) + panel_a * kTile + row % kTile;
-  strip.column_roots =
-      (is_split ? call.b.split_roots : call.b.roots) + panel_b * kTile + column % kTile;
-  float const unit = call.a.units[panel_a];
-  strip.norm_root = norm_root(call.alpha, unit, call.b.units[panel_b]);
-  if (!is_split) {
-    float const upper = weight_of(strip.row_roots[lane / 4], unit);
-    float const lower = weight_of(strip.row_roots[lane / 4 + 8], unit);
-    strip.checkpoints = squares.x * upper * upper + squares.y * lower * lower;
-  }
+  int64_t const panel_a = panel_of(call, call.a, corner.batch, corner.row / kTile);
+  int64_t const first_b = panel_of(call, call.b, corner.batch, 0);
 
-  visit_strip<Tree>(strip, [&](int step) {
-    __syncwarp();
-    cute::for_each(cute::make_seq<Steps * 8>{}, [&](auto pair) {  // registers need constant indices
-      constexpr int kBlock = decltype(pair)::value / 2, kHalf = decltype(pair)::value % 2;
-      float2 const values = {accumulator(kBlock, 2 * kHalf), accumulator(kBlock, 2 * kHalf + 1)};
-      if (kBlock / 4 != step) return;
-      *reinterpret_cast<float2*>(&staging[lane / 4 + 8 * kHalf][kBlock % 4 * 8 + lane % 4 * 2]) =
-          values;
-    });
-    __syncwarp();
-    cutlass::Array<float, kStripRows> values;
+  auto finish = [&](int number, int row, int column, bool whole) {
+    Strip strip(call, corner.batch, row, column, Steps, whole);
+    strip.row_roots = (Split ? call.a.split_roots : call.a.roots) + panel_a * kTile + row % kTile;
+    strip.column_roots = (Split ? call.b.split_roots : call.b.roots) + first_b * kTile + column;
+    float const unit = call.a.units[panel_a];
+    int const exponent = norm_exponent(call.alpha, unit, call.b.units[first_b + column / kTile], sizeof(Real) == 8);
+    strip.norm_factor = sizeof(Real) == 8 ? Real(wide_power_of_two(exponent)) : power_of_two(exponent);
+    if constexpr (!Split) {
+      float2 own = {};
+      cute::for_each(cute::make_seq<Down * Across>{}, [&](auto i) {
+        float2 const candidate = squares[i];
+        if (i == number) own = candidate;
+      });
+      float const upper = weight_of(strip.row_roots[lane / 4], unit);
+      float const lower = weight_of(strip.row_roots[lane / 4 + 8], unit);
+      strip.checkpoints = own.x * upper * upper + own.y * lower * lower;
+    }
+
+    float* const pairs = &staging[lane / 4][lane % 4 * 2];
+    visit_strip<Tree>(strip, [&](int step) {
+      __syncwarp();
+      // Registers need constant indices.
+      cute::for_each(cute::make_seq<Down * Across * Steps * 8>{}, [&](auto pair) {
+        constexpr int kPair = decltype(pair)::value, kStrip = kPair / 8 / Steps;
+        constexpr int kBlock = kPair / 2 % (4 * Steps), kHalf = kPair % 2;
+        float2 const values = {accumulator(kStrip, kBlock, 2 * kHalf), accumulator(kStrip, kBlock, 2 * kHalf + 1)};
+        if (kPair / 8 != number * Steps + step) return;
+        *reinterpret_cast<float2*>(pairs + 8 * kHalf * kStagingPitch + kBlock % 4 * 8) = values;
+      });
+      __syncwarp();
+      cutlass::Array<float, kStripRows> values;
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) values[i] = staging[i][lane];
-    return values;
-  });
+      for (int i = 0; i < kStripRows; ++i) values[i] = staging[i][lane];
+      return values;
+    });
+  };
+
+#pragma unroll 1
+  for (int number = 0; number < Down * Across; ++number) {
+    int const row = corner.row + number % Down * kStripRows;
+    int const column = corner.column + number / Down * Steps * kStepColumns;
+    if (row + kStripRows <= call.m && column + Steps * kStepColumns <= call.n) {
+      finish(number, row, column, true);
+    } else if (row < call.m && column < call.n) {
+      finish(number, row, column, false);
+    }
+  }
 }
 
-// Asks, before the mainloop, for what the tree will read from a block of kTile x Columns.
+// Asks L2, before the mainloop, for the matrices that the tree will read in kTile x Columns.
 template <int Columns, int Threads>
-TSR_DEVICE void prefetch_operands(Call const& call, bool is_split, int batch, int row, int column,
-                                  int thread) {
-  if (row >= call.m) return;
-  auto into_l1 = [](void const* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); };
-  int const sector = thread * 8;
-  auto scales = [&](Operand const& x, int first, int count) {
-    if (sector >= count || first + sector >= x.rows) return;
-    int64_t const panel = panel_of(call, x, batch, (first + sector) / kTile);
-    into_l1((is_split ? x.split_roots : x.roots) + panel * kTile + (first + sector) % kTile);
-    into_l1(x.units + panel);
-  };
-  scales(call.a, row, kTile), scales(call.b, column, Columns);
-
-  auto matrix = [&](Matrix const& x) {
+TSR_DEVICE void prefetch_operands(Call const& call, Tile at, int thread) {
+  auto prefetch = [&](Matrix const& x) {
     if (!x.data || x.column_stride != 1) return;
-    Real const* corner = address<Real>(x, call.batch, batch, row, column);
-    if (x.row_stride == 0) {
-      if (sector < min(Columns, call.n - column)) into_l1(corner + sector);
-      return;
-    }
+    Real const* corner = address<Real>(x, call.batch, at.batch, at.row, at.column);
+    constexpr int kPerLine = 128 / sizeof(Real), kLines = Columns / kPerLine;
+    int const rows = min(call.m - at.row, x.row_stride ? kTile : 1);
 #pragma unroll 1
-    for (int line = thread; line < kTile * Columns / 32; line += Threads) {
-      int const i = line / (Columns / 32), j = line % (Columns / 32) * 32;
-      if (row + i >= call.m || column + j >= call.n) continue;
+    for (int line = thread; line < rows * kLines; line += Threads) {
+      int const i = line / kLines, j = line % kLines * kPerLine;
+      if (at.column + j >= call.n) continue;
       asm volatile("prefetch.global.L2 [%0];" ::"l"(corner + i * x.row_stride + j));
     }
   };
-  matrix(call.c);
+  prefetch(call.c);
 #pragma unroll
-  for (int i = 0; i < kOperands; ++i) matrix(call.operands[i]);
-}
-
-// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
-// accumulates on top of it, so a sum of any length is compensated with no further registers.
-TSR_DEVICE void promote(float& total, float& part) {
-  float const sum = total + part;
-  part -= sum - total;
-  total = sum;
+  for (int i = 0; i < kOperands; ++i) prefetch(call.operands[i]);
 }
 
 }  // namespace tsr

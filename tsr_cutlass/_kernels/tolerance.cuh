@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scales.cuh"
+#include "stats.cuh"
 
 namespace tsr {
 
@@ -13,6 +14,13 @@ TSR_DEVICE double entries_of(Call const& call, Tile tile) {
 
 TSR_DEVICE double budget(Call const& call, double norm, double entries) {
   return call.tau * norm + call.atol * sqrt(entries);
+}
+
+// A bound on the tile's norm in |alpha|*|A|*|B|.
+TSR_DEVICE double size_of(Call const& call, Tile tile) {
+  double const unit = double(call.a.units[panel_of(call, call.a, tile.batch, tile.row)]) *
+                      call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
+  return fabs(call.alpha) * unit * unit * call.sums[int64_t(index_of(call, tile)) * kSums + kSize];
 }
 
 // From the norm of |alpha|*|A|*|B| to that of |alpha|*|A|*|B| + |beta*C|.
@@ -35,18 +43,19 @@ struct Norms {
     int const rows = blocks_of(extent(call.m, tile.row), kStripRows);
     int const columns = blocks_of(extent(call.n, tile.column), kStepColumns);
     float2 const* slots = call.norms + int64_t(index_of(call, tile)) * kStepsInTile;
-    result = checkpoints = 0;
+    float2 sums = {};
 #pragma unroll
     for (int slot = 0; slot < kStepsInTile; ++slot) {
-      if (slot / kStepsAcross >= rows || slot % kStepsAcross >= columns) continue;
-      result += slots[slot].x, checkpoints += slots[slot].y;
+      bool const written = slot / kStepsAcross < rows && slot % kStepsAcross < columns;
+      float2 const part = written ? slots[slot] : float2{};
+      sums.x += part.x, sums.y += part.y;
     }
-    if (result < 0x1p-126) result = 0;  // squares this small may have been rounded up
+    if (sums.x < 0x1p-126f) sums.x = 0;  // squares this small may have been rounded up
     float const unit_a = call.a.units[panel_of(call, call.a, tile.batch, tile.row)];
     float const unit_b = call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
-    double const root = norm_root(call.alpha, unit_a, unit_b), unit = double(unit_a) * unit_b;
-    result = sqrt(result) / (root * root);
-    checkpoints = sqrt(checkpoints) * unit * unit;
+    double const unit = double(unit_a) * unit_b;
+    result = sqrtf(sums.x) * wide_power_of_two(-norm_exponent(call.alpha, unit_a, unit_b, call.wide));
+    checkpoints = sqrtf(sums.y) * unit * unit;
   }
 };
 

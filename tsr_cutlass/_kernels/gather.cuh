@@ -1,0 +1,26 @@
+// Adds up the slices of K that a short path wrote, in FP64 and in a fixed order.
+#pragma once
+
+#include "common.cuh"
+
+namespace tsr {
+
+template <class T>
+TSR_DEVICE void gather(Call const& call) {
+  // K is sliced only when the result is small, so an int can count its entries.
+  int const i = blockIdx.x * kGatherThreads + threadIdx.x;
+  if (i >= call.slice_stride) return;
+  T const* from = static_cast<T const*>(call.parts.data) + i;
+  double total = 0;
+#pragma unroll 16
+  for (int slice = 0; slice < call.slices; ++slice) total += from[slice * call.slice_stride];
+  Tile const at = tile_at(i, call.m, call.n);
+  *address<T>(call.raw, call.batch, at.batch, at.row, at.column) = T(total);
+}
+
+}  // namespace tsr
+
+TSR_KERNEL(gather, tsr::kGatherThreads)(TSR_ARGUMENT(tsr::Call) call) {
+  tsr::begin_kernel();
+  call.wide ? tsr::gather<double>(call) : tsr::gather<float>(call);
+}
