@@ -1,7 +1,7 @@
 """A traced function as data, which every backend evaluates or compiles."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Function:
     """A C++ function or visitor node, and its NumPy twin. Built-in ones have no source."""
 
     name: str
-    twin: Callable[..., Any]
+    twin: Callable[..., Any] = field(hash=False)  # a callable need not be hashable
     source: str = ""
     is_visitor: bool = False
 

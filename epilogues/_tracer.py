@@ -5,11 +5,13 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import EpilogueError
 from ._graph import MAX_OPERANDS, MAX_OUTPUTS, Graph, Output, Step, TileStats
 from ._values import Reduction, Value, as_value
 
-RESERVED = ("A", "B", "C", "alpha", "beta", "out", "stream")
+RESERVED = ("self", "A", "B", "C", "alpha", "beta", "out", "stream")
 _IDENTITY = Graph((Step(0),), 0, (), {}, ())
 
 
@@ -29,12 +31,14 @@ class _Steps:
 
 def _call(function: Callable[..., Any]) -> tuple[Any, list[str], dict[str, float]]:
     """What the function returns on symbolic values, its operands' names, and their defaults."""
+    if isinstance(function, np.ufunc):  # its signature lists out= and where=, which are no operands
+        return function(Value(0)), [], {}
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # a built-in
         return function(Value(0)), [], {}
-    if not parameters:
-        raise EpilogueError("an epilogue needs a first parameter, for alpha*A*B + beta*C")
+    if not parameters or parameters[0].kind >= inspect.Parameter.KEYWORD_ONLY:
+        raise EpilogueError("an epilogue needs a positional parameter, for alpha*A*B + beta*C")
     args: list[Any] = [Value(0)]
     kwargs, names, defaults = dict[str, Any](), list[str](), dict[str, float]()
     for parameter in parameters[1:]:

@@ -54,6 +54,8 @@ class Value:
     __floordiv__ = __rfloordiv__ = _refuse("the operator //")
     __matmul__ = __rmatmul__ = _refuse("the operator @")
     __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = _refuse("a bit operator")
+    __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = __and__
+    __divmod__ = __rdivmod__ = _refuse("divmod")
     __getitem__ = __iter__ = __len__ = _refuse("indexing or iteration")
     __float__ = __int__ = __index__ = _refuse("conversion to a number (as in math.sin or float)")
     __round__ = __floor__ = __ceil__ = _refuse("rounding")
@@ -150,7 +152,11 @@ class Reduction:
         if self.per not in ("tile", "row", "column"):
             raise EpilogueError(f"per must be 'tile', 'row' or 'column', not {self.per!r}")
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __neg__ = lambda self, *_: as_value(self)
+    def _use(self, *_: object, **__: object) -> Value:
+        return as_value(self)  # which explains why not
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __neg__ = __abs__ = _use
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __array_ufunc__ = _use
 
 
 def reduce_sum(value: Any, per: str) -> Reduction:

@@ -48,10 +48,8 @@ def epilogue(graph: Graph, on_tensor_cores: bool) -> Lowered:
 
     if on_tensor_cores:
         first = add("tsr::Node<tsr::TileNorm>", add("tsr::Node<tsr::Linear>"))
-    else:
-        first = add(
-            "tsr::Node<tsr::Repeat>", add("tsr::Node<tsr::Finished>")
-        )  # CUTLASS needs 3 nodes
+    else:  # Repeat pads the identity's graph to the three nodes that CUTLASS needs
+        first = add("tsr::Node<tsr::Repeat>", add("tsr::Node<tsr::Finished>"))
     places: list[int] = []
     for number, (what, inputs) in enumerate(graph.steps):
         if isinstance(what, float):
