@@ -80,9 +80,13 @@ def assert_close(
         plain = gemm(lambda x: np.asarray(x, plain_type))
         size = gemm(lambda x: np.abs(np.asarray(x, exact_type)))
         d = d.reshape(exact.shape)
-        # Whether FP32 overflows on the way to a sum depends on its order, so that may go either way.
         special = ~np.isfinite(size) & ~np.isfinite(exact)
+        # Whether a sum overflows on its way depends on its order, so that may go either way.
         overflows = ~special & ~np.isfinite(plain) & ~np.isfinite(d)
+        if not problem.is_complex:  # but only terms of one sign can make that sign's infinity
+            limit = float(np.finfo(plain_type).max) * min(abs(alpha), 1)
+            rises, falls = (size + sign * exact > limit for sign in (1, -1))
+            overflows &= (rises | (d < 0)) & (falls | (d > 0))
         same = (d == exact) | (np.isnan(d) & np.isnan(exact))
         same = ~np.isfinite(d) if problem.is_complex else same
         if (misplaced := np.where(special, ~same, ~np.isfinite(d) & ~overflows)).any():
@@ -100,7 +104,7 @@ def assert_close(
         floor = floor_factor * np.maximum(grade * norms(size), 2 * norms(plain_error))
         error, norm = norms(d - exact), norms(exact)
         relative = np.inf if np.isinf(tau) else tau * norm
-        allowed = np.maximum(relative + atol * np.sqrt(tile_entries(*d.shape[-2:])), floor)
+        allowed = np.maximum(relative + atol * np.sqrt(tile_entries(problem.m, problem.n)), floor)
         if (broken := ~(error <= allowed)).any():
             worst = np.unravel_index(np.where(broken, error / allowed, 0).argmax(), error.shape)
             *_, row, column = tile = tuple(map(int, worst))

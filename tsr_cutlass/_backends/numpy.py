@@ -92,9 +92,13 @@ def multiply(
 
     norm = stages.tile_norms(d)
     size = with_c(size, norm)
-    if not wide:  # an FP64 sum is still stored as float32
-        size = size + (engine == Engine.FP64) * norm * bound.FP32_ROUNDING / bound.FP64_GRADE
-    met = np.isfinite(norm) & stages.meets(engine, size, norm, entries, options)
+    lost = np.zeros(tiles)
+    if not wide:
+        # An FP64 sum is still stored as float32, and each addition may round to a subnormal step.
+        lost += (engine == Engine.FP64) * norm * bound.FP32_ROUNDING
+        steps = (a.shape[-1] + 1) * max(abs(alpha), 1) * np.sqrt(entries)
+        lost += (size > 0) * bound.SUBNORMAL * steps
+    met = np.isfinite(norm) & stages.meets(engine, size, norm, entries, options, lost)
     return Product(d, scores, engine, (engine != Engine.FP16) & ~met)
 
 

@@ -78,7 +78,7 @@ def cast(rows: np.ndarray, salt: int | None) -> Cast:
     if salt is None:
         half = np.rint(y / spacing) * spacing
     else:
-        steps = np.floor(np.abs(y) / spacing + dither(*rows.shape[-2:], salt))
+        steps = np.floor(np.abs(y) / spacing + dither(rows.shape[-2], rows.shape[-1], salt))
         half = np.copysign(steps * spacing, y)
     variance = np.abs(y - half) * spacing / 2 * scale**2
     return Cast(
@@ -152,13 +152,21 @@ def split_suffices(a: Cast, b: Cast) -> np.ndarray:
 
 
 def meets(
-    engine: np.ndarray, size: np.ndarray, norm: np.ndarray, entries: np.ndarray, options: Options
+    engine: np.ndarray,
+    size: np.ndarray,
+    norm: np.ndarray,
+    entries: np.ndarray,
+    options: Options,
+    lost: np.ndarray | float = 0.0,
 ) -> np.ndarray:
-    """Whether the engine meets the tolerance, when |alpha|*|A|*|B| + |beta*C| has norm `size`."""
+    """Whether the engine meets the tolerance, when |alpha|*|A|*|B| + |beta*C| has norm `size`.
+
+    `lost` is an error on top of the engine's own.
+    """
     grades = {Engine.SPLIT: bound.SPLIT_GRADE + bound.NARROWING, Engine.FP64: bound.FP64_GRADE}
     grade = np.select([engine == e for e in grades], list(grades.values()), bound.FP32_GRADE)
     budget = options.tau * norm + options.atol * np.sqrt(entries)
-    return options.has_tolerance & (size * grade * (1 + options.tau) <= budget)
+    return options.has_tolerance & ((size * grade + lost) * (1 + options.tau) <= budget)
 
 
 def split(a: np.ndarray, b: np.ndarray) -> np.ndarray:
