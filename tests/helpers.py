@@ -1,0 +1,239 @@
+"""What the core tests share: an FP64 oracle for the promise, and places to put arrays.
+
+The oracle is independent of `tsr_cutlass.testing`, which is itself under test.
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from cases import TILE
+from conftest import usable
+
+import tsr_cutlass
+
+TAU = 2e-3
+NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8")
+DTYPES = ("float32", *NARROW, "float64", "complex64", "complex128")
+
+
+def dtype_of(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def normal(rng, shape, dtype="float32"):
+    x = rng.standard_normal(shape)
+    if dtype.startswith("complex"):
+        x = x + 1j * rng.standard_normal(shape)
+    if dtype == "int8":
+        x = np.clip(50 * x, -128, 127)
+    return np.array(x, dtype_of(dtype))
+
+
+def operands(m=200, n=300, k=160, dtype="float32", seed=0):
+    rng = np.random.default_rng(seed)
+    return normal(rng, (m, k), dtype), normal(rng, (k, n), dtype)
+
+
+def partly_cancelling(m=200, n=300, k=320, dtype="float32", depth=1e-3):
+    """Gaussian, except that tile (0, 0) cancels to `depth` of the others' size."""
+    a, b = operands(m, n, k, "complex128" if dtype.startswith("complex") else "float64")
+    q = np.linalg.qr(a[:TILE].conj().T)[0]
+    b[:, :TILE] -= (1 - depth) * q @ (q.conj().T @ b[:, :TILE])
+    return a.astype(dtype), b.astype(dtype)
+
+
+def only_first_tile(report):
+    return bool(report.recovered[0, 0]) and report.recovered.sum() == 1
+
+
+def per_entry(tiles, shape):
+    return tiles.repeat(TILE, -2).repeat(TILE, -1)[..., : shape[-2], : shape[-1]]
+
+
+def tile_norms(x):
+    """Like `cases.tile_norms`, for batches, empty shapes and complex values too."""
+    x = np.square(np.abs(x), dtype=np.float64)
+    for axis in -1, -2:
+        x = np.add.reduceat(x, np.arange(0, x.shape[axis], TILE), axis)
+    return np.sqrt(x)
+
+
+class Reference:
+    """alpha*A*B + beta*C in FP64, computed once to check any number of results."""
+
+    def __init__(self, a, b, c=None, alpha=1.0, beta=1.0):
+        names = {x.dtype.name for x in (a, b, c) if x is not None}
+        self.wide = bool(names & {"float64", "complex128"})
+        is_complex = bool(names & {"complex64", "complex128"})
+        exact_type = np.complex128 if is_complex else np.float64
+        self.dtype = exact_type if self.wide else np.complex64 if is_complex else np.float32
+
+        def gemm(convert):
+            r = convert(alpha) * (convert(a) @ convert(b))
+            return r if c is None else r + convert(beta) * convert(c)
+
+        with np.errstate(all="ignore"):
+            exact = gemm(lambda x: np.asarray(x, exact_type))
+            self.shape = exact.shape
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            m, n = a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1
+            self.exact = np.reshape(exact, (*batch, m, n))
+            self.rounded = self.exact.astype(self.dtype)
+            self.finite = np.isfinite(self.rounded)
+            self.norm = self._norms(self.exact)
+            self.size = self._norms(gemm(lambda x: np.abs(np.asarray(x, exact_type))))
+            self.floor = (2.0**-46 if self.wide else 2.0**-20) * self.size
+            if not self.wide:
+                plain = gemm(lambda x: np.asarray(x, self.dtype))
+                plain_error = np.where(np.isfinite(plain), plain - exact, 0)
+                self.floor = np.maximum(self.floor, 2 * self._norms(plain_error))
+
+    def _norms(self, x):
+        return tile_norms(np.where(self.finite, np.reshape(x, self.exact.shape), 0))
+
+    def errors(self, d):
+        with np.errstate(invalid="ignore"):
+            return self._norms(np.reshape(d, self.exact.shape) - self.exact)
+
+    def check(self, d, report=None, tau=TAU, atol=0.0):
+        """Assert the promise, and that the report claims nothing false."""
+        assert (d.shape, d.dtype) == (self.shape, self.dtype)
+        d = d.reshape(self.exact.shape)
+        assert np.array_equal(np.isfinite(d), self.finite), "inf or NaN is misplaced"
+        np.testing.assert_array_equal(d[~self.finite], self.rounded[~self.finite])
+
+        error, floor = self.errors(d), self.floor
+        tolerance = tau * self.norm + atol * tile_norms(np.ones(d.shape[-2:]))
+
+        def require(claim, allowed, where=True):
+            if (broken := where & ~(error <= allowed)).any():
+                at = tuple(np.argwhere(broken)[0].tolist())
+                raise AssertionError(
+                    f"{broken.sum()} of {broken.size} tiles break {claim} at tau={tau}, "
+                    f"atol={atol}: tile {at} errs by {error[at]:.3g}, not {allowed[at]:.3g}\n"
+                    f"{report or ''}"
+                )
+
+        if report is not None:
+            assert report.scores.shape == report.engine.shape == report.unmet.shape == error.shape
+            floor = np.where(report.engine == "fp32", 2 * floor, floor)  # its sums are sequential
+        require("the promise", np.maximum(tolerance, floor))
+        if report is not None:
+            assert not (report.unmet & ~report.recovered).any()
+            require("a tolerance reported as met", tolerance, ~report.unmet)
+            require("FP32 grade after recovery", floor, report.recovered & (not self.wide))
+
+
+def run_checked(backend, a, b, c=None, *, reference=None, alpha=1.0, beta=None, **settings):
+    """Multiply host arrays, assert the promise, and return the result and its report."""
+    plan = tsr_cutlass.Plan(backend=backend, **settings)
+    d, report = plan.run_with_report(a, b, c, alpha=alpha, beta=beta)
+    reference = reference or Reference(a, b, c, alpha, 1.0 if beta is None else beta)
+    reference.check(d, report, plan.tau, plan.atol)
+    return d, report
+
+
+def owner(x):
+    while getattr(x, "base", None) is not None:
+        x = x.base
+    return x
+
+
+class Host:
+    """NumPy arrays, as they are. A GPU backend copies them, and so never sees their strides."""
+
+    dtypes, reverses = DTYPES, True
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def plan(self, *args, **kwargs):
+        return tsr_cutlass.Plan(*args, backend=self.backend, **kwargs)
+
+    def put(self, *arrays):
+        return arrays
+
+    def get(self, x):
+        return x
+
+
+class Mirror(Host):
+    """Uploads the buffers under NumPy views, and takes the same views of them in a framework."""
+
+    def put(self, *arrays):
+        """Arrays that share memory here share it there."""
+        buffers, views = {}, []
+        for x in arrays:
+            flips = tuple(slice(None, None, -1 if step < 0 else 1) for step in x.strides)
+            backwards = any(step < 0 for step in x.strides)
+            if backwards and not self.reverses:
+                pytest.skip("this framework has no negative strides")
+            base, forwards = owner(x), x[flips] if backwards else x
+            if id(base) not in buffers:
+                buffers[id(base)] = self.upload(base.ravel("K"))
+            offset = (forwards.ctypes.data - base.ctypes.data) // x.itemsize if x.size else 0
+            strides = tuple(step // x.itemsize for step in forwards.strides)
+            view = self.view(buffers[id(base)], x.shape, strides, offset)
+            views.append(view[flips] if backwards else view)
+        return views
+
+
+class Torch(Mirror):
+    reverses = False
+
+    def __init__(self, backend, torch):
+        self.backend, self.torch = backend, torch
+
+    def upload(self, flat):
+        device, dtype = "cpu" if self.backend == "numpy" else "cuda", flat.dtype.name
+        padded = np.concatenate([flat.view(np.uint8), np.zeros(16, np.uint8)])  # never empty
+        return self.torch.from_numpy(padded).to(device).view(getattr(self.torch, dtype))
+
+    def view(self, flat, shape, strides, offset):
+        return flat.as_strided(shape, strides, offset)
+
+    def get(self, x):
+        assert x.is_cuda == (self.backend != "numpy")
+        return x.cpu().numpy()
+
+
+class CuPy(Mirror):
+    dtypes = tuple(name for name in DTYPES if not name.startswith(("bfloat", "float8")))
+
+    def __init__(self, backend, cupy):
+        self.backend, self.cupy = backend, cupy
+
+    def upload(self, flat):
+        return self.cupy.asarray(flat)
+
+    def view(self, flat, shape, strides, offset):
+        if 0 in shape:
+            return self.cupy.empty(shape, flat.dtype)
+        strides = tuple(step * flat.itemsize for step in strides)
+        return self.cupy.lib.stride_tricks.as_strided(flat[offset:], shape, strides)
+
+    def get(self, x):
+        return x.get()
+
+
+PLACES = [
+    "numpy-host",
+    "numpy-torch",
+    *(
+        pytest.param(name, marks=pytest.mark.gpu)
+        for name in ("sm90-host", "sm90-torch", "sm90-cupy", "sm80-torch", "sm80-cupy")
+    ),
+]
+
+
+def open_place(request):
+    """The body of a fixture whose parameters are PLACES."""
+    backend, framework = request.param.split("-")
+    usable(backend)
+    if framework == "host":
+        return Host(backend)
+    if framework == "cupy":
+        return CuPy(backend, pytest.importorskip("cupy"))
+    on_gpu = backend != "numpy"
+    torch = request.getfixturevalue("torch") if on_gpu else pytest.importorskip("torch")
+    return Torch(backend, torch)

@@ -1,0 +1,158 @@
+"""Each term of the error bound has an input on which the bound fails without it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from cases import CASES, TILE
+from helpers import Reference, operands, run_checked
+
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._backends import numpy_stages
+
+pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
+TERMS = ("rounding", "dominant", "drift", "products", "narrowing", "output")
+STATS = (*TERMS, "error", "norm")
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch):
+    """Makes NumPy's first pass truncate its sums after each 16 of K, as Tensor Cores do."""
+    first_pass = numpy_stages.first_pass
+
+    def truncating(a, b):
+        total = 0.0
+        for k in range(0, a.half.shape[-1], 16):
+            total = total + a.half[..., k : k + 16].astype(float) @ b.half[..., k : k + 16].mT
+            total = (total.view(np.int64) >> 29 << 29).view(float)
+        return total * a.scale * b.scale.mT, first_pass(a, b)[1]
+
+    monkeypatch.setattr(numpy_stages, "first_pass", truncating)
+
+
+def statistic_by_batch(tile):
+    """Matrix i of a batch reports STATS[i], so that one build shows them all."""
+    return sum(
+        getattr(tile, name) * epilogues.relu(1 - abs(tile.batch - i))
+        for i, name in enumerate(STATS)
+    )
+
+
+class Measured(NamedTuple):
+    stats: dict[str, np.ndarray]
+    error: np.ndarray  # the first pass's true error
+
+
+def measure(backend, a, b, c=None, **factors):
+    """Assert that the bound covers the first pass's error, and that a plan acts on it."""
+    reference = Reference(a, b, c, **factors)
+    first, report = Plan(np.inf, backend=backend).run_with_report(a, b, c, **factors)
+    assert not report.recovered.any()
+    error = reference.errors(first)
+
+    plan = Plan(np.inf, score=statistic_by_batch, backend=backend)
+    copies = np.broadcast_to(a, (len(STATS), *a.shape))
+    stats = dict(zip(STATS, plan.run_with_report(copies, b, c, **factors)[1].scores, strict=True))
+    assert (error <= stats["error"]).all()
+    np.testing.assert_allclose(stats["error"], sum(stats[name] for name in TERMS), rtol=1e-9)
+    np.testing.assert_allclose(report.scores, stats["error"] / stats["norm"], rtol=1e-3)
+
+    tau = 0.99 * (error / reference.norm).max()
+    report = run_checked(backend, a, b, c, reference=reference, tau=tau, **factors)[1]
+    assert report.recovered[error > tau * reference.norm].all()
+    return Measured(stats, error)
+
+
+def needs(term, measured):
+    """Whether some tile's true error exceeds the rest of the bound."""
+    rest = sum(measured.stats[name] for name in TERMS if name != term)
+    return (measured.error > rest).any()
+
+
+def exact_in_fp16(*arrays):
+    return (x.astype(np.float16).astype(np.float32) for x in arrays)
+
+
+@pytest.mark.parametrize("inexact", ["A", "B"])
+@pytest.mark.parametrize("alpha", [1.0, -1e3])
+def test_rounding(backend, inexact, alpha):
+    """Entries of one size, so that no single rounding error stands out."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(1, 2, (2, 256, 256)) * rng.choice([-1, 1], (2, 256, 256))).astype("f4")
+    a, b = (a, *exact_in_fp16(b)) if inexact == "A" else (*exact_in_fp16(a), b)
+    measured = measure(backend, a, b, alpha=alpha)
+    assert needs("rounding", measured)
+    np.testing.assert_allclose(measured.stats["rounding"], measured.error, rtol=0.05)
+
+
+@pytest.mark.parametrize("inexact", ["A", "B"])
+def test_dominant(backend, inexact):
+    """One entry's error is one random draw, which often passes its standard deviation."""
+    a, b = operands(640, 640, 128)
+    a, b = (a, *exact_in_fp16(b)) if inexact == "A" else (*exact_in_fp16(a), b)
+    a[::TILE] *= 2**12
+    b[:, ::TILE] *= 2**12
+    assert needs("dominant", measure(backend, a, b))
+
+
+def test_drift(backend):
+    """Sums climb for many segments and then cancel, so only the checkpoints see their size."""
+    a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=32, k=16384)
+    assert needs("drift", measure(backend, a, b))
+
+
+def test_products(backend):
+    """Sums climb and cancel inside one segment, where no checkpoint sees them."""
+    x, y = exact_in_fp16(*np.random.default_rng(0).uniform(1, 2, (2, TILE, 256)))
+    a, b = np.hstack([x, x]), np.vstack([y.T, -y.T])
+    b[-1] = 0
+    assert needs("products", measure(backend, a, b))
+
+
+def test_narrowing(backend):
+    """The allowance for products is always larger, so this term is held to its own error."""
+    a, b = (np.full(shape, 1 + 0.99 * 2**-24) for shape in [(TILE, 48), (48, TILE)])
+    a32, b32 = a.astype(np.float32), b.astype(np.float32)
+    lost = Reference(a, b).errors(a32.astype(float) @ b32)
+    term = measure(backend, a, b).stats["narrowing"]
+    assert lost <= term <= 1.05 * lost
+    assert not measure(backend, *operands()).stats["narrowing"].any()
+
+
+def test_output(backend):
+    """Next to a large C, the final rounding is all of the error."""
+    a, b = operands()
+    c = 1e9 * operands(200, 1, 300)[0]
+    assert needs("output", measure(backend, a, b, c))
+
+
+def test_output_among_subnormals(backend):
+    a, b = exact_in_fp16(*operands())
+    assert needs("output", measure(backend, a * 2**-70, b * 2**-70))
+
+
+def test_stochastic_rounding_keeps_equal_values_from_erring_together(backend):
+    a = np.full((TILE, 2048), 1 + 0.4 * 2**-10, np.float32)
+    measured = measure(backend, a, a.T)
+    nearest = Plan(np.inf, score="instability", backend=backend).run(a, a.T)
+    assert Reference(a, a.T).errors(nearest) > 5 * measured.stats["error"]
+
+
+@pytest.mark.parametrize("fraction", [0.05, 0.5, 0.8])
+def test_stochastic_rounding_is_unbiased(backend, fraction):
+    a = np.full((256, 256), -1 - fraction * 2**-10, np.float32)
+    plan, identity = Plan(np.inf, backend=backend), np.eye(256, dtype=np.float32)
+    steps = (-1 - np.array([plan.run(a, identity), plan.run(identity, a).T])) * 2**10
+    assert set(np.unique(steps)) == {0, 1}
+    np.testing.assert_allclose(steps.mean((1, 2)), fraction, atol=0.01)
+    # A and B dither independently, even where they are the same matrix.
+    assert abs(np.corrcoef(steps.reshape(2, -1))[0, 1]) < 0.02
+
+
+def test_small_rows_of_an_accepted_tile_keep_their_accuracy(backend):
+    a, b = operands()
+    a[1::2] *= 1e-12
+    d, report = run_checked(backend, a, b)
+    assert not report.recovered.any()
+    exact = a.astype(float) @ b
+    assert (np.linalg.norm(d - exact, axis=1) <= 1e-3 * np.linalg.norm(exact, axis=1)).all()
