@@ -1,0 +1,270 @@
+"""The full GEMM: alpha, beta, C, atol, extreme values, prepared weights, and plans as values."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+from cases import TILE
+from helpers import (
+    PLACES,
+    TAU,
+    Reference,
+    normal,
+    only_first_tile,
+    open_place,
+    operands,
+    partly_cancelling,
+    run_checked,
+)
+
+import tsr_cutlass
+from tsr_cutlass import Plan, epilogues
+
+pytestmark = pytest.mark.usefixtures("scored")
+
+# With K = 320 these reach each engine, and with K = 20 each short path.
+ENGINES = pytest.mark.parametrize(
+    "settings",
+    [{}, {"tau": 0}, {"tau": 1e-5, "recovery": "fp32"}, {"tau": 1e-7, "recovery": "fp64"}],
+    ids=["default", "split", "fp32", "fp64"],
+)
+DEPTHS = pytest.mark.parametrize("k", [20, 320])
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    return open_place(request)
+
+
+def addend(shape=(200, 300)):
+    return 10 * normal(np.random.default_rng(5), shape)
+
+
+@ENGINES
+@DEPTHS
+def test_alpha_and_beta(backend, settings, k):
+    a, b = operands(k=k)
+    for alpha, beta in (0.3, -1.7), (-1e6, 1e-3), (1e-6, 1), (0, 2), (np.float32(2), np.int64(3)):
+        run_checked(backend, a, b, addend(), alpha=alpha, beta=beta, **settings)
+    run_checked(backend, a, b, alpha=-0.1, **settings)
+
+
+@ENGINES
+def test_c_broadcasts_and_beta_defaults_to_one(backend, settings):
+    a, b = partly_cancelling()
+    for shape in (), (300,), (1, 300), (200, 1), (200, 300):
+        run_checked(backend, a, b, np.asarray(addend(shape)), **settings)
+
+
+@ENGINES
+@DEPTHS
+def test_beta_zero_never_reads_c(backend, settings, k):
+    a, b = operands(k=k)
+    plan, c = Plan(backend=backend, **settings), np.full((200, 300), np.nan, np.float32)
+    assert plan.run(a, b, c, beta=0, out=c) is c
+    Reference(a, b).check(c, plan.run_with_report(a, b)[1], plan.tau)
+
+
+def test_the_tolerance_is_relative_to_the_whole_result(backend):
+    a, b = partly_cancelling()
+    assert not run_checked(backend, a, b, addend())[1].recovered.any()  # C hides the cancellation
+    a, b = operands()
+    c = addend()
+    c[:TILE, :TILE] = -0.999 * (a @ b)[:TILE, :TILE]
+    assert only_first_tile(run_checked(backend, a, b, c)[1])
+
+
+@ENGINES
+@DEPTHS
+def test_a_residual_in_place(place, settings, k):
+    a, x = operands(k=k)
+    c = addend()
+    c[:TILE, :TILE] = 1.001 * (a @ x)[:TILE, :TILE]
+    reference, plan = Reference(a, x, c, alpha=-1.0), place.plan(**settings)
+    a, x, c = place.put(a, x, c)
+    d, report = plan.run_with_report(a, x, c, alpha=-1, out=c)
+    assert d is c
+    reference.check(place.get(c), report, plan.tau)
+    assert only_first_tile(report) if k > 32 and not settings else report.recovered.all()
+
+
+def test_atol_recovers_an_offset_that_fp16_blurs(backend):
+    a, identity = 3000 + operands(256, 1, 256)[0], np.eye(256, dtype=np.float32)
+    assert np.abs(Plan(backend=backend).run(a, identity) - a).max() > 0.5
+    d, report = run_checked(backend, a, identity, tau=0, atol=1e-2)
+    assert report.recovered.all() and np.abs(d - a).max() <= 1e-2
+
+
+def test_atol_bounds_the_root_mean_square_error_of_partial_tiles_too(backend):
+    a, b = operands(130, 260, 160)  # the first pass errs by about 5e-3 an entry
+    assert not run_checked(backend, a, b, tau=0, atol=0.05)[1].recovered.any()
+    assert run_checked(backend, a, b, tau=0, atol=3e-3)[1].recovered.all()
+
+
+def test_atol_adds_to_tau(backend):
+    a, b = partly_cancelling()
+    assert only_first_tile(run_checked(backend, a, b, atol=1e-4)[1])
+    assert not run_checked(backend, a, b, atol=0.05)[1].recovered.any()
+
+
+@ENGINES
+def test_inf_times_zero_is_nan_and_inf_times_one_is_not(backend, settings):
+    a, b = np.float32([[np.inf, 1]]), np.float32([[1, 0], [1, 1]])
+    np.testing.assert_array_equal(Plan(backend=backend, **settings).run(a, b), [[np.inf, np.nan]])
+
+
+@ENGINES
+@pytest.mark.parametrize("where", ["A", "B", "C"])
+def test_one_inf_or_nan_in_a_large_matrix(backend, settings, where):
+    for value in np.inf, -np.inf, np.nan:
+        arrays = dict(zip("ABC", (*partly_cancelling(), addend() / 1e4), strict=True))
+        arrays["A"][::3, 150] = arrays["B"][150, ::3] = 0
+        arrays[where][150, 150] = value
+        d, report = run_checked(backend, *arrays.values(), **settings)
+        assert (~np.isfinite(d)).sum() == {"A": 300, "B": 200, "C": 1}[where]
+        assert report.unmet[1, 1]
+        if not settings:
+            assert report.engine[0, 2] == "fp16"
+
+
+@ENGINES
+def test_opposite_infinities_make_nan(backend, settings):
+    a, b = operands()
+    a[3, 5], a[3, 150] = np.inf, -np.inf
+    row = run_checked(backend, a, b, **settings)[0][3]
+    assert np.isnan(row).any() and np.isposinf(row).any() and np.isneginf(row).any()
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("top_a", "top_b", "alpha"),
+    [
+        (3.4e38, 1e-3, 1.0),
+        (1e-30, 3.4e38, 1.0),
+        (3.4e38, 1e-40, 1.0),
+        (1e-43, 1e30, 1.0),
+        (1e18, 1e18, 1.0),
+        (1e-19, 1e-19, 1.0),
+        (1e-30, 1e-30, 1.0),
+        (1e-15, 1e-15, 1e38),
+        (1e15, 1e15, 1e-37),
+    ],
+)
+def test_the_ends_of_fp32s_range(backend, settings, top_a, top_b, alpha):
+    a, b = partly_cancelling(dtype="float64")
+    a, b = ((x * (top / np.abs(x).max())).astype("f4") for x, top in [(a, top_a), (b, top_b)])
+    assert np.isfinite(run_checked(backend, a, b, alpha=alpha, **settings)[0]).all()
+
+
+@ENGINES
+def test_rows_from_subnormal_to_huge_in_one_panel(backend, settings):
+    a, b = operands(TILE, 300)
+    a = (a * np.logspace(-44, 36, TILE)[:, None]).astype(np.float32)
+    assert np.isfinite(run_checked(backend, a, b, **settings)[0]).all()
+
+
+@ENGINES
+def test_the_largest_float_does_not_round_up_to_inf(backend, settings):
+    a = np.full((200, 64), np.finfo(np.float32).max)
+    assert np.isfinite(run_checked(backend, a, np.eye(64, dtype="f4"), **settings)[0]).all()
+
+
+@ENGINES
+def test_a_true_overflow_is_inf_and_spares_its_neighbours(backend, settings):
+    a, b = (np.abs(x) for x in operands())
+    a[7] = -3e38
+    assert np.isneginf(run_checked(backend, a, b, **settings)[0][7]).all()
+
+
+@ENGINES
+@pytest.mark.parametrize("transposed", [False, True])
+def test_prepared_weights_outlive_b(place, settings, transposed):
+    a, b = partly_cancelling()
+    reference, plan = Reference(a, b), place.plan(**settings)
+    size = b.nbytes
+    a, b = place.put(a, np.asfortranarray(b) if transposed else b)
+    expected = place.get(plan.run(a, b))
+    weights = plan.prepare(b)
+    assert (weights.shape, weights.dtype) == ((320, 300), "float32")
+    assert size <= weights.nbytes <= 2.5 * size
+    assert plan.prepare(weights) is weights
+
+    b[...] = np.nan
+    del b
+    gc.collect()
+    for _ in range(2):  # recovery must not spoil the stored cast
+        d, report = plan.run_with_report(a, weights)
+        reference.check(place.get(d), report, plan.tau)
+        np.testing.assert_array_equal(place.get(d), expected)
+
+
+def test_prepared_weights_serve_other_shapes_and_plans(backend):
+    a, b = partly_cancelling()
+    for prepared_at in TAU, 0:
+        weights = Plan(prepared_at, backend=backend).prepare(b)
+        for left in a, a[0], a.reshape(2, 100, -1):
+            reference = Reference(left, b)
+            for tau in TAU, 1e-5, 0:
+                reference.check(*Plan(tau, backend=backend).run_with_report(left, weights), tau)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(160, 300), (33, 1), (160,), (3, 160, 130), (8, 300), (0, 5)])
+def test_prepared_weights_of_any_shape_and_type(backend, shape, dtype):
+    rng, plan = np.random.default_rng(0), Plan(backend=backend)
+    a, b = normal(rng, (150, shape[-2:][0])), normal(rng, shape, dtype)
+    weights = plan.prepare(b)
+    assert weights.nbytes <= 2.5 * b.nbytes
+    Reference(a, b).check(*plan.run_with_report(a, weights))
+
+
+@pytest.mark.parametrize("settings", [{}, {"tau": 1e-5}, {"atol": 1.0}, {"recovery": "fp32"}])
+def test_matmul_is_a_plans_run(backend, settings):
+    a, b = partly_cancelling()
+    expected, out = run_checked(backend, a, b, **settings)[0], np.empty((200, 300), np.float32)
+    np.testing.assert_array_equal(tsr_cutlass.matmul(a, b, backend=backend, **settings), expected)
+    assert tsr_cutlass.matmul(a, b, backend=backend, out=out, **settings) is out
+    np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_used_plan_can_be_copied_and_pickled(backend, clone):
+    a, b = partly_cancelling()
+    plan = Plan(1e-3, atol=1e-6, recovery="fp32", backend=backend)
+    expected = plan.run(a, b)
+    np.testing.assert_array_equal(clone(plan).run(a, b), expected)
+    assert repr(clone(plan)) == repr(plan)
+
+
+def test_pickling_keeps_every_setting():
+    settings = {
+        "tau": 50.0,
+        "score": "instability",
+        "recovery": "fp64",
+        "epilogue": epilogues.relu,
+        "out_dtype": "float16",
+        "backend": "numpy",
+    }
+    plan = pickle.loads(pickle.dumps(Plan(**settings)))
+    assert {name: getattr(plan, name) for name in settings} == settings
+
+
+@pytest.mark.parametrize(
+    "name", ["tau", "atol", "score", "recovery", "epilogue", "out_dtype", "backend", "other"]
+)
+def test_a_plan_is_immutable(name):
+    with pytest.raises(AttributeError):
+        setattr(Plan(), name, 1.0)
+
+
+def test_a_plan_neither_changes_nor_holds_its_operands(backend):
+    plan, arrays = Plan(backend=backend), [*partly_cancelling(), addend()]
+    before = [x.copy() for x in arrays]
+    arrays.append(plan.run(*arrays))
+    assert all(map(np.array_equal, arrays, before))
+    alive = list(map(weakref.ref, arrays))
+    del arrays
+    assert [ref() for ref in alive] == [None] * 4
