@@ -122,7 +122,7 @@ def test_narrowing(backend):
 def test_output(backend):
     """Next to a large C, the final rounding is all of the error."""
     a, b = operands()
-    c = 1e9 * operands(200, 1, 300)[0]
+    c = 1e7 * operands(200, 1, 300)[0]
     assert needs("output", measure(backend, a, b, c))
 
 
