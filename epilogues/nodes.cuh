@@ -13,7 +13,6 @@ struct Linear : Callbacks {
   float4 row_roots[kStripRows / 4];
   float column_root;
   Real alpha, beta;
-  Fragment addend;
 
   TSR_DEVICE void begin() {
     alpha = strip.call->alpha, beta = strip.call->beta;
@@ -25,19 +24,17 @@ struct Linear : Callbacks {
 
   TSR_DEVICE void begin_loop(int, int step) {
     column_root = strip.column_roots[step * kStepColumns + threadIdx.x % 32];
-    if (strip.call->c.data) addend = strip.load(c, strip.call->c, step);
   }
 
-  TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int) {
+  TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int step) {
     Fragment values;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
-      // In FP64 there are no registers to hold the roots from one step to the next.
-      float const* roots = sizeof(Real) == 4 ? &row_roots[0].x : strip.row_roots;
-      Real const root = Real(roots[i]) * column_root;
+      Real const root = Real((&row_roots[0].x)[i]) * column_root;
       values[i] = sums[i] * root * root;
     }
     if (strip.call->c.data) {
+      Fragment const addend = strip.load(c, strip.call->c, step);
 #pragma unroll
       for (int i = 0; i < kStripRows; ++i) values[i] = fma(alpha, values[i], beta * addend[i]);
     } else if (alpha != 1) {
@@ -108,16 +105,17 @@ struct Store : Callbacks {
   using T = cute::conditional_t<(Index < 0), Stored, Real>;
   T* first;
 
-  TSR_DEVICE Matrix const& target() const { return Index < 0 ? strip.call->out : strip.call->outputs[Index]; }
+  TSR_DEVICE Matrix const& target() const {
+    return Index < 0 ? strip.call->out : strip.call->outputs[Index];
+  }
 
   TSR_DEVICE void begin() { first = strip.address<T>(target()); }
 
   template <class Accumulators, class... Others>
-  TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values, Others const&...) {
+  TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values,
+                            Others const&...) {
     T* to = first + step * kStepColumns * target().column_stride;
-    strip.for_each_row(step, [&](int i) {
-      *to = T(values[i]), to += target().row_stride;
-    });
+    strip.for_each_row(step, [&](int i) { *to = T(values[i]), to += target().row_stride; });
     return values;
   }
 };

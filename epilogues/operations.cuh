@@ -28,8 +28,8 @@ TSR_DEVICE double gelu(double x) {
   return maximum(x, 0.) - t * ::normcdf(-t);
 }
 
-// A least-squares fit of log2 Phi(-t) on [0, 6.5] takes a third of erff's instructions. Phi is within
-// 2e-6 of itself up to t = 4, and within 5e-6 up to 5.5, past which it is below 2e-8.
+// A least-squares fit of log2 Phi(-t) on [0, 6.5] takes a third of erff's instructions. Phi is
+// within 2e-6 of itself up to t = 4, and within 5e-6 up to 5.5, past which it is below 2e-8.
 TSR_DEVICE float gelu(float x) {
   constexpr float kFit[] = {-1.5849658e-8f, 5.2268689e-7f,  -7.3222914e-6f, 5.4939748e-5f,
                             -2.0438351e-4f, -1.5939171e-4f, 7.1472260e-3f,  -5.2582070e-2f,

@@ -29,8 +29,12 @@ struct Strip {
   float checkpoints = 0;
 
   TSR_DEVICE Strip(Call const& call, int batch, int row, int column, int width, bool whole)
-      : call(&call), batch(batch), row(row), first_column(column),
-        steps(whole ? width : min(width, blocks_of(call.n - column, kStepColumns))), whole(whole) {}
+      : call(&call),
+        batch(batch),
+        row(row),
+        first_column(column),
+        steps(whole ? width : min(width, blocks_of(call.n - column, kStepColumns))),
+        whole(whole) {}
 
   TSR_DEVICE int column(int step) const {
     return first_column + step * kStepColumns + threadIdx.x % 32;

@@ -45,6 +45,10 @@ class Options:
     def stochastic(self) -> bool:
         return self.score != "instability"
 
+    @property
+    def cast_mode(self) -> str:
+        return "split" if self.recovers_all else "stochastic" if self.stochastic else "nearest"
+
     def may_use_fp64(self, real: str) -> bool:
         return self.recovery == "fp64" or real == "float64"
 

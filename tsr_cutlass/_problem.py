@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         if 0 in self.shape:
             return 0, 0
         reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        size = _dtypes.SIZES[self.dtype]
+        size = _dtypes.SIZES.get(self.dtype, 1)  # any other type is about to be refused
         return sum(r for r in reach if r < 0) * size, (sum(r for r in reach if r > 0) + 1) * size
 
     def with_axis(self, axis: int) -> "Layout":

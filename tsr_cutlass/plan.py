@@ -53,7 +53,7 @@ class Plan:
         backend: str = "auto",
     ) -> None:
         self._options = _options.parse(tau, atol, score, recovery, epilogue, out_dtype, backend)
-        self._arguments = {
+        self._arguments: dict[str, Any] = {
             "tau": self._options.tau,
             "atol": self._options.atol,
             "score": score,
@@ -64,13 +64,33 @@ class Plan:
         }
         self._engine: Cuda | None = None
 
-    tau = property(lambda self: self._arguments["tau"])
-    atol = property(lambda self: self._arguments["atol"])
-    score = property(lambda self: self._arguments["score"])
-    recovery = property(lambda self: self._arguments["recovery"])
-    epilogue = property(lambda self: self._arguments["epilogue"])
-    out_dtype = property(lambda self: self._arguments["out_dtype"])
-    backend = property(lambda self: self._arguments["backend"])
+    @property
+    def tau(self) -> float:
+        return self._arguments["tau"]
+
+    @property
+    def atol(self) -> float:
+        return self._arguments["atol"]
+
+    @property
+    def score(self) -> str | Callable[..., Any]:
+        return self._arguments["score"]
+
+    @property
+    def recovery(self) -> str:
+        return self._arguments["recovery"]
+
+    @property
+    def epilogue(self) -> Callable[..., Any] | None:
+        return self._arguments["epilogue"]
+
+    @property
+    def out_dtype(self) -> str | None:
+        return self._arguments["out_dtype"]
+
+    @property
+    def backend(self) -> str:
+        return self._arguments["backend"]
 
     def __repr__(self) -> str:
         return f"Plan({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
@@ -178,37 +198,39 @@ class Plan:
         a = framework.view("A", A, stream)
         if stream is None and a.device != HOST:
             stream = framework.current_stream(a.device)
-        arrays, scalars = {"B": B, "C": C, "out": out}, {}
+        arrays, scalars = {"B": B}, {}
+        if C is not None:
+            arrays["C"] = C
+        if out is not None:
+            arrays["out"] = out
         if operands or graph.operands:
             for name, value in self._bind(operands).items():
-                if isinstance(value, numbers.Real):
+                if type(value) is not type(A) and isinstance(value, numbers.Real):
                     scalars[name] = float(value)
                 else:
                     arrays[name] = value
         views, cast = {"A": a}, None
         for name, array in arrays.items():
-            if array is None and name != "B":
-                continue
-            if name == "B" and type(array) is Prepared:
-                views[name], cast = array._view, array._cast
-                if array._from_host and a.device == HOST:
-                    continue
+            if type(array) is Prepared and name == "B":
+                view, cast = array._view, array._cast
             else:
-                views[name] = framework_of(array).view(name, array, stream)
-            if views[name].device != a.device:
-                _dtypes.require_supported(name, views[name].layout.dtype)
+                own = framework if type(array) is type(A) else framework_of(array)
+                view = own.view(name, array, stream)
+            views[name] = view
+            if view.device != a.device and not (a.device == HOST and _came_from_host(array)):
+                _dtypes.require_supported(name, view.layout.dtype)
                 raise ValueError(
-                    f"{name} is on {_place(views[name].device)} but A is on {_place(a.device)}: "
+                    f"{name} is on {_place(view.device)} but A is on {_place(a.device)}: "
                     "move them to one device"
                 )
         if out is not None and not views["out"].writable:
             raise ValueError("out is read-only, or not a plain array: pass a writable one")
 
         request = Request(framework, views, alpha, beta, scalars, stream, cast, wants_report)
-        if self._uses_numpy(max(a.device, views["B"].device)):
+        if self._uses_numpy(views["B"].device):
             result, extras, report = numpy_backend.run(request, self._options)
         else:
-            result, extras, report = self._cuda().run(request)
+            result, extras, report = (self._engine or self._cuda()).run(request)
         if out is None:
             result = framework.result(result, a, stream)
         else:
@@ -232,6 +254,11 @@ class Plan:
                     f"the epilogue's operand {name} is missing: pass {name}= to run"
                 )
         return bound
+
+
+def _came_from_host(array: Any) -> bool:
+    """Weights prepared from a host array live on the GPU, yet go with host operands."""
+    return type(array) is Prepared and array._from_host
 
 
 def _place(device: int) -> str:

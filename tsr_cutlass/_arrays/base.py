@@ -22,7 +22,10 @@ class Framework(ABC):
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
-        """A new dense array beside `like`, and its address. Raises MemoryError when full."""
+        """A new dense array on `like`'s device, which is current, and its address.
+
+        Raises MemoryError when the device is full.
+        """
 
     def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[Any, int]:
         """Memory that is given up, in the stream's order, as soon as the call is launched."""

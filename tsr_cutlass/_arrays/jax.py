@@ -1,4 +1,4 @@
-"""JAX arrays, outside jit. JAX shares no stream, so a call waits for its operands and its result."""
+"""JAX arrays, outside jit. JAX shares no stream, so a call waits for operands and result."""
 
 from typing import Any
 

@@ -1,5 +1,6 @@
 """PyTorch tensors, on the host or a GPU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,16 @@ from .base import Framework, View
 
 _TYPES = {name: getattr(torch, name) for name in _dtypes.SIZES}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+# The public forms of these two each take 3 us longer. The second allocates on the current device.
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+    lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+_empty_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+)
+_dense = functools.lru_cache(maxsize=256)(Layout.dense)
+_record = tuple.__new__  # makes a NamedTuple with no Python frame
 
 
 class PyTorch(Framework):
@@ -28,11 +39,12 @@ class PyTorch(Framework):
         if x.is_conj() or x.is_neg():  # the memory does not hold the values
             with torch.cuda.stream(self._other_stream(x.get_device(), stream)):
                 x = x.resolve_conj().resolve_neg()
-        layout = Layout(tuple(x.shape), x.stride(), _NAMES.get(x.dtype) or _dtypes.name_of(x.dtype))
-        return View(x.data_ptr(), x.get_device(), layout, x, x is array)
+        dtype = _NAMES.get(x.dtype) or _dtypes.name_of(x.dtype)
+        layout = _record(Layout, (tuple(x.shape), x.stride(), dtype))
+        return _record(View, (x.data_ptr(), x.get_device(), layout, x, x is array))
 
     def current_stream(self, device: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(device)  # the public call takes 3 us
+        return _current_stream(device)
 
     def _other_stream(self, device: int, stream: int | None) -> Any:
         if stream is None or device == HOST or stream == self.current_stream(device):
@@ -42,13 +54,14 @@ class PyTorch(Framework):
         return torch.cuda.ExternalStream(stream, device)
 
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
-        device: Any = "cpu" if like.device == HOST else like.device
         try:
-            if (other := self._other_stream(like.device, stream)) is None:
-                array = torch.empty(shape, dtype=_TYPES[dtype], device=device)
-            else:
-                with torch.cuda.stream(other):  # the pool reuses a block in its stream's order
-                    array = torch.empty(shape, dtype=_TYPES[dtype], device=device)
+            if like.device == HOST:
+                array = torch.empty(shape, dtype=_TYPES[dtype], device="cpu")
+            elif stream is None or stream == _current_stream(like.device):
+                array = _empty_cuda(shape, _dense(shape, dtype).strides, _TYPES[dtype])
+            else:  # the pool reuses a block in its stream's order
+                with torch.cuda.stream(self._other_stream(like.device, stream)):
+                    return self.empty(shape, dtype, like, None)
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
         return array, array.data_ptr()

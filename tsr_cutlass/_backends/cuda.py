@@ -1,9 +1,13 @@
-"""The CUDA backend: allocates, and runs a call's schedule. Nothing here waits for the GPU, except to
-return a report or a host array."""
+"""The CUDA backend: allocates, and runs a call's schedule.
+
+Nothing here waits for the GPU, except to return a report or a host array.
+"""
 
 import contextlib
-import struct
+import dataclasses
+import functools
 import threading
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,16 +20,17 @@ from .._jit.launch import Replay
 from .._kernels.config import Config, Target
 from .._options import Options
 from .._prepared import Prepared
-from .._problem import HOST, Layout, Problem, analyse, ceil_div
+from .._problem import HOST, Layout, Problem, Shape, analyse, ceil_div
 from ..errors import OutOfMemoryError
 from ..report import Report, _from_codes
 from . import transfer
 from .memory import SLOT_SHIFT
+from .preparation import Preparation
 from .program import Program
 from .request import Outcome, Request
-from .schedule import Preparation, Schedule, Signature
+from .schedule import Schedule, Signature
 
-_KEPT = 128  # of programs and of graphs, per plan
+_KEPT = 512  # of programs and of graphs, per plan: enough for one step of a large model
 _NONE: frozenset[str] = frozenset()
 T = TypeVar("T")
 
@@ -33,6 +38,8 @@ T = TypeVar("T")
 class _Planned(NamedTuple):
     schedule: Schedule
     program: Program
+    results: list[tuple[Shape, str]]  # to allocate: D unless there is an out, then extra outputs
+    workspace: int
 
 
 class Cuda:
@@ -41,7 +48,6 @@ class Cuda:
     def __init__(self, options: Options, forced: Config | None = None) -> None:
         """`forced` overrides the choice of the first pass, for tuning."""
         self._options, self._forced, self._lock = options, forced, threading.Lock()
-        self._problems: dict[Any, tuple[Problem, dict[str, tuple[int, int]]]] = {}
         self._programs: dict[Any, _Planned] = {}
         self._replays: dict[Any, Replay | None] = {}
 
@@ -65,82 +71,66 @@ class Cuda:
         with gpu.current():
             return self._run(gpu, request)
 
-    def _run(self, gpu: driver.Gpu, request: Request) -> Outcome:
-        framework, views, alpha, beta, scalars, stream, cast, wants_report = request
-        assert stream is not None
-        shapes = (gpu.number, *views, *[view.layout for view in views.values()])
-        if (known := self._problems.get(shapes)) is None:
-            problem = analyse(request.layouts(), self._options.out_dtype)
-            spans = {name: view.layout.span() for name, view in views.items()}
-            known = self._keep(self._problems, shapes, (problem, spans))
-        problem, spans = known
-        if alpha != 1 or beta or problem.is_complex:
-            self._options.check(problem, alpha, beta)
+    def _plan(self, gpu: driver.Gpu, request: Request, signature: Signature) -> _Planned:
+        options, layouts = self._options, request.layouts()
+        problem = analyse(layouts, options.out_dtype)
+        options.check(problem, request.alpha, request.beta)
+        results = [] if "out" in layouts else [(problem.shape, problem.result)]
+        results += [(problem.output_shape(x.per), problem.real) for x in options.epilogue.outputs]
+        layouts.setdefault("out", Layout.dense(problem.shape, problem.result))
+        schedule = Schedule(self._target(gpu), options, problem, layouts, signature, self._forced)
+        program = Program(gpu, schedule.steps, schedule.call, schedule.numbers)
+        return _Planned(schedule, program, results, schedule.arena.size)
 
+    def _run(self, gpu: driver.Gpu, request: Request) -> Outcome:
+        framework, views, stream = request.framework, request.views, request.stream
+        alpha, beta, has_out = request.alpha, request.beta, "out" in views
+        assert stream is not None
+        addresses, _, layouts, _, _ = zip(*views.values())  # noqa: B905  (strict is slow)
         factors = (alpha, beta) if alpha.imag or beta.imag else None
-        endangered = _overlapping(views, spans) if "out" in views else _NONE
-        key = (shapes, beta != 0, cast, wants_report, factors, endangered)
+        endangered = _overlapping(views) if has_out else _NONE
+        signature = beta != 0, request.cast, request.wants_report, factors, endangered
+        key = (gpu, signature, layouts, *views)
         if (planned := self._programs.get(key)) is None:
-            layouts = request.layouts()
-            layouts.setdefault("out", Layout.dense(problem.shape, problem.result))
-            schedule = Schedule(
-                self._target(gpu),
-                self._options,
-                problem,
-                layouts,
-                Signature(*key[1:]),
-                self._forced,
+            planned = self._keep(
+                self._programs, key, self._plan(gpu, request, Signature(*signature))
             )
-            program = Program(gpu, schedule.steps, schedule.call, schedule.numbers)
-            planned = self._keep(self._programs, key, _Planned(schedule, program))
-        schedule, program = planned
-        if wants_report and driver.is_capturing(stream):
+        schedule, program, shapes, size = planned
+        if alpha != 1 or beta:
+            self._options.check(schedule.problem, alpha, beta)
+        if request.wants_report and driver.is_capturing(stream):
             raise ValueError("a report waits for the GPU, so it cannot be captured: use plan.run")
 
-        like, result, extras = views["A"], None, []
-        addresses = [view.pointer for view in views.values()]
+        like, results = views["A"], []
         try:
-            if "out" not in views:
-                result, address = framework.empty(problem.shape, problem.result, like, stream)
-                addresses.append(address)
-            for output in self._options.epilogue.outputs:
-                extra, address = framework.empty(
-                    problem.output_shape(output.per), problem.real, like, stream
-                )
-                extras.append(extra)
-                addresses.append(address)
-            size = schedule.arena.size
+            for shape, dtype in shapes:
+                result, address = framework.empty(shape, dtype, like, stream)
+                results.append(result)
+                addresses += (address,)
             workspace, address = framework.workspace(size, like, stream) if size else (None, 0)
-            addresses.append(address)
         except MemoryError as error:
-            result, extras = None, []  # or else the traceback would hold them
-            raise _out_of_memory(
-                gpu.number, _result_bytes(request, problem), schedule.arena.size
-            ) from error
+            results, result = [], None  # or else the traceback would hold them
+            nbytes = sum(Layout.dense(*x).nbytes for x in shapes)
+            raise _out_of_memory(gpu.number, nbytes, size) from error
 
-        # A complex factor is already in its matrix's copy.
-        numbers = (
-            1.0 if alpha.imag else alpha.real,
-            1.0 if beta.imag else beta.real,
-            *scalars.values(),
-        )
-        self._launch(program, addresses, numbers, stream)
-        report = self._report(schedule, addresses[-1], stream) if wants_report else None
+        if factors:  # a complex factor is already in its matrix's copy
+            alpha, beta = (1.0 if x.imag else x for x in factors)
+        numbers = array("d", (alpha.real, beta.real, *request.scalars.values())).tobytes()
+        self._launch(program, (*addresses, address), numbers, stream)
+        report = self._report(schedule, address, stream) if request.wants_report else None
         framework.release(workspace, like, stream)
-        return Outcome(result, extras, report)
+        return None if has_out else results.pop(0), results, report
 
     def _launch(
-        self, program: Program, addresses: list[int], numbers: tuple[float, ...], stream: int
+        self, program: Program, addresses: tuple[int, ...], numbers: bytes, stream: int
     ) -> None:
         """Memory pools soon repeat their addresses. A call seen before runs as a graph."""
-        if len(program.launches) > 2 and not driver.is_capturing(stream):
-            key = (program, stream, struct.pack(f"{len(numbers)}d", *numbers), *addresses)
-            if key in self._replays:
-                if (replay := self._replays.get(key)) is None:
-                    replay = program.record(addresses, numbers)
-                    self._keep(self._replays, key, replay)
-                replay(stream)
-                return
+        if program.launches and not driver.is_capturing(stream):
+            key = program, stream, numbers, addresses
+            if (replay := self._replays.get(key)) is None and key in self._replays:
+                replay = self._keep(self._replays, key, program.record(addresses, numbers))
+            if replay:
+                return replay(stream)
             self._keep(self._replays, key, None)
         program.run(addresses, numbers, stream)
 
@@ -183,25 +173,23 @@ class Cuda:
                         transfer.to_device(view, gpu, stream) if view.device == HOST else view
                     )
             result, extras, report = self._run(
-                gpu, request._replace(framework=transfer.STAGED, views=inputs, stream=stream)
+                gpu,
+                dataclasses.replace(
+                    request, framework=transfer.STAGED, views=inputs, stream=stream
+                ),
             )
             out = request.views.get("out") or request.empty(problem.shape, problem.result)
             copies = [request.empty(x.layout.shape, x.layout.dtype) for x in extras]
             for source, target in zip([result, *extras], [out, *copies], strict=True):
                 transfer.copy_back(source, target, stream)
-        return Outcome(out.owner, [view.owner for view in copies], report)
+        return out.owner, [view.owner for view in copies], report
 
     def prepare(self, framework: Framework, view: View, stream: int | None) -> Prepared:
         from_host = view.device == HOST
         gpu = driver.gpu(driver.current_device() if from_host else view.device)
         target = self._target(gpu)
-        stream = (
-            stream
-            if stream is not None
-            else 0
-            if from_host
-            else framework.current_stream(gpu.number)
-        )
+        if stream is None:
+            stream = 0 if from_host else framework.current_stream(gpu.number)
         with gpu.current():
             if from_host:
                 with _explained(gpu.number, 0, view.layout.nbytes):
@@ -211,7 +199,7 @@ class Cuda:
             with _explained(gpu.number, steps.nbytes, steps.arena.size):
                 memory, address = framework.empty((steps.nbytes,), "int8", view, stream)
                 workspace, scratch = framework.workspace(steps.arena.size, view, stream)
-            program.run([view.pointer, address, scratch], (), stream)
+            program.run((view.pointer, address, scratch), b"", stream)
             framework.release(workspace, view, stream)
             if from_host:
                 driver.synchronize(stream)
@@ -220,15 +208,17 @@ class Cuda:
         )
 
 
-def _overlapping(views: dict[str, View], spans: dict[str, tuple[int, int]]) -> frozenset[str]:
-    start, end = (views["out"].pointer + x for x in spans["out"])
-    return frozenset(
-        name
-        for name, view in views.items()
-        if name != "out"
-        and view.pointer + spans[name][0] < end
-        and start < view.pointer + spans[name][1]
-    )
+_span = functools.lru_cache(maxsize=256)(Layout.span)
+
+
+def _overlapping(views: dict[str, View]) -> frozenset[str]:
+    out, names = views["out"], _NONE
+    start, end = _span(out.layout)
+    for name, view in views.items():
+        (low, high), offset = _span(view.layout), view.pointer - out.pointer
+        if offset + low < end and start < offset + high and name != "out":
+            names |= {name}
+    return names
 
 
 def _result_bytes(request: Request, problem: Problem) -> int:

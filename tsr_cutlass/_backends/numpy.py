@@ -168,4 +168,4 @@ def run(request: Request, options: Options) -> Outcome:
             host.store(view, _extra(output, values[output.step]).reshape(view.layout.shape))
         host.store(out, values[graph.result].reshape(problem.shape))
     report = _from_codes(scores, engine, unmet, "numpy", problem.is_complex)
-    return Outcome(out.owner, [view.owner for view in extras], report)
+    return out.owner, [view.owner for view in extras], report

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import threading
-from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +19,10 @@ _MAP_BYTES, _MAPS_PER_KERNEL = 128, 4
 
 
 class TensorMap(NamedTuple):
-    """FP16 of shape (count, rows, pitch), which TMA reads in boxes of `box_rows` x 64."""
+    """FP16 of shape (matrices, rows, pitch), which TMA reads in boxes of `box_rows` x 64."""
 
     address: int
-    count: int
+    matrices: int
     rows: int
     pitch: int
     box_rows: int
@@ -34,7 +33,7 @@ class TensorMap(NamedTuple):
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             3,
             address,
-            [wide(self.pitch), wide(self.rows), wide(self.count)],
+            [wide(self.pitch), wide(self.rows), wide(self.matrices)],
             [wide(2 * self.pitch), wide(2 * self.pitch * self.rows)],
             [narrow(64), narrow(self.box_rows), narrow(1)],
             [narrow(1)] * 3,
@@ -64,17 +63,17 @@ class Program:
         self._gpu, self._lock = gpu, threading.Lock()
 
         # All arguments lie in one buffer, in which a run patches the addresses and the numbers.
-        structs = {id(x): x for x in (call, *(step.argument for step in steps))}
+        structs: dict[int, Any] = {id(x): x for x in (call, *(step.argument for step in steps))}
         sizes = (round_up(ctypes.sizeof(x), 64) for x in structs.values())
         *offsets, end = itertools.accumulate(sizes, initial=0)
         starts = dict(zip(structs, offsets, strict=True))
         block = _MAP_BYTES * _MAPS_PER_KERNEL
         self._bytes = np.zeros(end + block * sum(bool(step.maps) for step in steps), np.uint8)
-        self._words, self._doubles = self._bytes.view(np.uint64), self._bytes.view(np.float64)
+        self._words = self._bytes.view(np.uint64)
         pointers = []
         for key, struct in structs.items():
-            self._bytes[starts[key] :][: ctypes.sizeof(struct)] = memoryview(bytes(struct))
-            pointers += [(starts[key] + x) // 8 for x in abi.pointer_offsets(type(struct))]
+            self._bytes[starts[key] :][: ctypes.sizeof(struct)] = np.frombuffer(struct, np.uint8)
+            pointers += [(starts[key] + x) // 8 for x in abi.pointer_offsets(struct.__class__)]
         self._pointers = np.array([i for i in pointers if self._words[i]], np.intp)
         symbolic = self._words[self._pointers]
         self._slots = (symbolic >> SLOT_SHIFT).astype(np.intp) - 1
@@ -94,25 +93,27 @@ class Program:
             addresses = [self._bytes.ctypes.data + x for x in arguments]
             self.launches.append(launch.Launch(gpu, kernel, grid, addresses, not self.launches))
 
-    def _bind(self, addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        if (binding := (*addresses, array("d", numbers).tobytes())) == self._binding:
+    def _bind(self, addresses: tuple[int, ...], numbers: bytes) -> None:
+        if (binding := (addresses, numbers)) == self._binding:
             return
         self._binding = ()
         self._words[self._pointers] = np.array(addresses, np.uint64)[self._slots] + self._offsets
-        self._doubles[self._numbers] = numbers
+        self._words[self._numbers] = np.frombuffer(numbers, np.uint64)
         for start, tensor in self._maps.items():
             slot, offset = divmod(tensor.address, 1 << SLOT_SHIFT)
             if self._mapped.get(start) != (address := addresses[slot - 1] + offset):
-                self._bytes[start : start + _MAP_BYTES] = memoryview(tensor.encode(address))
+                self._bytes[start : start + _MAP_BYTES] = np.frombuffer(
+                    tensor.encode(address), np.uint8
+                )
                 self._mapped[start] = address
         self._binding = binding
 
-    def run(self, addresses: Sequence[int], numbers: Sequence[float], stream: Any) -> None:
+    def run(self, addresses: tuple[int, ...], numbers: bytes, stream: Any) -> None:
         stream = cu.CUstream(int(stream))
         with self._lock:  # the driver copies the arguments before each launch returns
             self._bind(addresses, numbers)
             for one in self.launches:
                 one(stream)
 
-    def record(self, addresses: Sequence[int], numbers: Sequence[float]) -> launch.Replay:
+    def record(self, addresses: tuple[int, ...], numbers: bytes) -> launch.Replay:
         return launch.Replay(self._gpu, lambda stream: self.run(addresses, numbers, stream))

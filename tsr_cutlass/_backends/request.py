@@ -1,13 +1,15 @@
 """One call, as a plan hands it to a backend."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from .._arrays import Framework, View
 from .._problem import Layout, Shape
 from ..report import Report
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     framework: Framework  # A's, which makes the results
     views: dict[str, View]  # A, B, and any of C, out and the epilogue's array operands
     alpha: complex
@@ -26,7 +28,5 @@ class Request(NamedTuple):
         return View(pointer, like.device, Layout.dense(shape, dtype), array)
 
 
-class Outcome(NamedTuple):
-    result: Any  # None when it went into out
-    extras: list[Any]  # in the order of the epilogue's outputs
-    report: Report | None
+# The result (None if it went into out), the extra outputs in the epilogue's order, and the report.
+Outcome = tuple[Any, list[Any], Report | None]

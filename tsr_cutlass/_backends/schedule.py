@@ -26,10 +26,6 @@ class Signature(NamedTuple):
     endangered: frozenset[str]  # inputs that share memory with out
 
 
-def cast_mode(options: Options) -> str:
-    return "split" if options.recovers_all else "stochastic" if options.stochastic else "nearest"
-
-
 def workspace_limit(input_bytes: int, tiles: int) -> int:
     return int(1.1 * input_bytes) + 256 * tiles + (1 << 20)
 
@@ -118,7 +114,7 @@ class Schedule(staging.Stager):
         a, b, out = arrays["A"], arrays["B"].transposed(), arrays["out"]
         short = self._choose_short(math.prod(a.own_batch), math.prod(b.own_batch))
         self.scored = short is None
-        self.prepared = self.signature.cast == cast_mode(options) and not self.problem.is_complex
+        self.prepared = self.signature.cast == options.cast_mode and not self.problem.is_complex
         if self.problem.is_complex:
             out = self._complex_out(out)
         self._operands(a, b)
@@ -242,7 +238,10 @@ class Schedule(staging.Stager):
         call, block = self.call, short.block
         if short.slices > 1:
             call.slices, call.slice_depth = short.slices, short.slice_depth
-            call.parts, call.slice_stride = self._results(call.slices).struct(), self.count * call.m * call.n
+            call.parts, call.slice_stride = (
+                self._results(call.slices).struct(),
+                self.count * call.m * call.n,
+            )
         if block == config.FP64:
             self._fp64()
         elif block == config.GROUPED:
@@ -251,11 +250,14 @@ class Schedule(staging.Stager):
             blocks = self.count * ceil_div(call.m, block.rows) * ceil_div(call.n, block.columns)
             self._launch(catalog.short(self.target, block), blocks * call.slices)
         if call.slices > 1:
-            self._launch(catalog.utility(self.target, "gather"), ceil_div(call.slice_stride, abi.GATHER_THREADS))
+            self._launch(
+                catalog.utility(self.target, "gather"),
+                ceil_div(call.slice_stride, abi.GATHER_THREADS),
+            )
 
     def _scored_path(self, recovers: bool) -> None:
         call, options, take = self.call, self.options, self.arena.take
-        mode, splits = cast_mode(options), recovers and call.may_split
+        mode, splits = options.cast_mode, recovers and call.may_split
         call.pitch, call.has_first_pass = round_up(call.k, staging.PITCH), not options.recovers_all
         call.b.prepared = self.prepared
         for x in call.a, call.b:
@@ -277,8 +279,11 @@ class Schedule(staging.Stager):
             self._first_pass()
         if recovers or self.signature.wants_report:
             down, across = (ceil_div(x.panels, abi.SUMS_SIDE) for x in (call.a, call.b))
-            self._launch(catalog.utility(self.target, "sums"), self.count * down * across)
-            self._launch(catalog.score(self.target, options.score), ceil_div(call.tiles, abi.SCORE_TILES))
+            sums = "sums_beside" if call.has_first_pass else "sums"
+            self._launch(catalog.utility(self.target, sums), self.count * down * across)
+            self._launch(
+                catalog.score(self.target, options.score), ceil_div(call.tiles, abi.SCORE_TILES)
+            )
         if splits:
             self._split()
         if recovers and not call.wide:
@@ -297,7 +302,7 @@ class Schedule(staging.Stager):
 
     def _first_pass(self) -> None:
         call, target = self.call, self.target
-        narrow = bool(call.wide) or catalog.is_heavy(self.graph)
+        narrow = catalog.needs_narrow(self.graph, self.types)
         tuned = None if narrow else tuning.lookup(target, *self.shape, self.count)
         chosen = self.forced or tuned or config.choose(target, *self.shape, self.count, narrow)
         call.raster, (down, across) = min(chosen.raster, call.a.panels), chosen.cluster
@@ -316,34 +321,3 @@ class Schedule(staging.Stager):
         self._launch(
             catalog.split(self.target, self.graph, self.types), parts * self.call.tiles, 1, maps
         )
-
-
-class Preparation(staging.Stager):
-    """Copies B, and casts it if that fits. Slots are B, the prepared memory and the workspace."""
-
-    def __init__(self, target: Target, options: Options, b: Layout) -> None:
-        super().__init__(target, slot_address(2))
-        self.call = call = abi.Call()
-        self.layout = Layout.dense(b.shape, b.dtype)
-        if len(b.shape) > 1 and 0 < abs(b.strides[-2]) < abs(b.strides[-1]):
-            self.layout = self.layout._replace(strides=(*self.layout.strides[:-2], 1, b.shape[-2]))
-        both = [x if len(x.shape) > 1 else x.with_axis(-1) for x in (b, self.layout)]
-        runs = merge_batch(b.shape[:-2], both)
-        source, copy = (merged(slot_address(i), x, runs) for i, x in enumerate(both))
-        self.convert(source, copy)
-
-        (*batch, k, n), mode = copy.layout.shape, cast_mode(options)
-        start = round_up(b.nbytes, 256)
-        self.nbytes = start + staging.cast_bytes(math.prod(batch), n, k, mode)
-        forced = options.recovers_all and (options.recovery != "auto" or b.dtype == "float64")
-        useless = forced or k <= _bound.SHORT_K or b.dtype in _dtypes.REAL_OF or not b.nbytes
-        self.mode = None if useless or self.nbytes > 2.5 * b.nbytes else mode
-        if not self.mode:
-            self.nbytes = b.nbytes
-            return
-        rows = self.readable(copy.transposed(), "float32", False, abi.NARROW_FORM)
-        staging.describe(call.b, rows, _bound.SALT_B)
-        call.batch, call.k, call.pitch = batch_struct(tuple(batch)), k, round_up(k, staging.PITCH)
-        staging.place_cast(call.b, Arena(slot_address(1) + start), call.b.count, n, k, mode, False)
-        self.flags(call)
-        self.cast(call, mode)

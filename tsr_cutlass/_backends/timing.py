@@ -1,5 +1,6 @@
 """Times a plan on the GPU with no framework, for the demo and for tuning."""
 
+import dataclasses
 import statistics
 from collections.abc import Callable
 
@@ -44,7 +45,7 @@ class Stopwatch:
         views["out"] = self._pool.empty(problem.shape, problem.result, views["A"], 0)[0]
 
     def is_scored(self, options: Options) -> bool:
-        report = Cuda(options).run(self._request._replace(wants_report=True)).report
+        report = Cuda(options).run(dataclasses.replace(self._request, wants_report=True))[2]
         return report is not None and not np.isnan(report.scores).all()
 
     def prepare(self, options: Options, forced: Config | None = None) -> Callable[[], float]:

@@ -10,7 +10,7 @@ from .._problem import HOST, Layout, Shape
 
 
 class Staged(Framework):
-    """Stands in for the framework of host arrays while they are on the GPU. Its arrays are views."""
+    """Stands in for the framework of host arrays while they are on a GPU. Its arrays are views."""
 
     def view(self, name: str, array: View, stream: int | None) -> View:
         return array

@@ -44,7 +44,8 @@ def tune(m: int, n: int, k: int, backend: str, progress: Callable[[int, int], No
     useful = [x for x in config.candidates(target) if x.raster < 2 * max(ceil_div(m, 128), 4)]
     candidates = list(dict.fromkeys([modelled, *useful]))
     build.ensure(
-        catalog.first_pass(target, options.epilogue, catalog.Types.of(options), x).build for x in candidates
+        catalog.first_pass(target, options.epilogue, catalog.Types.of(options), x).build
+        for x in candidates
     )
     measures = {x: watch.prepare(options, x) for x in candidates}
     samples: dict[Config, list[float]] = {x: [] for x in candidates}

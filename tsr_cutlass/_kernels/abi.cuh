@@ -36,7 +36,7 @@ struct Operand {
   float* split_roots;  // the same for `split`
   float* maxima;       // per row
   float* units;        // per panel, its largest root: statistics are in units of that scale
-  uint2* stats;       // per (panel, k): see stats.cuh
+  uint2* stats;        // per (panel, k): see stats.cuh
   int* redo;           // per panel: a guessed scale was wrong
   int* needed;         // per panel: the split engine reads it
   int index_strides[kMaxBatchRank];  // from a batch position to one of the `count` matrices
@@ -48,7 +48,7 @@ struct Operand {
 };
 
 struct Counters {
-  int hopeless;  // pilots whose sample missed the tolerance
+  int hopeless;              // pilots whose sample missed the tolerance
   int redo;                  // some panel must be cast again
   int scored;                // scoring blocks that have finished
   int flagged;               // some tile was not accepted
@@ -60,7 +60,7 @@ struct Call {
   Operand b;
   Matrix c;  // null when beta is zero
   Matrix out;
-  Matrix raw;  // where the FP32 and FP64 engines and the short paths put alpha*A*B + beta*C
+  Matrix raw;    // where the FP32 and FP64 engines and the short paths put alpha*A*B + beta*C
   Matrix parts;  // `raw`, or when K is sliced, dense room for every slice of it
   Matrix operands[kMaxOperands];
   Matrix outputs[kMaxOutputs];  // for a reduction, its partial results
@@ -74,7 +74,7 @@ struct Call {
   int* flags;  // `flag_count` words that start as zero: counters, redo and needed
   Counters* counters;
   float2* norms;     // per (tile, step): the squares of the result, and of the checkpoints
-  float* sums;  // per tile: see stats.cuh
+  float* sums;       // per tile: see stats.cuh
   double* scores;    // per tile
   uint8_t* engines;  // per tile
   uint8_t* unmet;    // per tile

@@ -62,7 +62,7 @@ def _read_structs() -> dict[str, Any]:
     for name, body in re.findall(r"struct (\w+) \{(.*?)\};", re.sub("//.*", "", text), re.DOTALL):
         fields = []
         for kind, pointer, field, length in re.findall(r"(\w+)(\*?) (\w+)(?:\[(\w+)\])?;", body):
-            element = ctypes.c_void_p if pointer else types[kind]
+            element: Any = ctypes.c_void_p if pointer else types[kind]
             fields.append((field, element * lengths[length] if length else element))
         types[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
     return types

@@ -54,8 +54,14 @@ TSR_DEVICE void audit(Call const& call) {
 
   double const norm = engine == kSplitEngine ? Norms(call, tile).result : sqrt(squares);
   size = with_c(call, engine == kSplitEngine ? size_of(call, tile) : fabs(call.alpha) * size, norm);
-  if (engine == kFp64Engine && !call.wide) size += norm * kFp32Rounding / kFp64Grade;
-  call.unmet[index] = !(isfinite(norm) && meets(call, engine, size, norm, entries));
+  double lost = 0;
+  if (!call.wide) {
+    // An FP64 sum is still stored as float32, and each addition may round to a subnormal step.
+    if (engine == kFp64Engine) lost += norm * kFp32Rounding;
+    if (size > 0)
+      lost += kSubnormal * (call.k + 1.) * fmax(fabs(call.alpha), 1.) * sqrt(double(entries));
+  }
+  call.unmet[index] = !(isfinite(norm) && meets(call, engine, size, norm, entries, lost));
 }
 
 }  // namespace tsr::auditing

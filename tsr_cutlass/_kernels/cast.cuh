@@ -58,18 +58,6 @@ TSR_DEVICE float const* source_of(Call const& call, Operand const& x, int matrix
   return static_cast<float const*>(x.source.data) + offset;
 }
 
-__device__ __forceinline__ float4 X_LD(float4 const* p) {
-#if X_LOAD == 1
-  return __ldcs(p);
-#elif X_LOAD == 2
-  float4 v; uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm("ld.global.L2::cache_hint.v4.f32 {%0,%1,%2,%3}, [%4], %5;" : "=f"(v.x),"=f"(v.y),"=f"(v.z),"=f"(v.w) : "l"(p), "l"(policy));
-  return v;
-#else
-  return *p;
-#endif
-}
 // Entries outside the matrix read as zero.
 TSR_DEVICE void load(float (&x)[kRows][kRun], Call const& call, Operand const& operand, int panel,
                      Place place, int k) {
@@ -83,14 +71,14 @@ TSR_DEVICE void load(float (&x)[kRows][kRun], Call const& call, Operand const& o
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int i = 0; i < kRun; i += 4) {
-        float4 const v = X_LD(reinterpret_cast<float4 const*>(p + r * down + i));
+        float4 const v = *reinterpret_cast<float4 const*>(p + r * down + i);
         x[r][i] = v.x, x[r][i + 1] = v.y, x[r][i + 2] = v.z, x[r][i + 3] = v.w;
       }
     }
   } else if (aligned && down == 1 && across % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      float4 const v = X_LD(reinterpret_cast<float4 const*>(p + i * across));
+      float4 const v = *reinterpret_cast<float4 const*>(p + i * across);
       x[0][i] = v.x, x[1][i] = v.y, x[2][i] = v.z, x[3][i] = v.w;
     }
   } else if (whole && across == 1) {
@@ -182,8 +170,9 @@ struct RunCaster {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float const y = x[i] * inverse * inverse, weighted = y * weight;
-      rounded[i] = M == Mode::kStochastic ? round_stochastically<P>(y, i ? bits >> 19 : bits & 0x1fff)
-                                          : __half2float(__float2half_rn(y));
+      rounded[i] = M == Mode::kStochastic
+                       ? round_stochastically<P>(y, i ? bits >> 19 : bits & 0x1fff)
+                       : __half2float(__float2half_rn(y));
       rest[i] = y - rounded[i];
       stats[i].x = fmaf(weighted, weighted, stats[i].x);
       stats[i].w += fabsf(weighted);
@@ -345,10 +334,12 @@ TSR_DEVICE void cast(Call const& call) {
     fly_pilot(call, dice, hash(dice), hash(~dice) % call.batch.count, &shared.stats[0][0].x);
     return;
   }
-  int const steps = blocks_of(call.k, kCastDepth), in_a = panels_to_cast(call.a);
-  int const panel = block / steps;
-  cast_block<M, Pass::kFirst>(shared, call, panel < in_a ? call.a : call.b,
-                              panel < in_a ? panel : panel - in_a, block % steps);
+  // A and B take turns, from their last panels back, so the GEMM finds its first ones in L2.
+  int const in_a = panels_to_cast(call.a), in_b = panels_to_cast(call.b), pairs = min(in_a, in_b);
+  int const steps = blocks_of(call.k, kCastDepth), turn = in_a + in_b - 1 - block / steps;
+  bool const paired = turn < 2 * pairs, is_a = paired ? turn % 2 : in_a > in_b;
+  cast_block<M, Pass::kFirst>(shared, call, is_a ? call.a : call.b,
+                              paired ? turn / 2 : turn - pairs, block % steps);
 }
 
 // A few blocks per SM walk the marked panels. Usually there are none.

@@ -19,7 +19,6 @@ from . import abi, config, lowering
 from .config import Config, ShortBlock, Target
 
 CUTLASS_VERSION = "4.2.0.0"
-FP32 = 4, [4, 2, 1], 256, 8
 SPLIT_WIDTHS = (128, 64, 32)
 _HERE = Path(__file__).parent
 _HEADERS = (_HERE, _HERE.parent / "epilogues")
@@ -79,8 +78,8 @@ def _fused(
     family = kernels[0]["family"]
     prelude = (
         "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
-        f"namespace tsr {{\nusing Real = {_CPP[types.real]};\nusing Stored = {_CPP[types.stored]};\n"
-        f"[[maybe_unused]] constexpr int kOperands = {len(graph.operands)};\n}}\n"
+        f"namespace tsr {{\nusing Real = {_CPP[types.real]};\n"
+        f"using Stored = {_CPP[types.stored]};\n}}\n"
     )
     headers = [f"{family}.cuh", "nodes.cuh", "tile_norm.cuh"]
     lowered = lowering.epilogue(graph, on_tensor_cores=family != "finish")
@@ -104,8 +103,12 @@ def cast(target: Target, name: str) -> Kernel:
 
 @cached
 def utility(target: Target, name: str) -> Kernel:
-    """convert, sums, gather, fold, audit, fp64_float32 or fp64_float64."""
-    threads = {"sums": abi.SCORE_THREADS, "gather": abi.GATHER_THREADS}.get(name, abi.UTILITY_THREADS)
+    """convert, sums, sums_beside, gather, fold, audit, fp64_float32 or fp64_float64."""
+    threads = {
+        "sums": abi.SCORE_THREADS,
+        "sums_beside": abi.SCORE_THREADS // 2,
+        "gather": abi.GATHER_THREADS,
+    }.get(name, abi.UTILITY_THREADS)
     header = name.partition("_")[0]
     return Kernel(_build(header, target, [f"{header}.cuh"], ""), name, threads)
 
@@ -137,9 +140,14 @@ def short(target: Target, block: ShortBlock) -> Kernel:
 @cached
 def fp32(target: Target, along_k: tuple[bool, bool]) -> Kernel:
     """The grouped GEMM. `along_k` says, for A and for B, whether K is the contiguous axis."""
-    stages, warps, threads, depth = FP32
+    stages, warps, threads, depth = 3, [2, 2, 1], 128, config.GROUPED.depth
     shared = stages * depth * 2 * (TILE + 4) * 4 + TILE * (TILE + 4) * 4
-    kernel = {"name": "emitted", "family": "grouped", "block": [TILE, TILE, depth], "stages": stages}
+    kernel = {
+        "name": "emitted",
+        "family": "grouped",
+        "block": [TILE, TILE, depth],
+        "stages": stages,
+    }
     body = "using Gemm = tsr::ListedGroups<emitted::Kernel>;\n" + _fits("Gemm", shared)
     body += _entry("fp32", f"{threads}, {config.GROUPED.per_sm}", "Gemm::run(call)")
     recipe = [kernel | {"warps": warps, "along_k": along_k}]
@@ -147,9 +155,14 @@ def fp32(target: Target, along_k: tuple[bool, bool]) -> Kernel:
     return Kernel(_build(name, target, ["fp32.cuh"], body, kernels=recipe), "fp32", threads, shared)
 
 
-def is_heavy(graph: Graph) -> bool:
+def needs_narrow(graph: Graph, types: Types) -> bool:
     """Whether the epilogue needs more registers than the wide first pass has left."""
-    return len(graph.operands) + len(graph.outputs) > 2
+    return types.real == "float64" or len(graph.operands) + len(graph.outputs) > 2
+
+
+def shipped_first_passes(target: Target, graph: Graph, types: Types) -> list[Kernel]:
+    configs = config.shipped(target, needs_narrow(graph, types))
+    return [first_pass(target, graph, types, chosen) for chosen in configs]
 
 
 def first_pass(target: Target, graph: Graph, types: Types, chosen: Config) -> Kernel:
@@ -184,7 +197,9 @@ def split(target: Target, graph: Graph, types: Types) -> Kernel:
         kernels = [common | {"name": f"width_{x}", "block": [TILE, x, 64]} for x in SPLIT_WIDTHS]
         widths = [f"width_{x}::Kernel" for x in SPLIT_WIDTHS]
         call = f"tsr::sm90::split<{', '.join(widths)}>(call, maps)"
-        body = _fits(widths[0], shared) + _entry("split", f"{threads}, 1", call, f"{_CALL}, {_MAPS}")
+        body = _fits(widths[0], shared) + _entry(
+            "split", f"{threads}, 1", call, f"{_CALL}, {_MAPS}"
+        )
     else:
         threads, stages = 256, 3
         shared = stages * 2 * TILE * 64 * 2
@@ -207,12 +222,14 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
     """All that a plan can need for results of these types, short of tuned configurations."""
     graph = options.epilogue
     kernels = [cast(target, "cast_low"), score(target, options.score)]
-    kernels += [utility(target, name) for name in ("convert", "sums", "gather", "fold", "audit", "fp64_float32")]
+    kernels += [
+        utility(target, name)
+        for name in ("convert", "sums", "gather", "fold", "audit", "fp64_float32")
+    ]
     kernels += [short(target, config.SHORT_BLOCKS[0])]
     kernels += [fp32(target, (a, b)) for a, b in itertools.product((True, False), repeat=2)]
     for real in reals:
         types = Types.of(options, real)
-        configs = config.shipped(target)[-1 if real == "float64" else 0 :]
-        kernels += [first_pass(target, graph, types, chosen) for chosen in configs]
+        kernels += shipped_first_passes(target, graph, types)
         kernels += [split(target, graph, types), finish(target, graph, types)]
     return [kernel.build for kernel in kernels]

@@ -12,7 +12,7 @@ from .._problem import ceil_div, round_up
 from ..errors import DeviceError
 
 REGISTERS = 65536  # per SM
-STAGING_BYTES = 8 * 16 * 40 * 4  # strips.cuh, for eight warps
+STAGING_BYTES = 31 * 1024  # strips.cuh, for eight warps
 ALWAYS_SCORED = 1024  # no product this large in M, N and K takes a short path
 PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
 
@@ -97,11 +97,16 @@ class Config:
         return batch * round_up(ceil_div(m, TILE), down) * round_up(ceil_div(n, self.width), across)
 
 
-def shipped(target: Target) -> tuple[Config, ...]:
-    """What the model chooses from. Each costs a build, so there are few; the last is narrow."""
+def shipped(target: Target, narrow: bool = False) -> tuple[Config, ...]:
+    """What the model chooses from. Each costs a build, so there are few.
+
+    `narrow` leaves registers for a heavy epilogue.
+    """
     if target.family == "sm90":
-        return Config(256, (2, 1), 4), Config(128, (1, 1), 6)
-    return Config(256, (1, 1), 4), Config(128, (1, 1), 4)
+        both = Config(256, (2, 1), 4), Config(128, (1, 1), 6)
+    else:
+        both = Config(256, (1, 1), 4), Config(128, (1, 1), 4)
+    return both[narrow:]
 
 
 def candidates(target: Target) -> list[Config]:
@@ -130,8 +135,7 @@ def first_pass_time(config: Config, target: Target, m: int, n: int, k: int, batc
 
 
 def choose(target: Target, m: int, n: int, k: int, batch: int, narrow: bool = False) -> Config:
-    """`narrow` leaves registers for an epilogue in FP64."""
-    options = shipped(target)[-1:] if narrow else shipped(target)
+    options = shipped(target, narrow)
     return min(options, key=lambda config: first_pass_time(config, target, m, n, k, batch))
 
 

@@ -39,12 +39,14 @@ struct ListedGroups : Emitted {
     static TSR_DEVICE TileList list(Call const& call) { return {call, kFp32Engine, kFp32Engine}; }
 
     TSR_DEVICE Group(Call const& call, int number)
-        : at(list(call).at(call, number % list(call).count)), slice(call, number / list(call).count) {
+        : at(list(call).at(call, number % list(call).count)),
+          slice(call, number / list(call).count) {
       at.row *= kTile, at.column *= kTile;
     }
   };
 
-  // Adds kInnerSum of K to the totals, starting `done` into the slice. Returns whether more is left.
+  // Adds kInnerSum of K to the totals, starting `done` into the slice. Returns whether more is
+  // left.
   static TSR_DEVICE bool multiply(Call const& call, SharedStorage& shared, int group, int done) {
     int const warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
     auto const [at, slice] = Group(call, group);
@@ -55,7 +57,8 @@ struct ListedGroups : Emitted {
     Mma mma(shared.mainloop, threadIdx.x, warp, lane);
     mma(blocks_of(depth, Mma::Shape::kK), sums,
         iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, k, {rows, depth}),
-        iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, k, {depth, columns}), sums);
+        iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, k, {depth, columns}),
+        sums);
 
     Totals totals({shared.totals[0], kPitch}, lane);
     totals.add_tile_offset({warp % Mma::WarpCount::kM, warp / Mma::WarpCount::kM});
@@ -72,7 +75,8 @@ struct ListedGroups : Emitted {
     extern __shared__ __align__(16) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     begin_kernel();
-    for (int group = blockIdx.x; group < Group::list(call).count * call.slices; group += gridDim.x) {
+    for (int group = blockIdx.x; group < Group::list(call).count * call.slices;
+         group += gridDim.x) {
       for (int done = 0; multiply(call, shared, group, done);) done += kInnerSum;
       __syncthreads();
       auto const [at, slice] = Group(call, group);

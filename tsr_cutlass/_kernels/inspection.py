@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._jit import build, cache, driver
 from .._options import Options
-from . import catalog, config
+from . import catalog
 from .config import Target
 
 
@@ -53,7 +53,7 @@ def inspect(options: Options, arch: str | None) -> dict[str, KernelInfo]:
     target, graph = target_for(arch, options.backend), options.epilogue
     types = catalog.Types.of(options)
     kernels = (
-        catalog.first_pass(target, graph, types, config.shipped(target)[0]),
+        catalog.shipped_first_passes(target, graph, types)[0],
         catalog.score(target, options.score),
         catalog.split(target, graph, types),
         catalog.finish(target, graph, types),

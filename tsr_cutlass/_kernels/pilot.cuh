@@ -1,8 +1,8 @@
 // Spares a large product its first pass when nearly every tile would be flagged anyway.
 //
-// Each pilot computes a few entries of the result in FP32, with the error that FP16 would give them.
-// That error is well under the bound, so a sample that fails marks a tile that would fail. A wrong
-// guess only recovers tiles that did not need it.
+// Each pilot computes a few entries of the result in FP32, with the error that FP16 would give
+// them. That error is well under the bound, so a sample that fails marks a tile that would fail. A
+// wrong guess only recovers tiles that did not need it.
 #pragma once
 
 #include "common.cuh"
@@ -12,7 +12,8 @@ namespace tsr {
 constexpr int kPilotSide = 4;
 
 // Run by one block. `scratch` has room for a float per warp and sum.
-TSR_DEVICE void fly_pilot(Call const& call, unsigned dice, unsigned other_dice, int position, float* scratch) {
+TSR_DEVICE void fly_pilot(Call const& call, unsigned dice, unsigned other_dice, int position,
+                          float* scratch) {
   constexpr int kEntries = kPilotSide * kPilotSide, kWarps = kCastThreads / 32;
   int const row = dice % (call.m / kPilotSide) * kPilotSide;
   int const column = other_dice % (call.n / kPilotSide) * kPilotSide;
@@ -54,9 +55,11 @@ TSR_DEVICE void fly_pilot(Call const& call, unsigned dice, unsigned other_dice, 
   float const error = fabsf(float(call.alpha)) * sqrtf(__shfl_sync(kWholeWarp, total, kEntries));
   float value = n < kEntries ? float(call.alpha) * total : 0;
   if (call.c.data && n < kEntries) {
-    value += float(call.beta) * *address<float>(call.c, call.batch, position, row + n / kPilotSide, column + n % kPilotSide);
+    value += float(call.beta) * *address<float>(call.c, call.batch, position, row + n / kPilotSide,
+                                                column + n % kPilotSide);
   }
-  float const allowed = float(call.tau) * sqrtf(warp_sum(value * value)) + float(call.atol) * kPilotSide;
+  float const allowed =
+      float(call.tau) * sqrtf(warp_sum(value * value)) + float(call.atol) * kPilotSide;
   if (n == 0 && isfinite(error) && error > allowed) atomicAdd(&call.counters->hopeless, 1);
 }
 

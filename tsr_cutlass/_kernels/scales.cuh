@@ -9,7 +9,9 @@ namespace tsr {
 
 TSR_DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
-TSR_DEVICE double wide_power_of_two(int exponent) { return __hiloint2double((exponent + 1023) << 20, 0); }
+TSR_DEVICE double wide_power_of_two(int exponent) {
+  return __hiloint2double((exponent + 1023) << 20, 0);
+}
 
 TSR_DEVICE int exponent_of(float root) { return (__float_as_int(root) >> 23) - 127; }
 

@@ -156,7 +156,6 @@ struct Gemm : Mma {
     int const warp = cutlass::canonical_warp_idx_sync(),
               stages = call.pitch * (Split ? 2 : 1) / kDepth;
     Tile at = corner(call, turn);
-    prefetch_operands<kWidth, kThreads>(call, at, threadIdx.x);
     Sums sums;
     sums.clear();
     float2 squares[kStrips] = {};

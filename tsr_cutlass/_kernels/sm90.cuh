@@ -41,7 +41,8 @@ struct Context {
 // list, and a narrow block takes part of a tile.
 template <bool Split, class Block, class Cluster>
 struct Walk {
-  static constexpr int kWidth = size<1>(Block{}), kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
+  static constexpr int kWidth = size<1>(Block{}), kDown = size<0>(Cluster{}),
+                       kAcross = size<1>(Cluster{});
   static constexpr int kParts = Split ? kTile / kWidth : 1;
 
   static TSR_DEVICE int rows(Call const& call) { return blocks_of(call.a.panels, kDown); }
@@ -71,16 +72,19 @@ template <bool Split, class Block, class Cluster>
 struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   using Params = Context;
   using Order = Walk<Split, Block, Cluster>;
-  Call const& call;
+  int turns;
 
-  TSR_DEVICE explicit Scheduler(Context const& context) : call(*context.call) {
+  TSR_DEVICE explicit Scheduler(Context const& context) {
     await_previous_kernel();
     admit_next_kernel();  // in this order: sums.cuh reads the cast's statistics at once
+    turns = Order::turns(*context.call);
   }
 
-  TSR_DEVICE WorkTileInfo work(int turn) const { return {turn, 0, 0, turn < Order::turns(call)}; }
+  TSR_DEVICE WorkTileInfo work(int turn) const { return {turn, 0, 0, turn < turns}; }
 
-  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) { return work(blockIdx.x / Order::kDown); }
+  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) {
+    return work(blockIdx.x / Order::kDown);
+  }
 
   template <class... Unused>
   TSR_DEVICE auto fetch_next_work(WorkTileInfo done, Unused&&...) {
@@ -142,35 +146,26 @@ struct Mainloop : Stock {
 
   template <class Inputs, class Coord, class Iterator>
   TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState write,
-                       Inputs const&, Coord const& turn, Iterator, int stages, int lane, uint32_t rank,
-                       TensorStorage& shared) {
+                       Inputs const&, Coord const& turn, Iterator, int stages, int lane,
+                       uint32_t rank, TensorStorage& shared) {
     Call const& call = *context.call;
     Tile const at = Walk<Split, TileShape, Cluster>::corner(call, get<0>(turn));
     int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
     int const x = rank % kDown, y = rank / kDown;
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
-    auto fetch_stages = [&](int from, int to) {
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = from; i < to; ++i, ++write) {
+    for (int i = 0; lane == 0 && i < stages; ++i, ++write) {
+      int const k = i * kDepth;
       pipeline.producer_acquire(write);
       uint64_t* barrier = pipeline.producer_get_barrier(write);
       fetch<kTile, kAcross>(context.a, barrier,
-                            shared.smem_A.data() + write.index() * kTile * kDepth, y, same_row,
-                            i * kDepth, at.row, a);
+                            shared.smem_A.data() + write.index() * kTile * kDepth, y, same_row, k,
+                            at.row, a);
       fetch<kWidth, kDown>(context.b, barrier,
                            shared.smem_B.data() + write.index() * kWidth * kDepth, x, same_column,
-                           i * kDepth, at.column, b);
+                           k, at.column, b);
     }
-    };
-    // Once the pipeline is full, this warp has time to ask for what the epilogue will read.
-    int const filled = min(stages, int(Stock::DispatchPolicy::Stages));
-    if (lane == 0) fetch_stages(0, filled);
-    __syncwarp();
-#if !X_NOPREFETCH
-    prefetch_operands<kWidth, 32>(call, at, lane);
-#endif
-    if (lane == 0) fetch_stages(filled, stages);
     __syncwarp();
   }
 
@@ -206,15 +201,28 @@ struct Mainloop : Stock {
     for (int tile = 0; tile < kWidth / kTile; ++tile) squares[tile] = {};
     PipelineState release = read;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; stages -= kSegment / kDepth) {
+#if X_HALF
+    for (int length = uniform(threadIdx.x / 128 % 2) ? 8 : 4; stages > 0;
+         stages -= length, length = 8) {
+#else
+    for (int const length = 8; stages > 0; stages -= length) {
+#endif
+#if X_LAG
+      bool const leads = uniform(threadIdx.x / 128 % 2);
+      if (!leads && stages >= 8) asm volatile("bar.sync 15, 256;" ::: "memory");
+#endif
       warpgroup_fence_operand(sums);
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < min(stages, kSegment / kDepth); ++i, ++read) {
+      for (int i = 0; i < min(stages, length); ++i, ++read) {
         pipeline.consumer_wait(read);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
         for (int k = 0; k < kDepth / kMmaDepth; ++k) multiply(sums, read, k, k);
         warpgroup_commit_batch();
+#if X_LAG
+        if (leads && stages >= 8 && i == X_LAG - 1)
+          asm volatile("bar.arrive 15, 256;" ::: "memory");
+#endif
         if (i > 0) {
           warpgroup_wait<1>();
           pipeline.consumer_release(release);
@@ -234,8 +242,8 @@ struct Mainloop : Stock {
   }
 
   // A stage holds high, low, high, low. All the small products of two stages go first, since each
-  // addition to a large sum truncates. Their sum is promoted in two levels, because one long chain of
-  // equal terms would round the same way each time.
+  // addition to a large sum truncates. Their sum is promoted in two levels, because one long chain
+  // of equal terms would round the same way each time.
   template <class Accumulator, class Multiply, class Restart>
   static TSR_DEVICE void split_products(MainloopPipeline& pipeline, PipelineState read,
                                         Accumulator& total, int stages, Multiply multiply,

@@ -28,9 +28,50 @@ TSR_DEVICE void visit_strip(Strip const& strip, Fetch fetch) {
   callbacks.end();
 }
 
-// One warp's scratch. The padding keeps a half-warp's pairs in distinct banks.
-constexpr int kStagingPitch = kStepColumns + 8;
-using Staging = float[kStripRows][kStagingPitch];
+constexpr int kStagingPitch = kStepColumns + 8;  // keeps a half-warp's pairs in distinct banks
+
+// One warp's scratch.
+struct alignas(16) Staging {
+  float values[kStripRows][kStagingPitch];
+  float row_roots[kTile / 2], column_roots[2 * kTile], column_units[2];
+};
+
+// Fetches all the scales of a warp's part at once. Later, each load would wait behind the stores.
+// Returns the unit of its rows.
+template <bool Split, int Rows, int Columns>
+TSR_DEVICE float stage_scales(Call const& call, Tile corner, Staging& staging) {
+  static_assert(Rows <= kTile / 2 && Columns <= 2 * kTile, "see Staging");
+  int const lane = threadIdx.x % 32;
+  int64_t const panel_a = panel_of(call, call.a, corner.batch, corner.row / kTile);
+  int64_t const first_b = panel_of(call, call.b, corner.batch, 0);
+  auto roots = [](Operand const& x) { return Split ? x.split_roots : x.roots; };
+  float2 of_rows = {};
+  float4 of_columns[2] = {};
+  float unit_b = 0;
+  float const unit_a = call.a.units[panel_a];
+  if (2 * lane < Rows) {
+    of_rows =
+        reinterpret_cast<float2 const*>(roots(call.a) + panel_a * kTile + corner.row % kTile)[lane];
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    int const across = i * kTile + 4 * lane, column = corner.column + across;
+    if (across >= Columns || column >= call.n) continue;
+    of_columns[i] = *reinterpret_cast<float4 const*>(roots(call.b) + first_b * kTile + column);
+  }
+  if (lane < 2 && corner.column + lane * kTile < call.n) {
+    unit_b = call.b.units[first_b + corner.column / kTile + lane];
+  }
+  __syncwarp();
+  reinterpret_cast<float2*>(staging.row_roots)[lane] = of_rows;
+#pragma unroll
+  for (int i = 0; i * kTile < Columns; ++i) {
+    reinterpret_cast<float4*>(staging.column_roots + i * kTile)[lane] = of_columns[i];
+  }
+  if (lane < 2) staging.column_units[lane] = unit_b;
+  __syncwarp();
+  return unit_a;
+}
 
 // An MMA leaves a thread pairs of columns in two rows. Passing them through shared memory gives it
 // one column instead, so that every load and store of the tree is coalesced at any alignment.
@@ -39,19 +80,21 @@ using Staging = float[kStripRows][kStagingPitch];
 // `accumulator(strip, block, i)` is value i of a strip's 16 x 8 block, and `squares` holds the sums
 // of squared checkpoints in the thread's two rows of each strip.
 template <class Tree, bool Split, int Down, int Across, int Steps, class Accumulator>
-TSR_DEVICE void finish_strips(Call const& call, Tile corner, float2 const* squares, Staging& staging,
-                              Accumulator accumulator) {
+TSR_DEVICE void finish_strips(Call const& call, Tile corner, float2 const* squares,
+                              Staging& staging, Accumulator accumulator) {
+  if (corner.row >= call.m || corner.column >= call.n) return;
   int const lane = threadIdx.x % 32;
-  int64_t const panel_a = panel_of(call, call.a, corner.batch, corner.row / kTile);
-  int64_t const first_b = panel_of(call, call.b, corner.batch, 0);
+  float const unit =
+      stage_scales<Split, Down * kStripRows, Across * Steps * kStepColumns>(call, corner, staging);
 
   auto finish = [&](int number, int row, int column, bool whole) {
     Strip strip(call, corner.batch, row, column, Steps, whole);
-    strip.row_roots = (Split ? call.a.split_roots : call.a.roots) + panel_a * kTile + row % kTile;
-    strip.column_roots = (Split ? call.b.split_roots : call.b.roots) + first_b * kTile + column;
-    float const unit = call.a.units[panel_a];
-    int const exponent = norm_exponent(call.alpha, unit, call.b.units[first_b + column / kTile], sizeof(Real) == 8);
-    strip.norm_factor = sizeof(Real) == 8 ? Real(wide_power_of_two(exponent)) : power_of_two(exponent);
+    strip.row_roots = staging.row_roots + number % Down * kStripRows;
+    strip.column_roots = staging.column_roots + number / Down * Steps * kStepColumns;
+    int const exponent =
+        norm_exponent(call.alpha, unit, staging.column_units[number / Down], sizeof(Real) == 8);
+    strip.norm_factor =
+        sizeof(Real) == 8 ? Real(wide_power_of_two(exponent)) : power_of_two(exponent);
     if constexpr (!Split) {
       float2 own = {};
       cute::for_each(cute::make_seq<Down * Across>{}, [&](auto i) {
@@ -63,21 +106,22 @@ TSR_DEVICE void finish_strips(Call const& call, Tile corner, float2 const* squar
       strip.checkpoints = own.x * upper * upper + own.y * lower * lower;
     }
 
-    float* const pairs = &staging[lane / 4][lane % 4 * 2];
+    float* const pairs = &staging.values[lane / 4][lane % 4 * 2];
     visit_strip<Tree>(strip, [&](int step) {
       __syncwarp();
       // Registers need constant indices.
       cute::for_each(cute::make_seq<Down * Across * Steps * 8>{}, [&](auto pair) {
         constexpr int kPair = decltype(pair)::value, kStrip = kPair / 8 / Steps;
         constexpr int kBlock = kPair / 2 % (4 * Steps), kHalf = kPair % 2;
-        float2 const values = {accumulator(kStrip, kBlock, 2 * kHalf), accumulator(kStrip, kBlock, 2 * kHalf + 1)};
+        float2 const values = {accumulator(kStrip, kBlock, 2 * kHalf),
+                               accumulator(kStrip, kBlock, 2 * kHalf + 1)};
         if (kPair / 8 != number * Steps + step) return;
         *reinterpret_cast<float2*>(pairs + 8 * kHalf * kStagingPitch + kBlock % 4 * 8) = values;
       });
       __syncwarp();
       cutlass::Array<float, kStripRows> values;
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] = staging[i][lane];
+      for (int i = 0; i < kStripRows; ++i) values[i] = staging.values[i][lane];
       return values;
     });
   };
@@ -92,26 +136,6 @@ TSR_DEVICE void finish_strips(Call const& call, Tile corner, float2 const* squar
       finish(number, row, column, false);
     }
   }
-}
-
-// Asks L2, before the mainloop, for the matrices that the tree will read in kTile x Columns.
-template <int Columns, int Threads>
-TSR_DEVICE void prefetch_operands(Call const& call, Tile at, int thread) {
-  auto prefetch = [&](Matrix const& x) {
-    if (!x.data || x.column_stride != 1) return;
-    Real const* corner = address<Real>(x, call.batch, at.batch, at.row, at.column);
-    constexpr int kPerLine = 128 / sizeof(Real), kLines = Columns / kPerLine;
-    int const rows = min(call.m - at.row, x.row_stride ? kTile : 1);
-#pragma unroll 1
-    for (int line = thread; line < rows * kLines; line += Threads) {
-      int const i = line / kLines, j = line % kLines * kPerLine;
-      if (at.column + j >= call.n) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(corner + i * x.row_stride + j));
-    }
-  };
-  prefetch(call.c);
-#pragma unroll
-  for (int i = 0; i < kOperands; ++i) prefetch(call.operands[i]);
 }
 
 }  // namespace tsr

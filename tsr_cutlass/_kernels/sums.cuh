@@ -1,4 +1,5 @@
-// The part of scoring that needs only the cast: for each tile, sums over k of its panels' statistics.
+// The part of scoring that needs only the cast: for each tile, sums over k of its panels'
+// statistics.
 #pragma once
 
 #include "scales.cuh"
@@ -7,8 +8,8 @@
 namespace tsr::summing {
 
 // A block takes kSumsSide squared tiles. Each warp takes two by two of them, over one part of K.
-constexpr int kParts = 4, kPairs = kSumsSide / 2, kAhead = 4;
-static_assert(kScoreThreads == 32 * kParts * kPairs * kPairs && 4 * kSums == 32);
+constexpr int kPairs = kSumsSide / 2, kAhead = 4;
+static_assert(4 * kSums == 32, "each lane ends with one sum");
 
 // The most that the split's subnormals lose in one column of a panel. One warp computes it.
 TSR_DEVICE float underflow_of(Call const& call, Operand const& x, int panel) {
@@ -55,9 +56,12 @@ TSR_DEVICE float transposing_sum(float (&sums)[32]) {
   return sums[0];
 }
 
+template <int Threads>
 TSR_DEVICE void sum_over_k(Call const& call) {
+  constexpr int kParts = Threads / (32 * kPairs * kPairs);
   __shared__ float parts[kParts][kPairs * kPairs][32], underflow[2][kSumsSide];
-  Tile tile = tile_at(blockIdx.x, blocks_of(call.a.panels, kSumsSide), blocks_of(call.b.panels, kSumsSide));
+  Tile tile =
+      tile_at(blockIdx.x, blocks_of(call.a.panels, kSumsSide), blocks_of(call.b.panels, kSumsSide));
   tile.row *= kSumsSide, tile.column *= kSumsSide;
   int const warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int const pair = warp % (kPairs * kPairs), part = warp / (kPairs * kPairs);
@@ -115,9 +119,14 @@ TSR_DEVICE void sum_over_k(Call const& call) {
 
 // The first pass admits this kernel only after the cast has ended. So it need not wait, and runs on
 // the SMs that the last wave leaves idle; its last block alone waits, to keep the chain of kernels.
-TSR_KERNEL(sums, tsr::kScoreThreads, 1)(TSR_ARGUMENT(tsr::Call) call) {
+TSR_KERNEL(sums_beside, tsr::kScoreThreads / 2, 2)(TSR_ARGUMENT(tsr::Call) call) {
   tsr::admit_next_kernel();
-  if (!call.has_first_pass) tsr::await_previous_kernel();
-  tsr::summing::sum_over_k(call);
+  tsr::summing::sum_over_k<tsr::kScoreThreads / 2>(call);
   if (blockIdx.x == gridDim.x - 1) tsr::await_previous_kernel();
+}
+
+// With no first pass to hide behind, a larger block ends sooner.
+TSR_KERNEL(sums, tsr::kScoreThreads, 1)(TSR_ARGUMENT(tsr::Call) call) {
+  tsr::begin_kernel();
+  tsr::summing::sum_over_k<tsr::kScoreThreads>(call);
 }

@@ -28,11 +28,14 @@ TSR_DEVICE double with_c(Call const& call, double size, double norm) {
   return call.c.data ? 2 * size + norm : size;
 }
 
-TSR_DEVICE bool meets(Call const& call, int engine, double size, double norm, double entries) {
+// `lost` is any error that does not scale with `size`.
+TSR_DEVICE bool meets(Call const& call, int engine, double size, double norm, double entries,
+                      double lost = 0) {
   double const grade = engine == kSplitEngine  ? kSplitGrade + kNarrowing
                        : engine == kFp64Engine ? kFp64Grade
                                                : kFp32Grade;
-  return call.has_tolerance && size * grade * (1 + call.tau) <= budget(call, norm, entries);
+  return call.has_tolerance &&
+         (size * grade + lost) * (1 + call.tau) <= budget(call, norm, entries);
 }
 
 // What the norm visitor recorded for a tile, in true units.
@@ -54,7 +57,8 @@ struct Norms {
     float const unit_a = call.a.units[panel_of(call, call.a, tile.batch, tile.row)];
     float const unit_b = call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
     double const unit = double(unit_a) * unit_b;
-    result = sqrtf(sums.x) * wide_power_of_two(-norm_exponent(call.alpha, unit_a, unit_b, call.wide));
+    result =
+        sqrtf(sums.x) * wide_power_of_two(-norm_exponent(call.alpha, unit_a, unit_b, call.wide));
     checkpoints = sqrtf(sums.y) * unit * unit;
   }
 };
