@@ -1,0 +1,109 @@
+"""Measure on this GPU, and write tables, JSON and plots. Needs PyTorch and Matplotlib."""
+
+import argparse
+import datetime
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+from .tables import table
+
+VERSION = 1  # of results.json
+
+# name: the function that measures it, and its heading.
+SECTIONS = {
+    "targets": ("targets.speed", "Speed targets"),
+    "variants": ("targets.variants", "Layouts, odd sizes and epilogues, at 4096³"),
+    "host": ("overheads.host", "Host time"),
+    "workspace": ("overheads.workspace", "Workspace"),
+    "ceilings": ("stages.ceilings", "The first pass and the cast against their ceilings"),
+    "stages": ("stages.per_stage", "Time per stage"),
+    "model": ("overheads.model", "The model's choice against tuning"),
+    "paper": ("paper.claims", "The paper's claims"),
+    "scores": ("sweeps.scores", "Score against true tile error"),
+    "taus": ("sweeps.taus", "Error against speed, as tau falls"),
+    "sizes": ("sweeps.sizes", "Speed and error against size"),
+}
+
+
+def _machine() -> dict[str, str]:
+    import torch
+
+    import tsr_cutlass
+    from tsr_cutlass._jit import driver, toolchain
+
+    found = {
+        "GPU": torch.cuda.get_device_name(),
+        "date": datetime.date.today().isoformat(),
+        "tsr_cutlass": tsr_cutlass.__version__,
+        "driver's CUDA": driver.version(),
+        "nvcc": toolchain.find().version,
+    }
+    for package in "nvidia-cutlass", "nvidia-cublas", "torch", "triton", "jax":
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def render(results: dict[str, Any], folder: Path) -> None:
+    from .plots import PLOTS
+
+    machine = results["machine"]
+    text = "# Benchmark results\n\nWritten by `python -m bench`. The method is in "
+    text += f"[docs/performance.md](../../docs/performance.md).\n\n{table([machine])}"
+    for name, rows in results["sections"].items():
+        text += f"\n## {SECTIONS[name][1]}\n\n"
+        if name in PLOTS:
+            figure = PLOTS[name](rows)
+            figure.suptitle(f"{SECTIONS[name][1]}: {machine['GPU']}")
+            figure.savefig(folder / f"{name}.png", dpi=110)
+            text += f"![{SECTIONS[name][1]}]({name}.png)\n\n"
+        text += table(rows)
+    (folder / "README.md").write_text(text, encoding="utf-8")
+
+
+def _measure(names: list[str], path: Path) -> dict[str, Any]:
+    results: dict[str, Any] = {"version": VERSION, "machine": _machine(), "sections": {}}
+    for name in names:
+        where, heading = SECTIONS[name]
+        module, function = where.split(".")
+        rows = list(getattr(importlib.import_module(f"bench.{module}"), function)())
+        print(f"\n{heading}\n\n{table(rows)}", end="", flush=True)
+        results["sections"][name] = rows
+        path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="(build/bench)")
+    parser.add_argument("--redraw", action="store_true", help="from OUT's results, with no GPU")
+    arguments = parser.parse_args()
+    path = arguments.out / "results.json"
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}: choose from {', '.join(SECTIONS)}")
+    for package in "matplotlib", *(() if arguments.redraw else ("torch",)):
+        if not importlib.util.find_spec(package):
+            parser.error(f"the benchmark needs {package}: pip install {package}")
+    if arguments.redraw:
+        try:
+            results = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot read {path}: {error}")
+        if results.get("version") != VERSION:
+            parser.error(f"{path} has version {results.get('version')}, and this reads {VERSION}")
+    else:
+        if not importlib.import_module("torch").cuda.is_available():
+            parser.error("PyTorch sees no GPU: run the benchmark on a machine that has one")
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        results = _measure(arguments.sections or list(SECTIONS), path)
+    render(results, arguments.out)
+    print(f"\nThe report is {arguments.out / 'README.md'}")
+
+
+if __name__ == "__main__":
+    main()

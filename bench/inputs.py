@@ -1,0 +1,73 @@
+"""Operands made on the GPU, with their exact product to check results against."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import real
+
+TILE = 128
+Pair = tuple[Tensor, Tensor]
+
+
+def gaussian(m: int, n: int | None = None, k: int | None = None) -> Pair:
+    torch.manual_seed(0)
+    n, k = n or m, k or m
+    return torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
+
+
+def uniform(n: int) -> Pair:
+    """Entries in [-1, 1], so that every tile has nearly the same error."""
+    torch.manual_seed(0)
+    return 2 * torch.rand(n, n, device="cuda") - 1, 2 * torch.rand(n, n, device="cuda") - 1
+
+
+def planted(n: int, share: float = 0.125) -> Pair:
+    """A `share` of the tiles in each column of tiles cancels 100-fold."""
+    a, b = gaussian(n)
+    panels = a.view(-1, TILE, n)
+    for columns in b.split(TILE, 1):
+        chosen = torch.randperm(len(panels))[: round(share * len(panels))]
+        rows = panels[chosen].flatten(0, 1).double()
+        columns -= 0.99 * rows.T @ torch.linalg.solve(rows @ rows.T, rows @ columns.double())
+    return a, b
+
+
+def covariance_with_offset(n: int) -> Pair:
+    x = 100 + gaussian(n)[0].double()
+    return (x - x.mean(0)).T.float().contiguous(), x.float()
+
+
+def language_model(name: str, n: int) -> Pair:
+    """A layer of `real`, with its tiles repeated until the result is about n x n."""
+    a, b = (torch.from_numpy(x).cuda() for x in real.load()[name])
+    return a.repeat(n // a.shape[0], 1), b.repeat(1, n // b.shape[1])
+
+
+def tile_norms(x: Tensor) -> Tensor:
+    x = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % TILE, 0, -x.shape[0] % TILE))
+    return x.view(len(x) // TILE, TILE, -1, TILE).square().sum((1, 3)).sqrt()
+
+
+class Reference:
+    """A pair's product in FP64, and the FP32-grade floor of each of its tiles."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.a, self.b, self.flops = a, b, 2 * math.prod(a.shape) * b.shape[1]
+        self.exact = a.double() @ b.double()
+        self.norms = tile_norms(self.exact)
+        size = tile_norms(a.abs().double() @ b.abs().double())
+        self.floor = torch.maximum(2.0**-20 * size, 2 * self.tile_errors(a @ b))
+
+    def tile_errors(self, d: Any) -> Tensor:
+        return tile_norms(torch.from_dlpack(d) - self.exact)
+
+    def check(self, d: Any, tau: float) -> float:
+        """The relative error of `d`, which must keep the promise at `tau`."""
+        errors = self.tile_errors(d)
+        allowed = torch.maximum(tau * self.norms, self.floor)
+        if broken := int((~(errors <= allowed)).sum()):
+            raise AssertionError(f"{broken} tiles of a timed result break the promise at {tau=}")
+        return float(errors.norm() / self.norms.norm())

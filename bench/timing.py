@@ -1,0 +1,70 @@
+"""Times candidates against each other, and checks each result that it timed."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+SAMPLE_SECONDS = 0.01
+ROUNDS = 9
+PAUSE_SECONDS = 0.05  # before each sample, or the power limit would charge it for the one before
+REST_SECONDS = 0.3  # before a peer runs alone
+
+Row = dict[str, Any]
+
+
+class Candidate(NamedTuple):
+    run: Callable[[], Any]
+    check: Callable[[Any], float]  # raises if the result is wrong, and returns its error
+    is_peer: bool = False
+
+
+class Timing(NamedTuple):
+    seconds: float
+    error: float
+
+
+def _sample(candidate: Candidate, calls: int) -> Timing:
+    """Wall time per call, so a call that the host holds back pays for it."""
+    torch.cuda.synchronize()
+    time.sleep(PAUSE_SECONDS)
+    started = time.perf_counter()
+    for _ in range(calls):
+        result = candidate.run()
+    if hasattr(result, "block_until_ready"):  # JAX launches from another thread
+        result.block_until_ready()
+    torch.cuda.synchronize()
+    return Timing((time.perf_counter() - started) / calls, candidate.check(result))
+
+
+def _median(samples: list[Timing]) -> Timing:
+    return Timing(statistics.median(x.seconds for x in samples), max(x.error for x in samples))
+
+
+def race(candidates: Mapping[str, Candidate], rounds: int = ROUNDS) -> dict[str, Timing]:
+    """Medians over shuffled rounds. A peer also runs alone on a rested card, and keeps its best."""
+    calls = {}
+    for name, candidate in candidates.items():
+        _sample(candidate, 1)
+        slow = _sample(candidate, 1).seconds > SAMPLE_SECONDS
+        _sample(candidate, 1 if slow else 6)
+        calls[name] = 1 if slow else round(SAMPLE_SECONDS / _sample(candidate, 6).seconds) or 1
+    samples: dict[str, list[Timing]] = {name: [] for name in candidates}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(candidates), len(candidates)):
+            samples[name].append(_sample(candidates[name], calls[name]))
+    timings = {name: _median(x) for name, x in samples.items()}
+    for name, candidate in candidates.items():
+        if candidate.is_peer:
+            time.sleep(REST_SECONDS)
+            alone = _median([_sample(candidate, calls[name]) for _ in range(3)])
+            timings[name] = min(timings[name], alone)
+    return timings
+
+
+def gflops(flops: int, timing: Timing) -> int:
+    return round(flops / timing.seconds / 1e9)
