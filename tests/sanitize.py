@@ -1,0 +1,70 @@
+"""Drives every kernel on shapes with partial tiles, for compute-sanitizer. See scripts/sanitize.
+
+Host arrays give each operand, result and workspace an allocation of its own, so that a stray access
+cannot hide inside a memory pool.
+"""
+
+import itertools
+
+import numpy as np
+
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._jit import driver
+from tsr_cutlass._kernels import config
+from tsr_cutlass.testing import assert_close
+
+rng = np.random.default_rng(0)
+
+
+def operands(m, n, k, dtype=np.float32):
+    return (rng.standard_normal(shape).astype(dtype) for shape in ((m, k), (k, n)))
+
+
+def check(a, b, c=None, *, tau=2e-3, prepare=False, **options):
+    plan = Plan(tau, **options)
+    d, report = plan.run_with_report(a, plan.prepare(b) if prepare else b, c)
+    assert_close(d, a, b, c, tau=tau)
+    return set(report.engine.flat)
+
+
+def mixed(m, n, k):
+    """The first panel of A cancels, the second has an inf, and the rest are ordinary."""
+    a, b = operands(m, n, k)
+    b[k // 2 : k // 2 * 2] = b[: k // 2]
+    a[:128, k // 2 : k // 2 * 2], a[:128, k // 2 * 2 :] = -0.999 * a[:128, : k // 2], 0
+    a[130, 3] = np.inf
+    return a, b
+
+
+def scored_paths(backend):
+    for m, n, k in (300, 259, 583), (2100, 1930, 70):  # one wave of narrow blocks, then wide ones
+        a, b = mixed(m, n, k)
+        assert check(a, b, b[0], backend=backend) == {"fp16", "split", "fp32"}
+    for m in 131, 2100, 4500:  # each width of the split engine
+        assert check(*operands(m, 259, 70), tau=0, backend=backend) == {"split"}
+    a, b = mixed(300, 259, 133)
+    check(np.stack([a, a]), b, prepare=True, backend=backend)
+    assert "fp64" in check(a, b, tau=1e-6, recovery="fp64", backend=backend)
+    assert "fp16" in check(a.astype(float), b, backend=backend)
+    Plan(epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
+
+
+def main():
+    for shape in (131, 77, 5), (3, 259, 1030), (259, 3, 1030), (70, 70, 2000):
+        assert check(*operands(*shape)) == {"short"}
+    for orders in itertools.product("CF", repeat=2):
+        a, b = map(np.asarray, operands(131, 259, 301), (None, None), orders)
+        assert check(a, b, tau=0, recovery="fp32") == {"fp32"}
+    assert check(*operands(131, 77, 301, float), tau=0) == {"fp64"}
+    check(*operands(131, 77, 45, np.complex64))
+    check(*operands(131, 77, 45, np.float16))
+    Plan(epilogue=epilogues.abs_max, out_dtype="bfloat16").run(*operands(131, 77, 5))
+
+    config.ALWAYS_SCORED = config.PILOT_TILES = config.PILOT_WORK = 1
+    for backend in ("sm90", "sm80")[driver.gpu(0).capability != 90 :]:
+        scored_paths(backend)
+    print("every engine ran")
+
+
+if __name__ == "__main__":
+    main()

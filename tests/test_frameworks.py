@@ -1,0 +1,118 @@
+"""Arrays from CuPy, JAX and other producers come back in their own type, on their own device."""
+
+import os
+
+import numpy as np
+import pytest
+from cases import CASES
+
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass.errors import OutOfMemoryError
+from tsr_cutlass.testing import assert_close
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return CASES["planted"](np.random.default_rng(0))
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+class DLPackOnly:
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+
+class InterfaceOnly:
+    def __init__(self, x):
+        self.x, self.__cuda_array_interface__ = x, x.__cuda_array_interface__
+
+
+@gpu
+def test_every_framework_gives_the_same_bits(planted, torch, cupy):
+    plan = Plan()
+    expected = plan.run(*planted)
+    assert type(expected) is np.ndarray
+    assert_close(expected, *planted)
+    d = plan.run(*map(cupy.asarray, planted))
+    assert type(d) is cupy.ndarray and np.array_equal(d.get(), expected)
+    for device in "cpu", "cuda":
+        d = plan.run(*(torch.from_numpy(x).to(device) for x in planted))
+        assert d.device.type == device and np.array_equal(d.cpu(), expected)
+    mixed = plan.run(cupy.asarray(planted[0]), torch.from_numpy(planted[1]).cuda())
+    assert np.array_equal(mixed.get(), expected)
+
+
+@gpu
+@pytest.mark.parametrize("wrap", [DLPackOnly, InterfaceOnly])
+def test_other_producers_on_the_gpu(wrap, planted, torch, cupy):
+    a, b = map(cupy.asarray, planted)
+    d, expected = Plan().run(wrap(a.T), wrap(b[:, 3:])), Plan().run(a.T, b[:, 3:]).get()
+    assert np.array_equal(cupy.asarray(d).get(), expected)
+    assert np.array_equal(torch.from_dlpack(d).cpu(), expected)
+
+
+def test_other_producers_on_the_host(planted, backend):
+    plan, (a, b) = Plan(backend=backend), (x[:200, :200] for x in planted)
+    assert np.array_equal(plan.run(DLPackOnly(a), DLPackOnly(b)), plan.run(a, b))
+
+
+@gpu
+@pytest.mark.parametrize("as_argument", [False, True])
+def test_cupy_calls_are_ordered_in_their_stream(as_argument, planted, torch, cupy):
+    plan, (a, b), side = Plan(), map(cupy.asarray, planted), cupy.cuda.Stream(non_blocking=True)
+    expected, late = plan.run(a, b).get(), cupy.zeros_like(a)
+    cupy.cuda.Device().synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
+        torch.cuda._sleep(400_000_000)
+    with side:
+        late.data.copy_from_device_async(a.data, a.nbytes, side)
+        d = None if as_argument else plan.run(late, b)
+    if as_argument:
+        d = plan.run(late, b, stream=side)
+    side.synchronize()
+    assert np.array_equal(d.get(), expected)
+
+
+@gpu
+@pytest.mark.parametrize("on_host", [False, True])
+def test_out_of_memory_is_the_same_error_everywhere(on_host, cupy):
+    column = (np if on_host else cupy).ones((500_000, 64), np.float32)
+    with pytest.raises(OutOfMemoryError, match=r"needs 100\d{10} bytes"):
+        Plan().run(column, column.T)
+
+
+@gpu
+def test_operands_on_different_devices_are_refused(planted, cupy):
+    a, b = planted
+    with pytest.raises(ValueError, match="B is on the host but A is on GPU 0"):
+        Plan().run(cupy.asarray(a), b)
+    with pytest.raises(ValueError, match="takes host arrays"):
+        Plan(backend="numpy").run(cupy.asarray(a), cupy.asarray(b))
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=gpu)])
+def test_jax(platform, planted):
+    jax = pytest.importorskip("jax")
+    if platform not in ("cpu", jax.default_backend()):
+        pytest.skip("needs JAX with CUDA")
+    device = jax.devices(platform)[0]
+    a, b = (jax.device_put(x, device) for x in planted)
+    backend = "numpy" if platform == "cpu" else "auto"
+    plan = Plan(backend=backend)
+    d, other = plan.run(a, b), plan.run(b, a)
+    assert isinstance(d, jax.Array) and d.device == device
+    assert np.array_equal(d, plan.run(*planted))
+    assert_close(other, b, a)
+    fused = Plan(epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
+    assert np.allclose(fused, epilogues.gelu(np.asarray(d) + planted[1][0]), 1e-5, 1e-5)
+    with pytest.raises(ValueError, match="out is read-only"):
+        plan.run(a, b, out=d)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(plan.run)(a, b)

@@ -1,0 +1,167 @@
+"""Streams, graphs, threads and memory on a GPU."""
+
+import gc
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import CASES
+from cuda.bindings import driver as cu
+
+from tsr_cutlass import Plan
+from tsr_cutlass.errors import OutOfMemoryError
+from tsr_cutlass.testing import assert_close
+
+pytestmark = pytest.mark.gpu
+HOLD = 400_000_000  # clock cycles for which a stream is held back
+
+
+@pytest.fixture
+def pair(torch):
+    def make(name, seed=0):
+        return [torch.from_numpy(x).cuda() for x in CASES[name](np.random.default_rng(seed))]
+
+    return make
+
+
+@pytest.mark.parametrize("how", ["current", "argument", "handle"])
+def test_a_call_is_ordered_in_a_stream_that_is_held_back(how, torch, pair, gpu_backend):
+    plan, (a, b), side = Plan(backend=gpu_backend), pair("planted"), torch.cuda.Stream()
+    expected, late = plan.run(a, b), torch.empty_like(a)
+
+    def call():
+        if how != "current":
+            return plan.run(late, b, stream=side if how == "argument" else side.cuda_stream)
+        with torch.cuda.stream(side):
+            return plan.run(late, b)
+
+    for _ in range(6):  # fills the stream's pool, since a new allocation may wait for the GPU
+        call()
+    for _ in range(2):
+        late.fill_(float("nan"))
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(HOLD)
+            late.copy_(a)
+        d = call()
+        assert not side.query(), "the call waited for the GPU"
+        side.synchronize()
+        assert torch.equal(d, expected)
+        del d
+
+
+def test_a_graph_recovers_what_its_new_data_needs(torch, pair, gpu_backend):
+    plan, (a, b), graph = Plan(backend=gpu_backend), pair("gaussian"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the plan's first call, so it is also planned in the capture
+        d = plan.run(a, b)
+    engines = set()
+    for name in "planted", "gaussian", "range_along_k", "covariance_with_offset", "planted":
+        for target, source in zip((a, b), pair(name), strict=True):
+            target.copy_(source)
+        graph.replay()
+        eager, report = plan.run_with_report(a, b)
+        engines |= set(report.engine.flat)
+        assert torch.equal(d, eager)
+        assert_close(d, a, b)
+    assert engines == {"fp16", "split", "fp32"}
+
+
+def test_a_report_cannot_be_captured(torch, pair):
+    a, b = pair("gaussian")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        Plan().run(a, b)
+        with pytest.raises(ValueError, match="cannot be captured"):
+            Plan().run_with_report(a, b)
+
+
+def test_repeated_calls_see_new_scalars_and_new_values(torch, pair):
+    plan, (a, b) = Plan(), pair("planted")
+    out, once = torch.empty_like(a), plan.run(a, b)
+    for alpha in 1, 1, 1, 2, 2, 2, -4, 1:
+        assert torch.equal(plan.run(a, b, alpha=alpha, out=out), alpha * once)
+    assert torch.equal(plan.run(a.mul_(4), b, out=out), 4 * once)
+
+
+def test_one_plan_serves_several_threads_and_streams(torch, pair, gpu_backend):
+    names = ["gaussian", "planted", "range_along_k", "covariance_with_offset"] * 2
+    pairs = [pair(name, seed) for seed, name in enumerate(names)]
+    expected = [Plan(backend=gpu_backend).run(a, b) for a, b in pairs]
+    torch.cuda.synchronize()
+    plan, start = Plan(backend=gpu_backend), threading.Barrier(len(pairs))
+
+    def work(operands, wanted):
+        start.wait()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return sum((plan.run(*operands) != wanted).sum() for _ in range(50)).item()
+
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        assert list(pool.map(work, pairs, expected)) == [0] * len(pairs)
+
+
+def test_a_call_leaves_the_context_as_it_found_it(torch):
+    x = np.ones((200, 200), np.float32)
+
+    def in_a_new_thread():
+        before = int(cu.cuCtxGetCurrent()[1])
+        d = Plan().run(x, x)
+        return before, int(cu.cuCtxGetCurrent()[1]), d[0, 0]
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(in_a_new_thread).result() == (0, 0, 200)
+    on_gpu = torch.from_numpy(x).cuda()
+    before = int(cu.cuCtxGetCurrent()[1])
+    Plan().run(on_gpu, on_gpu)
+    assert int(cu.cuCtxGetCurrent()[1]) == before != 0
+
+
+def test_a_thousand_repeats_give_the_same_bits(torch, pair, gpu_backend):
+    plan, (a, b) = Plan(backend=gpu_backend), pair("planted")
+    a[5, 7] = float("inf")
+    first, report = plan.run_with_report(a, b)
+    assert set(report.engine.flat) == {"fp16", "split", "fp32"}
+    bits = first.view(torch.int32)
+    assert sum((plan.run(a, b).view(torch.int32) != bits).sum() for _ in range(1000)) == 0
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def test_ten_thousand_calls_on_varying_shapes_leak_nothing(torch, scored):
+    plan, rng, x = Plan(), np.random.default_rng(0), torch.randn(700, 700, device="cuda")
+
+    def after(calls):
+        for m, n, k in rng.integers(1, 700, (calls // 4, 3)):
+            for _ in range(4):  # so that graphs are made too
+                plan.run(x[:m, :k], x[:k, :n])
+        torch.cuda.synchronize()
+        gc.collect()
+        return torch.cuda.memory_allocated(), resident_bytes(), len(gc.get_objects())
+
+    before = after(3000)  # fills the plan's caches, which are bounded
+    device, host, objects = np.subtract(after(10_000), before)
+    assert device == 0
+    assert host < 8 << 20
+    assert objects < 2500
+
+
+def test_out_of_memory_names_the_size_and_the_plan_goes_on(torch, pair):
+    plan, column = Plan(), torch.ones(500_000, 64, device="cuda")
+    held = torch.cuda.memory_allocated()
+    with pytest.raises(OutOfMemoryError, match=r"needs 100\d{10} bytes"):
+        plan.run(column, column.T)
+    assert torch.cuda.memory_allocated() == held
+    a, b = pair("planted")
+    assert_close(plan.run(a, b), a, b)
+
+
+def test_the_workspace_comes_from_the_operands_pool_and_goes_back(torch, pair):
+    (a, b), out = pair("planted"), torch.empty(1024, 1024, device="cuda")
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    Plan().run(a, b, out=out)
+    assert torch.cuda.max_memory_allocated() >= held + (a.nbytes + b.nbytes) // 2
+    assert torch.cuda.memory_allocated() == held
