@@ -30,7 +30,9 @@ struct Linear : Callbacks {
     Fragment values;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) {
-      Real const root = Real((&row_roots[0].x)[i]) * column_root;
+      // FP64 values leave no registers to hold the roots in.
+      float const row_root = sizeof(Real) == 8 ? strip.row_roots[i] : (&row_roots[0].x)[i];
+      Real const root = Real(row_root) * column_root;
       values[i] = sums[i] * root * root;
     }
     if (strip.call->c.data) {

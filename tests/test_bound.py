@@ -103,7 +103,7 @@ def test_drift(backend):
 
 def test_products(backend):
     """Sums climb and cancel inside one segment, where no checkpoint sees them."""
-    x, y = exact_in_fp16(*np.random.default_rng(0).uniform(1, 2, (2, TILE, 256)))
+    x, y = exact_in_fp16(*np.random.default_rng(0).uniform(1, 2, (2, TILE, 128)))
     a, b = np.hstack([x, x]), np.vstack([y.T, -y.T])
     b[-1] = 0
     assert needs("products", measure(backend, a, b))

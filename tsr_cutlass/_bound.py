@@ -23,6 +23,9 @@ DOMINANT_SIGMAS = 3.0  # where one entry dominates a tile, its error does not av
 
 # Accumulation. Tensor Cores truncate at each instruction.
 SEGMENT = 512  # depth between two checkpoints of the accumulator
+# The first segment in the upper half of a tile's rows. Out of step, one half keeps the Tensor Cores
+# busy while the other takes a checkpoint. A shorter segment loses less, so the bound still holds.
+EARLY_SEGMENT = SEGMENT // 2
 MMA_DEPTH = 16  # depth of one instruction
 TRUNCATION = 2.0**-22  # what one instruction can lose, relative to its addends
 

@@ -96,10 +96,13 @@ def first_pass(a: Cast, b: Cast) -> tuple[np.ndarray, np.ndarray]:
     """The FP16 product P, and per tile the sum of the squared norms of its checkpoints."""
     weights = a.scale * _panel_maximum(b.scale).mT  # a panel's columns all count as its largest
     total, squares = np.zeros((), np.float32), np.zeros(())
-    for start in range(0, a.half.shape[-1], bound.SEGMENT):
-        part = np.s_[..., start : start + bound.SEGMENT]
+    (rows, k), step = a.half.shape[-2:], bound.EARLY_SEGMENT
+    upper = np.arange(rows)[:, None] % TILE < TILE // 2
+    for end in range(step, k + step, step):
+        part = np.s_[..., end - step : end]
         total = total + a.half[part] @ b.half[part].mT
-        squares = squares + per_tile(np.add, np.square(total * weights))
+        due = (upper == bool(end % bound.SEGMENT)) | (end >= k)
+        squares = squares + per_tile(np.add, np.square(np.where(due, total * weights, 0)))
     return total * a.scale * b.scale.mT, squares
 
 

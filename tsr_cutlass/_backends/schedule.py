@@ -63,6 +63,7 @@ class Schedule(staging.Stager):
         call.wide, call.may_use_fp64 = self.real == "float64", options.may_use_fp64(self.real)
         call.has_tolerance, call.may_split = options.has_tolerance, options.recovery != "fp32"
         call.slices, call.slice_depth = 1, call.k
+        self.slice_type = "float64" if call.may_use_fp64 else "float32"
 
         arrays = self._matrices(layouts)
         folds = self._extra_outputs(arrays)
@@ -123,10 +124,10 @@ class Schedule(staging.Stager):
         # The FP32 and FP64 engines and the short paths write straight into out where they can.
         if out.dtype == self.real:
             raw = out
-        elif c_copy and c_copy.layout == self._dense_result():
+        elif c_copy and c_copy.layout == self._dense_result(self.real):
             raw = c_copy  # each entry of C is read just before it is replaced
         else:
-            raw = self._results(1)
+            raw = self._results(1, self.real)
         call.out, call.raw, call.parts = out.struct(), raw.struct(), raw.struct()
         self.types = catalog.Types(self.real, out.dtype)
 
@@ -141,20 +142,20 @@ class Schedule(staging.Stager):
         if recovers and (raw is not out or not self.graph.is_identity):
             self._launch(catalog.finish(self.target, self.graph, self.types), call.tiles, per_sm=4)
 
-    def _results(self, copies: int) -> Matrices:
-        layout = self._dense_result()
+    def _results(self, copies: int, dtype: str) -> Matrices:
+        layout = self._dense_result(dtype)
         return Matrices(self.arena.take(copies * layout.nbytes), layout)
 
-    def _dense_result(self) -> Layout:
+    def _dense_result(self, dtype: str) -> Layout:
         shape = (*self.batch, self.call.m, self.call.n)
-        return Layout.dense(shape, self.real).broadcast(shape)
+        return Layout.dense(shape, dtype).broadcast(shape)
 
     def _choose_short(self, in_a: int, in_b: int) -> config.Short | None:
         """None for the scored path. A and B hold `in_a` and `in_b` distinct matrices."""
         call, options, target = self.call, self.options, self.target
         entries_a, entries_b = in_a * call.m * call.k, in_b * call.n * call.k
         limit = workspace_limit(4 * (entries_a + entries_b), call.tiles)
-        room = limit // _dtypes.SIZES[self.real] - 1024
+        room = limit // _dtypes.SIZES[self.slice_type] - 1024
         if call.may_use_fp64:
             self.sole_engine = Engine.FP64
             short = config.slice_k(config.FP64, target, *self.shape, self.count, room)
@@ -238,10 +239,8 @@ class Schedule(staging.Stager):
         call, block = self.call, short.block
         if short.slices > 1:
             call.slices, call.slice_depth = short.slices, short.slice_depth
-            call.parts, call.slice_stride = (
-                self._results(call.slices).struct(),
-                self.count * call.m * call.n,
-            )
+            call.parts = self._results(call.slices, self.slice_type).struct()
+            call.slice_stride = self.count * call.m * call.n
         if block == config.FP64:
             self._fp64()
         elif block == config.GROUPED:

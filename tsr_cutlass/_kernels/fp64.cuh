@@ -53,10 +53,13 @@ TSR_DEVICE void recover(Call const& call) {
             }
           }
         });
-    RawWriter<T> const writer(call, at.batch, at.row, at.column, slice);
+    auto write = [&](auto stored) {
+      RawWriter<decltype(stored), T> const writer(call, at.batch, at.row, at.column, slice);
 #pragma unroll
-    for (int n = 0; n < 8; ++n)
-      writer.write(row + n % 4 * 8, column + n / 4 * 8 + lane % 4 * 2, totals[n]);
+      for (int n = 0; n < 8; ++n)
+        writer.write(row + n % 4 * 8, column + n / 4 * 8 + lane % 4 * 2, totals[n]);
+    };
+    call.slices > 1 ? write(double()) : write(T());  // slices may yet cancel each other
   }
 }
 

@@ -5,12 +5,12 @@
 
 namespace tsr {
 
-template <class T>
+template <class Part, class T>
 TSR_DEVICE void gather(Call const& call) {
   // K is sliced only when the result is small, so an int can count its entries.
   int const i = blockIdx.x * kGatherThreads + threadIdx.x;
   if (i >= call.slice_stride) return;
-  T const* from = static_cast<T const*>(call.parts.data) + i;
+  Part const* from = static_cast<Part const*>(call.parts.data) + i;
   double total = 0;
 #pragma unroll 16
   for (int slice = 0; slice < call.slices; ++slice) total += from[slice * call.slice_stride];
@@ -22,5 +22,6 @@ TSR_DEVICE void gather(Call const& call) {
 
 TSR_KERNEL(gather, tsr::kGatherThreads)(TSR_ARGUMENT(tsr::Call) call) {
   tsr::begin_kernel();
-  call.wide ? tsr::gather<double>(call) : tsr::gather<float>(call);
+  if (call.wide) return tsr::gather<double, double>(call);
+  call.may_use_fp64 ? tsr::gather<double, float>(call) : tsr::gather<float, float>(call);
 }

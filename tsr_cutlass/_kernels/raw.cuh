@@ -15,19 +15,19 @@ struct Slice {
         end(begin + min(call.slice_depth, call.k - begin)) {}
 };
 
-// Writes one block of the result. `Stored` is the type of C and of `raw`.
-template <class Stored>
+// Writes one block of the result. `Stored` is the type of `parts`, and `Given` that of C.
+template <class Stored, class Given = Stored>
 struct RawWriter {
   Call const& call;
   Stored* raw;
-  Stored const* c;
+  Given const* c;
   int rows, columns;
 
   TSR_DEVICE RawWriter(Call const& call, int batch, int row, int column, Slice slice)
       : call(call),
         raw(address<Stored>(call.parts, call.batch, batch, row, column) +
             slice.number * call.slice_stride),
-        c(call.c.data && slice.number == 0 ? address<Stored>(call.c, call.batch, batch, row, column)
+        c(call.c.data && slice.number == 0 ? address<Given>(call.c, call.batch, batch, row, column)
                                            : nullptr),
         rows(call.m - row),
         columns(call.n - column) {}
@@ -42,7 +42,7 @@ struct RawWriter {
 #pragma unroll
     for (int j = 0; j < N; ++j) run.values[j] = Sum(call.alpha) * sums[j];
     if (c) {
-      Stored const* from = c + row * call.c.row_stride + column * call.c.column_stride;
+      Given const* from = c + row * call.c.row_stride + column * call.c.column_stride;
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         if (column + j >= columns) continue;

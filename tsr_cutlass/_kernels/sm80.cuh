@@ -101,13 +101,16 @@ struct Gemm : Mma {
   }
 
   // Fragments are read one group ahead, so that the barrier hides behind the last group's MMAs.
-  TSR_DEVICE void checkpointed_product(Sums& sums, float2 (&squares)[kStrips], int stages) {
+  TSR_DEVICE void checkpointed_product(Sums& sums, float2 (&squares)[kStrips], int stages,
+                                       int half) {
+    static_assert(2 * Warp::Shape::kM == kTile, "a warp's rows are half of a tile's");
     Fragments fragments[2];
     read(fragments[0], 0);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; stages -= kSegment / kDepth) {
+    for (int left = first_segment(half) / kDepth; stages > 0; left = kSegment / kDepth) {
+      left = min(stages, left), stages -= left;
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int left = min(stages, kSegment / kDepth); left > 0; --left) {
+      for (; left > 0; --left) {
         CUTLASS_PRAGMA_UNROLL
         for (int group = 0; group < kGroups; ++group) {
           read(fragments[(group + 1) % 2], (group + 1) % kGroups);
@@ -163,7 +166,7 @@ struct Gemm : Mma {
     if constexpr (Split) {
       gemm.split_products(sums);
     } else {
-      gemm.checkpointed_product(sums, squares, stages);
+      gemm.checkpointed_product(sums, squares, stages, warp % Mma::WarpCount::kM);
     }
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();

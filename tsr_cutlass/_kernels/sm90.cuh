@@ -201,16 +201,8 @@ struct Mainloop : Stock {
     for (int tile = 0; tile < kWidth / kTile; ++tile) squares[tile] = {};
     PipelineState release = read;
     CUTLASS_PRAGMA_NO_UNROLL
-#if X_HALF
-    for (int length = uniform(threadIdx.x / 128 % 2) ? 8 : 4; stages > 0;
-         stages -= length, length = 8) {
-#else
-    for (int const length = 8; stages > 0; stages -= length) {
-#endif
-#if X_LAG
-      bool const leads = uniform(threadIdx.x / 128 % 2);
-      if (!leads && stages >= 8) asm volatile("bar.sync 15, 256;" ::: "memory");
-#endif
+    for (int length = first_segment(uniform(threadIdx.x % kConsumers / 128)) / kDepth; stages > 0;
+         stages -= length, length = kSegment / kDepth) {
       warpgroup_fence_operand(sums);
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < min(stages, length); ++i, ++read) {
@@ -219,10 +211,6 @@ struct Mainloop : Stock {
         CUTLASS_PRAGMA_UNROLL
         for (int k = 0; k < kDepth / kMmaDepth; ++k) multiply(sums, read, k, k);
         warpgroup_commit_batch();
-#if X_LAG
-        if (leads && stages >= 8 && i == X_LAG - 1)
-          asm volatile("bar.arrive 15, 256;" ::: "memory");
-#endif
         if (i > 0) {
           warpgroup_wait<1>();
           pipeline.consumer_release(release);

@@ -28,6 +28,9 @@ TSR_DEVICE void visit_strip(Strip const& strip, Fetch fetch) {
   callbacks.end();
 }
 
+// The depth of the first checkpoint in the upper (0) or the lower (1) half of a tile's rows.
+TSR_DEVICE int first_segment(int half) { return half ? kSegment : kEarlySegment; }
+
 constexpr int kStagingPitch = kStepColumns + 8;  // keeps a half-warp's pairs in distinct banks
 
 // One warp's scratch.
