@@ -1,7 +1,11 @@
 """Bad input raises an error that names the cause, before anything is overwritten."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import Reference, operands
 
 import tsr_cutlass
@@ -28,6 +32,7 @@ def huge(*shape):
         (True, TypeError),
         (1j, TypeError),
         ([1e-3], TypeError),
+        (ones(2, 2), TypeError),
     ],
 )
 def test_tolerances(name, value, error):
@@ -60,8 +65,11 @@ BAD_CALLS = {  # changes to a good (4, 5) @ (5, 6)
     "batches": ({"A": ones(2, 4, 5), "B": ones(3, 5, 6)}, ValueError, "do not broadcast"),
     "scalar_a": ({"A": np.float32(2)}, ValueError, "A is a scalar"),
     "scalar_b": ({"B": 2.0}, ValueError, "B is a scalar"),
-    "none": ({"B": None}, TypeError, "B has dtype object"),
-    "text": ({"A": "weights.npy"}, TypeError, "A has dtype str"),
+    "none": ({"B": None}, TypeError, "B is of type NoneType"),
+    "text": ({"A": "weights.npy"}, TypeError, "A is of type str"),
+    "sparse": ({"A": scipy.sparse.csr_array(ones(4, 5))}, TypeError, "csr_array.*toarray"),
+    "tau_as_c": ({"C": 1e-3}, TypeError, "C must be an array.*tau"),
+    "tau_by_name": ({"tau": 0}, TypeError, r"use Plan\(tau="),
     "masked": ({"A": np.ma.masked_array(ones(4, 5))}, TypeError, "A is a masked array"),
     "c_shape": ({"C": ones(6, 4)}, ValueError, r"C has shape \(6, 4\).*\(4, 6\)"),
     "c_batch": ({"C": ones(2, 4, 6)}, ValueError, "C has shape"),
@@ -132,6 +140,35 @@ def test_prepare(backend):
         plan.run(ones(4, 3), weights)
 
 
+def test_a_copy_of_prepared_weights_outlives_them_and_a_pickle_is_refused(backend):
+    plan, (a, b) = Plan(backend=backend), operands()
+    for duplicate in copy.copy, copy.deepcopy:
+        weights = duplicate(plan.prepare(b))
+        plan.prepare(0 * b)  # would reuse the memory, had it been freed
+        Reference(a, b).check(plan.run(a, weights))
+    with pytest.raises(TypeError, match="save B, and prepare it again"):
+        pickle.dumps(weights)
+
+
+def test_assert_close_does_not_take_a_tau_for_c():
+    with pytest.raises(TypeError, match="C must be an array"):
+        tsr_cutlass.testing.assert_close(ones(1, 1), ones(1, 1), ones(1, 1), 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|data pointer)")
+def test_tensors_with_no_memory_of_their_own():
+    torch = pytest.importorskip("torch")
+    plan, x, freed = Plan(backend="numpy"), torch.ones(4, 4), torch.ones(5, 4)[1:]
+    freed.untyped_storage().resize_(0)
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(4, 4)
+    for bad in freed, fake, torch.nested.nested_tensor([x, x]):
+        with pytest.raises(TypeError, match="A has no dense memory"):
+            plan.run(bad, x)
+    with pytest.raises(TypeError, match=r"tsr_cutlass\.torch"):
+        torch.vmap(plan.run)(x, x)
+
+
 def test_tensors_that_cannot_be_read():
     torch = pytest.importorskip("torch")
     plan, x = Plan(backend="numpy"), torch.ones(4, 4)
@@ -165,11 +202,12 @@ def test_a_gpu_backend_never_falls_back(no_gpu, name):
         Plan(backend=name).run(ones(4, 5), ones(5, 6))
 
 
-def test_auto_warns_once_that_it_runs_numpy(no_gpu):
+@pytest.mark.parametrize("first", [Plan().run, tsr_cutlass.matmul])
+def test_auto_warns_once_that_it_runs_numpy(no_gpu, first):
     tsr_cutlass.plan._lacks_gpu.cache_clear()
     a, b = operands()
     with pytest.warns(RuntimeWarning, match="no GPU") as caught:
-        Plan().run(a, b)
+        first(a, b)
         d, report = Plan().run_with_report(a, b)
     assert [warning.filename for warning in caught] == [__file__]
     assert report.backend == "numpy"

@@ -116,3 +116,5 @@ def test_jax(platform, planted):
         plan.run(a, b, out=d)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(plan.run)(a, b)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda: plan.run(a, b))()

@@ -148,6 +148,32 @@ def test_ten_thousand_calls_on_varying_shapes_leak_nothing(torch, scored):
     assert objects < 2500
 
 
+def test_nothing_leaks_outside_the_frameworks_pool(torch, scored):
+    """Graphs and the copies of host arrays come from the driver. This counts other processes too,
+    so a true leak must show in every round."""
+    plan, rng, x = Plan(), np.random.default_rng(0), np.ones((700, 700), np.float32)
+    on_gpu, free = torch.from_numpy(x).cuda(), []
+    for _ in range(6):
+        for m, n, k in rng.integers(1, 700, (200, 3)):
+            for y in x, on_gpu, on_gpu, on_gpu:
+                plan.run(y[:m, :k], y[:k, :n])
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        free.append(torch.cuda.mem_get_info()[0])
+    assert np.diff(free).max() >= 0
+
+
+def test_results_go_to_the_operands_device_whatever_is_current(torch, pair, monkeypatch):
+    from tsr_cutlass._arrays import torch as adapter
+
+    a, b = pair("gaussian")
+    monkeypatch.setattr(adapter, "_current_device", lambda: 1)
+    monkeypatch.setattr(adapter, "_empty_cuda", lambda *_: pytest.fail("it used the current one"))
+    d = Plan().run(a, b)
+    assert d.device == a.device
+    assert_close(d, a, b)
+
+
 def test_out_of_memory_names_the_size_and_the_plan_goes_on(torch, pair):
     plan, column = Plan(), torch.ones(500_000, 64, device="cuda")
     held = torch.cuda.memory_allocated()

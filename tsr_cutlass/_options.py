@@ -67,11 +67,20 @@ class Options:
 
 
 def tolerance(name: str, value: Any) -> float:
+    if shape := getattr(value, "shape", ()):
+        raise TypeError(f"{name} must be a real number, not an array of shape {tuple(shape)}")
     if isinstance(value, str | bytes | bool | complex) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a real number, not {value!r}")
     if not float(value) >= 0:
         raise ValueError(f"{name} must be zero or positive, not {value}")
     return float(value)
+
+
+def check_addend(C: Any, beta: complex) -> None:
+    if C is None and beta:
+        raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
+    if isinstance(C, int | float):  # most likely a tau in the wrong place
+        raise TypeError(f"C must be an array, not the number {C}: if that is tau, give it by name")
 
 
 def _choice(name: str, value: Any, allowed: tuple[str, ...]) -> str:

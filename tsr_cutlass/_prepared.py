@@ -1,5 +1,7 @@
 """Weights that a plan has copied and cast."""
 
+from typing import NoReturn, Self
+
 from ._arrays import View
 
 
@@ -24,6 +26,15 @@ class Prepared:
     def nbytes(self) -> int:
         """The memory held: at most 2.5 times B's."""
         return self._nbytes
+
+    def __copy__(self) -> Self:  # it is immutable, and a real copy would keep the old address
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("prepared weights cannot be pickled: save B, and prepare it again")
 
     def __repr__(self) -> str:
         return f"<Prepared {self.dtype} weights of shape {self.shape}, {self.nbytes} bytes>"

@@ -1,7 +1,7 @@
 """What a call computes: its shapes and types, checked before anything runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -100,9 +100,9 @@ class Problem:
         return layout.with_axis(-2) if self.vector_a else layout
 
 
-def _broadcasts(shape: Shape, target: Shape) -> bool:
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(n in (1, wanted) for n, wanted in pairs)
+    return len(shape) <= len(target) and all(n == 1 or n == wanted for n, wanted in pairs)
 
 
 def _check_limits(problem: Problem) -> None:
@@ -123,9 +123,11 @@ def _check_out(out: Layout, problem: Problem) -> None:
     if out.shape != problem.shape:
         raise ValueError(f"out has shape {out.shape} but the result has shape {problem.shape}")
     if out.dtype != problem.result:
+        narrows = out.dtype in _dtypes.OUT_DTYPES and not problem.is_complex
+        cure = f", or use Plan(out_dtype={out.dtype!r})" if narrows else ""
         raise TypeError(
             f"out has dtype {out.dtype} but the result is {problem.result}: pass a "
-            f"{problem.result} out, or choose the result's type with Plan(out_dtype=...)"
+            f"{problem.result} out{cure}"
         )
     reach = 0
     for step, n in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
@@ -164,7 +166,7 @@ def analyse(arrays: Mapping[str, Layout], out_dtype: str | None) -> Problem:
     for name, layout in arrays.items():
         if name == "out":
             _check_out(layout, problem)
-        elif name not in ("A", "B") and not _broadcasts(layout.shape, problem.shape):
+        elif name not in ("A", "B") and not broadcasts(layout.shape, problem.shape):
             raise (ValueError if name == "C" else EpilogueError)(
                 f"{name} has shape {layout.shape}, which does not broadcast to the result's "
                 f"{problem.shape}"

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -189,8 +190,8 @@ class Plan:
         graph = self._options.epilogue
         alpha = alpha if type(alpha) is float else _number("alpha", alpha)
         beta = float(C is not None) if beta is None else _number("beta", beta)
-        if C is None and beta:
-            raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
+        if beta or C is not None:
+            _options.check_addend(C, beta)
         if isinstance(A, Prepared):
             raise TypeError("A is prepared, but only B can be: multiply the transposes instead")
 
@@ -209,12 +210,14 @@ class Plan:
                     scalars[name] = float(value)
                 else:
                     arrays[name] = value
-        views, cast = {"A": a}, None
+        views, cast, guests = {"A": a}, None, set()
         for name, array in arrays.items():
             if type(array) is Prepared and name == "B":
                 view, cast = array._view, array._cast
+            elif type(array) is type(A):
+                view = framework.view(name, array, stream)
             else:
-                own = framework if type(array) is type(A) else framework_of(array)
+                guests.add(own := framework_of(array))
                 view = own.view(name, array, stream)
             views[name] = view
             if view.device != a.device and not (a.device == HOST and _came_from_host(array)):
@@ -231,6 +234,8 @@ class Plan:
             result, extras, report = numpy_backend.run(request, self._options)
         else:
             result, extras, report = (self._engine or self._cuda()).run(request)
+            for own in guests:  # one that shares no stream may free its array as soon as we return
+                own.release(None, a, stream or 0)
         if out is None:
             result = framework.result(result, a, stream)
         else:
@@ -244,6 +249,8 @@ class Plan:
     def _bind(self, operands: dict[str, Any]) -> dict[str, Any]:
         graph = self._options.epilogue
         for name in operands:
+            if name not in graph.operands and name in self._arguments:
+                raise TypeError(f"{name} is not an argument of run: use Plan({name}=...)")
             if name not in graph.operands:
                 takes = ", ".join(graph.operands) or "none"
                 raise EpilogueError(f"unexpected operand {name}: the plan's epilogue takes {takes}")
@@ -277,11 +284,12 @@ def _lacks_gpu() -> bool:
     from ._jit import driver
 
     if reason := driver.why_no_gpu():
+        files = (frame.filename for frame in reversed(traceback.extract_stack()))
         warnings.warn(
             f'no GPU ({reason}), so tsr_cutlass runs its slow NumPy backend; backend="numpy" '
             "silences this",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=next((i for i, name in enumerate(files, 1) if name != __file__), 1),
         )
     return bool(reason)
 

@@ -54,8 +54,7 @@ def assert_close(
     """
     tau, atol = _options.tolerance("tau", tau), _options.tolerance("atol", atol)
     beta = float(C is not None) if beta is None else beta
-    if C is None and beta:
-        raise ValueError(f"beta is {beta} but there is no C: pass C, or drop beta")
+    _options.check_addend(C, beta)
     given = {"A": A, "B": B, "C": C} if beta else {"A": A, "B": B}
     arrays = {name: _on_host(name, x) for name, x in given.items()}
     problem = analyse(

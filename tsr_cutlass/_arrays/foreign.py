@@ -7,7 +7,8 @@ from cuda.core.utils import StridedMemoryView
 from .._jit import driver
 from .._problem import HOST, Layout, Shape
 from . import numpy
-from .base import Framework, View
+from .base import View
+from .poolless import Poolless
 
 _DLPACK_HOST = (1, 3)  # pageable and pinned memory
 _LEGACY_STREAM = 1  # both protocols forbid 0
@@ -41,7 +42,7 @@ class DeviceArray:
             return view.__dlpack__(**options)
 
 
-class Foreign(Framework):
+class Foreign(Poolless):
     def view(self, name: str, array: Any, stream: int | None) -> View:
         on_host = hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] in _DLPACK_HOST
         if on_host:
@@ -59,10 +60,6 @@ class Foreign(Framework):
             return numpy.FRAMEWORK.empty(shape, dtype, like, stream)
         array = DeviceArray(shape, dtype, like.device, stream or 0)
         return array, array._memory.pointer
-
-    def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[Any, int]:
-        memory = driver.Memory(driver.gpu(like.device), nbytes, stream or 0)
-        return memory, memory.pointer
 
     def result(self, array: Any, like: View, stream: int | None) -> Any:
         namespace = getattr(like.owner[0], "__array_namespace__", None)

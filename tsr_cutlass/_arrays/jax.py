@@ -26,12 +26,13 @@ class Jax(Framework):
         if jax.dtypes.canonicalize_dtype(dtype).name != dtype:
             raise TypeError(f"the result is {dtype}, which JAX holds only with jax_enable_x64")
         try:  # nothing else refers to a new array, so it is safe to fill
-            array = jax.numpy.zeros(shape, dtype, device=like.owner.device).block_until_ready()
+            array = jax.numpy.zeros(shape, dtype, device=like.owner.device)
+            pointer = self.view("the result", array, stream).pointer
         except (RuntimeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise MemoryError(str(error)) from None
-        return array, array.unsafe_buffer_pointer()
+        return array, pointer
 
     def release(self, workspace: Any, like: View, stream: int) -> None:
         driver.synchronize(stream)

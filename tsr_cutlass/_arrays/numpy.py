@@ -22,6 +22,9 @@ class NumPy(Framework):
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be lost: use .filled()")
         x = np.asarray(array)
+        if not x.ndim and x.dtype.kind in "OSU":
+            cure = ", from .toarray()" if hasattr(array, "toarray") else ""
+            raise TypeError(f"{name} is of type {type(array).__name__}: pass a dense array{cure}")
         writable = isinstance(array, np.ndarray) and x.flags.writeable
         dtype = x.dtype.name
         if not (x.dtype.isnative and x.flags.aligned) or element_strides(x.strides, dtype) is None:

@@ -12,7 +12,9 @@ from .base import Framework, View
 _TYPES = {name: getattr(torch, name) for name in _dtypes.SIZES}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
-# The public forms of these two each take 3 us longer. The second allocates on the current device.
+# The public forms of these each take microseconds longer. The last allocates on PyTorch's current
+# device, which does not always follow the driver's.
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
     lambda device: torch.cuda.current_stream(device).cuda_stream
 )
@@ -21,6 +23,13 @@ _empty_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 )
 _dense = functools.lru_cache(maxsize=256)(Layout.dense)
 _record = tuple.__new__  # makes a NamedTuple with no Python frame
+
+
+def _unreadable(name: str) -> TypeError:
+    return TypeError(
+        f"{name} has no dense memory of its own: pass a plain tensor, or for DTensor, vmap and "
+        "torch.compile use tsr_cutlass.torch.matmul"
+    )
 
 
 class PyTorch(Framework):
@@ -40,8 +49,13 @@ class PyTorch(Framework):
             with torch.cuda.stream(self._other_stream(x.get_device(), stream)):
                 x = x.resolve_conj().resolve_neg()
         dtype = _NAMES.get(x.dtype) or _dtypes.name_of(x.dtype)
-        layout = _record(Layout, (tuple(x.shape), x.stride(), dtype))
-        return _record(View, (x.data_ptr(), x.get_device(), layout, x, x is array))
+        try:
+            layout, pointer = _record(Layout, (tuple(x.shape), x.stride(), dtype)), x.data_ptr()
+        except RuntimeError as error:
+            raise _unreadable(name) from error
+        if pointer == x.storage_offset() * x.itemsize and x.numel():  # its storage is null
+            raise _unreadable(name)
+        return _record(View, (pointer, x.get_device(), layout, x, x is array))
 
     def current_stream(self, device: int) -> int:
         return _current_stream(device)
@@ -57,11 +71,14 @@ class PyTorch(Framework):
         try:
             if like.device == HOST:
                 array = torch.empty(shape, dtype=_TYPES[dtype], device="cpu")
-            elif stream is None or stream == _current_stream(like.device):
-                array = _empty_cuda(shape, _dense(shape, dtype).strides, _TYPES[dtype])
-            else:  # the pool reuses a block in its stream's order
+            elif stream is not None and stream != _current_stream(like.device):
+                # The pool reuses a block in its stream's order.
                 with torch.cuda.stream(self._other_stream(like.device, stream)):
                     return self.empty(shape, dtype, like, None)
+            elif _current_device() == like.device:
+                array = _empty_cuda(shape, _dense(shape, dtype).strides, _TYPES[dtype])
+            else:
+                array = torch.empty(shape, dtype=_TYPES[dtype], device=f"cuda:{like.device}")
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
         return array, array.data_ptr()

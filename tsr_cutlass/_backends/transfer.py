@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Framework, View, host
+from .._arrays import View, host
+from .._arrays.poolless import Poolless
 from .._jit import driver
 from .._problem import HOST, Layout, Shape
 
 
-class Staged(Framework):
+class Staged(Poolless):
     """Stands in for the framework of host arrays while they are on a GPU. Its arrays are views."""
 
     def view(self, name: str, array: View, stream: int | None) -> View:
@@ -19,10 +20,6 @@ class Staged(Framework):
         layout = Layout.dense(shape, dtype)
         memory = driver.Memory(driver.gpu(like.device), layout.nbytes)
         return View(memory.pointer, like.device, layout, memory), memory.pointer
-
-    def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[Any, int]:
-        memory = driver.Memory(driver.gpu(like.device), nbytes, stream or 0)
-        return memory, memory.pointer
 
 
 STAGED = Staged()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -73,8 +73,6 @@ class Gpu:
         self.capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR")
         self.capability += attribute("COMPUTE_CAPABILITY_MINOR")
         self.sms = attribute("MULTIPROCESSOR_COUNT")
-        self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.l2 = attribute("L2_CACHE_SIZE")
         self._context = check(cu.cuDevicePrimaryCtxRetain(device))
         self._handle = int(self._context)
 
@@ -114,6 +112,9 @@ class Memory:
                 self.pointer = int(check(cu.cuMemAlloc(nbytes)))
             elif nbytes:
                 self.pointer = int(check(cu.cuMemAllocAsync(nbytes, stream)))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("GPU memory cannot be copied or pickled: hand it to a framework by DLPack")
 
     def __del__(self) -> None:
         if self.pointer:

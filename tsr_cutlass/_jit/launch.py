@@ -49,7 +49,7 @@ class Launch:
     def __init__(
         self, gpu: Gpu, kernel: Kernel, grid: tuple[int, int], arguments: list[int], first: bool
     ) -> None:
-        self.name, self._function = kernel.name, _function(gpu, kernel)
+        self._function = _function(gpu, kernel)
         self._arguments = np.array(arguments, np.uint64)
         self._address = self._arguments.ctypes.data
         self._config = config = cu.CUlaunchConfig()

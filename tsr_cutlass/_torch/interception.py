@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._problem import broadcasts
 from ..plan import Plan
 from .log import Log
-from .operators import broadcasts, result_shape
+from .operators import result_shape
 
 aten = torch.ops.aten
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _dtypes
+from .._problem import broadcasts
 from ..plan import _cached_plan
 
 
@@ -51,11 +52,6 @@ def check_weight(shape: Sequence[int]) -> None:
 def transposed(weight: Tensor) -> Tensor:
     check_weight(weight.shape)
     return weight.t()
-
-
-def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(n == 1 or n == wanted for n, wanted in pairs)
 
 
 def result_shape(a: Sequence[int], b: Sequence[int], c: Sequence[int] = ()) -> tuple[int, ...]:
