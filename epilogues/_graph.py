@@ -16,11 +16,12 @@ class TileStats(NamedTuple):
     norm: Any  # of the first pass's alpha*A*B + beta*C on this tile
     a_norm: Any  # of its 128 rows of A
     b_norm: Any  # of its 128 columns of B
-    error: Any  # the bound on the norm of its error: the sum of the next six
+    error: Any  # the bound on the norm of its error: from the next seven
     rounding: Any  # from rounding the operands to FP16
     dominant: Any  # the margin for a tile that one entry dominates
     drift: Any  # from truncating the running sums
-    products: Any  # from truncating the products as they are added
+    products: Any  # from truncating them between two checkpoints
+    underflow: Any  # from values too small for the dither to round up
     narrowing: Any  # from rounding float64 operands to FP32
     output: Any  # from forming alpha*A*B + beta*C
     entries: Any  # fewer than 128*128 at the edges

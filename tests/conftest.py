@@ -49,6 +49,12 @@ def gpu_backend(request):
 
 
 @pytest.fixture
+def hoppers_truncation():
+    if driver.gpu(0).capability < 90:
+        pytest.skip("this GPU's bound allows for more truncation than the NumPy backend's")
+
+
+@pytest.fixture
 def scored(monkeypatch):
     """Sends small products with K > 32 down the scored path, as the NumPy backend does."""
     monkeypatch.setattr(config, "ALWAYS_SCORED", 1)

@@ -12,8 +12,27 @@ from conftest import usable
 import tsr_cutlass
 
 TAU = 2e-3
+TERMS = ("rounding", "dominant", "drift", "products", "underflow", "narrowing", "output")
 NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8")
 DTYPES = ("float32", *NARROW, "float64", "complex64", "complex128")
+
+
+def bound_of(stats):
+    """The error bound, from its terms."""
+    rounding, dominant, drift, products, *rest = (stats[name] for name in TERMS)
+    return np.hypot(rounding, drift + products) + dominant + sum(rest)
+
+
+def after_a_spike(k, kind, side=16):
+    """The worst for truncation: one product is 1, and the rest are near its last bit in FP32."""
+    if kind == "equal":
+        a, b = np.full((side, k), 2.0**-11 * (1 - 2.0**-8)), np.full((k, side), 2.0**-12)
+    else:
+        a, b = (
+            np.random.default_rng(0).random(shape) * 2.0**-9 for shape in ((side, k), (k, side))
+        )
+    a[:, 0] = b[0] = 1
+    return (x.astype(np.float16).astype(np.float32) for x in (a, b))
 
 
 def dtype_of(name):

@@ -5,25 +5,33 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from cases import CASES, TILE
-from helpers import Reference, operands, run_checked
+from helpers import TERMS, Reference, after_a_spike, bound_of, operands, run_checked
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._backends import numpy_stages
 
 pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
-TERMS = ("rounding", "dominant", "drift", "products", "narrowing", "output")
 STATS = (*TERMS, "error", "norm")
 
 
 @pytest.fixture
 def tensor_cores(monkeypatch):
-    """Makes NumPy's first pass truncate its sums after each 16 of K, as Tensor Cores do."""
+    """Makes NumPy's first pass truncate its sums after each 16 of K, as Tensor Cores do.
+
+    Where the result is small enough to afford it, each product is truncated too, as on Hopper.
+    """
     first_pass = numpy_stages.first_pass
 
     def truncating(a, b):
         total = 0.0
         for k in range(0, a.half.shape[-1], 16):
-            total = total + a.half[..., k : k + 16].astype(float) @ b.half[..., k : k + 16].mT
+            x, y = (side.half[..., k : k + 16].astype(float) for side in (a, b))
+            if x.shape[-2] * y.shape[-2] > 32 * 32:
+                total = total + x @ y.mT
+            else:
+                terms = x[..., None, :] * y[..., None, :, :]
+                step = np.ldexp(1.0, np.frexp(np.maximum(abs(terms).max(-1), abs(total)))[1] - 26)
+                total = (np.trunc(terms / step[..., None]).sum(-1) + np.trunc(total / step)) * step
             total = (total.view(np.int64) >> 29 << 29).view(float)
         return total * a.scale * b.scale.mT, first_pass(a, b)[1]
 
@@ -54,7 +62,7 @@ def measure(backend, a, b, c=None, **factors):
     copies = np.broadcast_to(a, (len(STATS), *a.shape))
     stats = dict(zip(STATS, plan.run_with_report(copies, b, c, **factors)[1].scores, strict=True))
     assert (error <= stats["error"]).all()
-    np.testing.assert_allclose(stats["error"], sum(stats[name] for name in TERMS), rtol=1e-9)
+    np.testing.assert_allclose(stats["error"], bound_of(stats), rtol=1e-9)
     np.testing.assert_allclose(report.scores, stats["error"] / stats["norm"], rtol=1e-3)
 
     tau = 0.99 * (error / reference.norm).max()
@@ -65,8 +73,7 @@ def measure(backend, a, b, c=None, **factors):
 
 def needs(term, measured):
     """Whether some tile's true error exceeds the rest of the bound."""
-    rest = sum(measured.stats[name] for name in TERMS if name != term)
-    return (measured.error > rest).any()
+    return (measured.error > bound_of(measured.stats | {term: 0})).any()
 
 
 def exact_in_fp16(*arrays):
@@ -97,7 +104,7 @@ def test_dominant(backend, inexact):
 
 def test_drift(backend):
     """Sums climb for many segments and then cancel, so only the checkpoints see their size."""
-    a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=32, k=16384)
+    a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=16, k=32768)
     assert needs("drift", measure(backend, a, b))
 
 
@@ -107,6 +114,30 @@ def test_products(backend):
     a, b = np.hstack([x, x]), np.vstack([y.T, -y.T])
     b[-1] = 0
     assert needs("products", measure(backend, a, b))
+
+
+@pytest.mark.parametrize("kind", ["equal", "random"])
+def test_drift_where_every_product_is_truncated(backend, kind):
+    assert needs("drift", measure(backend, *after_a_spike(4096, kind)))
+
+
+@pytest.mark.parametrize("width", [1, 32, 96])
+def test_products_between_spikes_that_cancel(backend, width):
+    """The sum is at its largest for as much of a segment as it can be."""
+    a, b = after_a_spike(256, "equal")
+    a[:, :width] = a[:, -width:] = 1 / width
+    b[:width], b[-width:] = 1, -1
+    assert needs("products", measure(backend, *exact_in_fp16(a), b))
+
+
+def test_underflow(backend):
+    """Values below the dither's last bit all round down. Where that is depends on the scale."""
+    needed = []
+    for power in -38, -37, -34, -32, -30:
+        a, b = np.full((16, 16384), 0.99 * 2.0**power, np.float32), np.ones((16384, 4), np.float32)
+        a[:, 0], b[0], a[:, -1] = 2.0**14, 0, 2.0 ** (power + 23)
+        needed.append(needs("underflow", measure(backend, a, b)))
+    assert any(needed)
 
 
 def test_narrowing(backend):

@@ -4,13 +4,13 @@ import epilogue_cases as cases
 import numpy as np
 import pytest
 from epilogue_cases import M, N, pick, tile_norms
+from helpers import TERMS, bound_of
 
 from tsr_cutlass import Plan, epilogues
 
 pytestmark = pytest.mark.usefixtures("scored")
 
 FIELDS = epilogues.TileStats._fields
-TERMS = "rounding", "dominant", "drift", "products", "narrowing", "output"
 
 
 def statistic(tile):
@@ -47,11 +47,11 @@ def test_tile_stats(backend, dtype):
     }
     for name, values in expected.items():
         np.testing.assert_allclose(tile[name], np.broadcast_to(values, (3, 3)), 1e-2, err_msg=name)
-    np.testing.assert_allclose(sum(tile[name] for name in TERMS), tile["error"], 1e-6)
+    np.testing.assert_allclose(bound_of(tile), tile["error"], 1e-6)
     assert [name for name in TERMS if not tile[name].all()] == ["narrowing"] * (dtype == np.float32)
 
 
-def test_the_terms_agree_with_the_numpy_backend(gpu_backend):
+def test_the_terms_agree_with_the_numpy_backend(gpu_backend, hoppers_truncation):
     tile, expected = (statistics(x, *cases.gaussian()) for x in (gpu_backend, "numpy"))
     for name in TERMS:
         np.testing.assert_allclose(tile[name], expected[name], 0.05, err_msg=name)

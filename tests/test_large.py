@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tsr_cutlass import Plan
+from tsr_cutlass._problem import MAX_EXTENT
 
 pytestmark = pytest.mark.gpu
 ROWS = 2**21 + 300  # times 1024 is past 2^31
@@ -77,3 +78,23 @@ def test_full_recovery_is_more_accurate_than_cublas(inputs, gpu_backend):
     reference = inputs.Reference(*inputs.gaussian(2048, 2048, 4096))
     ours = reference.check(Plan(0, backend=gpu_backend).run(reference.a, reference.b), 0)
     assert ours < reference.check(reference.a @ reference.b, 0)
+
+
+def test_the_largest_extent(torch, inputs):
+    needs(torch, 20)
+    a = torch.ones((MAX_EXTENT, 1), dtype=torch.int8, device="cuda")
+    d = Plan().run(a, torch.full((1, 1), 3.0, device="cuda"))
+    assert d.min() == d.max() == 3
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_a_skipped_first_pass_with_batch_nan_and_in_place_c(torch, gpu_backend, prepare):
+    torch.manual_seed(0)
+    a, b = torch.randn(3, 1700, 8200, device="cuda"), torch.randn(1700, 8200, device="cuda").T
+    a[1, 5, 4000], a[2, 300, 4001], a[0, 1699] = np.nan, 1e9, 0
+    c = (a.double() @ b.double()).float().nan_to_num() * 0.999
+    exact, plan = c.double() - a.double() @ b.double(), Plan(backend=gpu_backend)
+    d, report = plan.run_with_report(a, plan.prepare(b) if prepare else b, c, alpha=-1, out=c)
+    assert np.isnan(report.scores).all() and torch.equal(d.isnan(), exact.isnan())
+    error, norm = ((x.nan_to_num() ** 2).sum(-1).sqrt() for x in (d - exact, exact))
+    assert (error <= 2e-3 * norm).all()

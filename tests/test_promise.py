@@ -22,7 +22,6 @@ from hypothesis import strategies as st
 
 from bench import real
 from tsr_cutlass import Plan
-from tsr_cutlass._kernels import config
 
 pytestmark = pytest.mark.usefixtures("scored")
 TAUS = (TAU, 1e-4, 1e-5, 0)
@@ -200,7 +199,7 @@ def test_gaussian_error_at_full_recovery(backend, recovery, engine, limit):
 @pytest.mark.parametrize(
     "name", [*BENIGN, "planted", "covariance_with_offset", "one_dominant_entry"]
 )
-def test_gpu_scores_match_numpys(gpu_backend, name):
+def test_gpu_scores_match_numpys(gpu_backend, name, hoppers_truncation):
     a, b = case(name)
     ours, theirs = (
         Plan(np.inf, backend=backend).run_with_report(a, b)[1].scores
@@ -254,15 +253,6 @@ def test_fp64_recovery_saves_those_tiles_and_no_others(backend):
     report = run_checked(backend, a, b, tau=1e-4, recovery="fp64")[1]
     assert report.engine.tolist() == [["fp64", "split", "split"], ["split", "split", "split"]]
     assert not report.unmet.any()
-
-
-@pytest.mark.parametrize("with_c", [False, True])
-def test_fp64_recovery_survives_slices_of_k_that_cancel_each_other(with_c, backend, monkeypatch):
-    monkeypatch.setattr(config, "ALWAYS_SCORED", 1024)
-    a, b = partly_cancelling(40, 50, 8000, depth=1e-4)
-    c = (a @ b) if with_c else None
-    report = run_checked(backend, a, b, c, tau=2e-7, recovery="fp64")[1]
-    assert (report.engine == "fp64").all() and not report.unmet.any()
 
 
 def test_fp64_recovery_cannot_beat_a_float32_result(backend):

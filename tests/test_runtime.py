@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from cases import CASES
 from cuda.bindings import driver as cu
+from helpers import partly_cancelling
 
 from tsr_cutlass import Plan
 from tsr_cutlass.errors import OutOfMemoryError
@@ -124,6 +125,23 @@ def test_a_thousand_repeats_give_the_same_bits(torch, pair, gpu_backend):
     assert set(report.engine.flat) == {"fp16", "split", "fp32"}
     bits = first.view(torch.int32)
     assert sum((plan.run(a, b).view(torch.int32) != bits).sum() for _ in range(1000)) == 0
+
+
+@pytest.mark.parametrize("tau", [2e-3, 0])
+def test_a_recast_repeats_in_a_reused_workspace(torch, gpu_backend, scored, tau):
+    """sums_beside reads what recast wrote with no wait of its own."""
+    pairs = []
+    for scale in 1, 1e-9:
+        a, b = partly_cancelling(300, 520, 1100)
+        a[::7, 500] *= 1e6
+        b[700, ::5] *= 1e6
+        pairs.append([torch.from_numpy(x * np.float32(scale)).cuda() for x in (a, b)])
+    plan = Plan(tau, backend=gpu_backend)
+    firsts = [plan.run_with_report(*pair) for pair in pairs]
+    for i in range(300):
+        d, report = plan.run_with_report(*pairs[i % 2])
+        assert torch.equal(d, firsts[i % 2][0])
+        np.testing.assert_array_equal(report.scores, firsts[i % 2][1].scores)
 
 
 def resident_bytes():

@@ -27,19 +27,27 @@ SEGMENT = 512  # depth between two checkpoints of the accumulator
 # busy while the other takes a checkpoint. A shorter segment loses less, so the bound still holds.
 EARLY_SEGMENT = SEGMENT // 2
 MMA_DEPTH = 16  # depth of one instruction
-TRUNCATION = 2.0**-22  # what one instruction can lose, relative to its addends
+# What one instruction can lose, relative to its largest addend. Hopper cuts each of the 16 products
+# to 25 bits below that, and then drops two more bits of their sum.
+TRUNCATION = (MMA_DEPTH + 3) * 2.0**-25
+# A running sum is within the nearer checkpoint plus the products in between. So a product counts in
+# up to half of its segment's instructions. These are that share's root mean square and deviation.
+MEAN_REACH = 0.3
+REACH_DEVIATION = 0.15
 
 OUTPUT_ROUNDING = 2.0**-22  # rounding alpha, beta and alpha*P + beta*C, relative to |alpha*P| + |D|
 SUBNORMAL = 2.0**-149  # FP32's smallest step, which no relative term covers
 NARROWING = 2.0**-23  # float64 operands reach the Tensor Cores through FP32
 
 # Recovery. Each grade bounds an engine's error relative to |alpha|*|A|*|B| + |beta*C|.
-SPLIT_GRADE = 2.0**-20
+FLOOR = 2.0**-20  # the promise's
+SPLIT_GRADE = 2.0**-19
 FP32_GRADE = 2.0**-17  # INNER_SUM sequential additions of equal terms all round the same way
+FP32_RESTART = 2.0**-25  # and so do the additions of those sums: this much more for each one
 FP64_GRADE = 2.0**-46
 FP32_ROUNDING = 2.0**-24  # storing an FP64 sum as float32
-INNER_SUM = 256  # the FP32 and FP64 engines restart their sums at this depth
-PROMOTION = 64  # depth that the split engine sums inside the Tensor Core
+INNER_SUM = 256  # the FP32 engine restarts its sums at this depth
+PROMOTION = 32  # depth that the split engine sums inside the Tensor Core
 SPLIT_STEP = 2.0**-25  # a low part is subnormal below 2^-14, and then errs by up to this much
 SPLIT_UNDERFLOW = 2.0**-22  # the share of |A|*|B| that those errors may take
 

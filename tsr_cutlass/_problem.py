@@ -12,7 +12,7 @@ from ._bound import TILE
 from .errors import EpilogueError
 
 HOST = -1  # the device number of host memory
-MAX_EXTENT = 2**31 - 2**10  # of M, N and K: kernels index a row or column with an int
+MAX_EXTENT = 2**31 - 2**12  # of M, N and K: kernels index a row or column with an int
 MAX_TILES = 2**26  # of a result, and of each operand, over the whole batch
 
 Shape = tuple[int, ...]

@@ -7,7 +7,7 @@ import numpy as np
 from . import _dtypes, _options
 from ._arrays import framework_of, host
 from ._backends.numpy_stages import per_tile, tile_entries
-from ._bound import FP64_GRADE, SPLIT_GRADE, TILE
+from ._bound import FLOOR, FP64_GRADE, TILE
 from ._problem import HOST, Layout, analyse
 
 __all__ = ["assert_close"]
@@ -98,7 +98,7 @@ def assert_close(
         def norms(x: np.ndarray) -> np.ndarray:
             return _norms(np.where(special | overflows, 0, x))
 
-        grade = FP64_GRADE if wide else SPLIT_GRADE
+        grade = FP64_GRADE if wide else FLOOR
         plain_error = np.where(np.isfinite(plain), plain - exact, 0)
         floor = floor_factor * np.maximum(grade * norms(size), 2 * norms(plain_error))
         error, norm = norms(d - exact), norms(exact)

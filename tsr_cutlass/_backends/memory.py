@@ -42,10 +42,6 @@ class Matrices(NamedTuple):
         return self.layout.dtype
 
     @property
-    def along_columns(self) -> bool:
-        return self.layout.strides[-1] == 1
-
-    @property
     def own_batch(self) -> Shape:
         """With broadcast dimensions as 1."""
         shape, strides, _ = self.layout

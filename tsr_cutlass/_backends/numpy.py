@@ -35,10 +35,15 @@ def _narrow(x: np.ndarray) -> np.ndarray:
 
 
 def multiply(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray | None, alpha: float, options: Options, short: bool
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray | None,
+    alpha: float,
+    options: Options,
+    problem: Problem,
 ) -> Product:
     """`a` and `b` are stacks of rows, and `c` is beta*C in FP64."""
-    real, wide = a.dtype, a.dtype == np.float64
+    real, wide, k = a.dtype, a.dtype == np.float64, a.shape[-1]
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     entries = stages.tile_entries(*shape[-2:])
     tiles = (*shape[:-2], *entries.shape)
@@ -50,10 +55,13 @@ def multiply(
     def with_c(size: np.ndarray, norm: np.ndarray) -> np.ndarray:
         return size if c is None else 2 * size + norm  # |beta*C| <= |D| + |alpha*P|
 
-    if short:
+    if problem.k <= bound.SHORT_K or 0 in problem.shape:
         d = linear((stages.fp64 if may_use_fp64 else stages.fp32)(a, b))
         engine = np.full(tiles, Engine.FP64 if may_use_fp64 else Engine.SHORT)
-        squares = (stages.per_panel(np.add, np.square(x, dtype=np.float64)) for x in (a, b))
+        tiny = np.finfo(float).tiny  # so that underflow never looks like zero
+        squares = (
+            stages.per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in (a, b)
+        )
         size = abs(alpha) * stages.magnitude(*squares)
     else:
         a32, b32 = _narrow(a), _narrow(b)
@@ -65,14 +73,14 @@ def multiply(
             p, checkpoints = stages.first_pass(cast_a, cast_b)
             d = linear(p)
             tile = stages.tile_stats(cast_a, cast_b, d, checkpoints, alpha)
-            scores, accepted = stages.score(tile, alpha, options)
+            scores, accepted = stages.score(tile, alpha, options, float(np.finfo(problem.real).max))
             accepted = (accepted | options.accepts_all) & (np.isfinite(size) | (not wide))
             norm = np.maximum(tile.norm - tile.error, 0)
 
         can_split = stages.split_suffices(cast_a, cast_b) & (options.recovery != "fp32")
         engine = np.where(can_split, Engine.SPLIT, Engine.FP64 if wide else Engine.FP32)
         if may_use_fp64:
-            enough = stages.meets(engine, with_c(size, norm), norm, entries, options)
+            enough = stages.meets(engine, with_c(size, norm), norm, entries, k, options)
             engine = np.where(enough, engine, Engine.FP64)
         engine = np.where(accepted, Engine.FP16, engine)
 
@@ -93,12 +101,12 @@ def multiply(
     norm = stages.tile_norms(d)
     size = with_c(size, norm)
     lost = np.zeros(tiles)
-    if not wide:
+    if problem.real == "float32":
         # An FP64 sum is still stored as float32, and each addition may round to a subnormal step.
-        lost += (engine == Engine.FP64) * norm * bound.FP32_ROUNDING
-        steps = (a.shape[-1] + 1) * max(abs(alpha), 1) * np.sqrt(entries)
+        lost += norm * bound.FP32_ROUNDING
+        steps = (k + 1) * max(abs(alpha), 1) * np.sqrt(entries)
         lost += (size > 0) * bound.SUBNORMAL * steps
-    met = np.isfinite(norm) & stages.meets(engine, size, norm, entries, options, lost)
+    met = np.isfinite(norm) & stages.meets(engine, size, norm, entries, k, options, lost)
     return Product(d, scores, engine, (engine != Engine.FP16) & ~met)
 
 
@@ -108,7 +116,7 @@ def _multiply_complex(
     c: np.ndarray | None,
     alpha: complex,
     options: Options,
-    short: bool,
+    problem: Problem,
 ) -> Product:
     """As a real product: a row of A interleaves (re, im), and a column of B becomes two."""
     dtype = a.dtype
@@ -121,7 +129,7 @@ def _multiply_complex(
     b = np.stack([pairs(b.conj()), pairs(b.imag + 1j * b.real)], -2)
     b = b.reshape(*b.shape[:-3], 2 * b.shape[-3], b.shape[-1])
     options = dataclasses.replace(options, atol=options.atol / math.sqrt(2))
-    d, *tiles = multiply(pairs(a), b, None if c is None else pairs(c), alpha.real, options, short)
+    d, *tiles = multiply(pairs(a), b, None if c is None else pairs(c), alpha.real, options, problem)
     d = np.ascontiguousarray(d).view(a.dtype).astype(dtype)
     return Product(d, *tiles)
 
@@ -141,13 +149,13 @@ def _compute(request: Request, problem: Problem, options: Options) -> Product:
     a, b = (host.values(request.views[name]).astype(dtype, copy=False) for name in "AB")
     a, b = np.atleast_2d(a), b[None] if problem.vector_b else b.mT
     a, b = np.ascontiguousarray(a), np.ascontiguousarray(b)  # so that strides change no bits
-    c, short = None, problem.k <= bound.SHORT_K or 0 in problem.shape
+    c = None
     if request.beta:
         c = _matrices(request, problem, "C").astype(complex if problem.is_complex else float)
         c = c * (request.beta if request.beta.imag else request.beta.real)
     if problem.is_complex:
-        return _multiply_complex(a, b, c, request.alpha, options, short)
-    return multiply(a, b, c, request.alpha.real, options, short)
+        return _multiply_complex(a, b, c, request.alpha, options, problem)
+    return multiply(a, b, c, request.alpha.real, options, problem)
 
 
 def _matrices(request: Request, problem: Problem, name: str) -> np.ndarray:

@@ -111,47 +111,57 @@ def magnitude(x_a: np.ndarray, x_b: np.ndarray) -> np.ndarray:
     return np.sqrt(x_a) @ np.sqrt(x_b).mT
 
 
+def underflow(a: Cast, b: Cast) -> np.ndarray:
+    """Per tile, the most that is lost below the split's subnormals, or the dither's last bit."""
+    root_a, root_b = np.sqrt(a.x), np.sqrt(b.x)
+    return np.minimum(root_a, a.underflow) @ root_b.mT + root_a @ np.minimum(root_b, b.underflow).mT
+
+
 def tile_stats(a: Cast, b: Cast, d: np.ndarray, squares: np.ndarray, alpha: float) -> TileStats:
     """The terms of the error bound, given the first pass's alpha*P + beta*C."""
     k, alpha, wide = a.half.shape[-1], abs(alpha), d.dtype == np.float64
     norm, size, entries = tile_norms(d), alpha * magnitude(a.x, b.x), tile_entries(*d.shape[-2:])
     loss = bound.TRUNCATION * ceil_div(min(k, bound.SEGMENT), bound.MMA_DEPTH)
     subnormal = 0 if wide else bound.SUBNORMAL * max(alpha, 1) * np.sqrt(entries) * (size > 0)
-    terms = (
-        alpha * np.sqrt(a.v @ b.x.mT + a.x @ b.v.mT),
-        alpha * np.sqrt(a.w @ b.x.mT + a.x @ b.w.mT) * bound.DOMINANT_SIGMAS,
-        alpha * loss * np.sqrt(ceil_div(k, bound.SEGMENT) * squares),
-        loss * size / 2,
+    spread = alpha * np.sqrt(np.fmax(k * a.x @ b.x.mT - magnitude(a.x, b.x) ** 2, 0))
+    rounding = alpha * np.sqrt(a.v @ b.x.mT + a.x @ b.v.mT)
+    dominant = alpha * np.sqrt(a.w @ b.x.mT + a.x @ b.w.mT) * bound.DOMINANT_SIGMAS
+    drift = alpha * loss * np.sqrt(ceil_div(k, bound.SEGMENT) * squares)
+    products = loss * np.fmin(size / 2, bound.MEAN_REACH * size + bound.REACH_DEVIATION * spread)
+    rest = (
+        alpha * underflow(a, b),
         wide * bound.NARROWING * size,
         bound.OUTPUT_ROUNDING * (alpha * np.sqrt(squares) + norm) + subnormal,
     )
+    error = np.hypot(rounding, drift + products) + dominant + sum(rest)
+    terms = error, rounding, dominant, drift, products, *rest
     a_norm, b_norm = (np.sqrt(side.x.sum(-1, keepdims=True)) for side in (a, b))
     row, column = np.indices(entries.shape)
     batch = np.arange(math.prod(norm.shape[:-2])).reshape(*norm.shape[:-2], 1, 1)
-    return TileStats(norm, a_norm, b_norm.mT, sum(terms), *terms, entries, row, column, batch)
+    return TileStats(norm, a_norm, b_norm.mT, *terms, entries, row, column, batch)
 
 
-def score(tile: TileStats, alpha: float, options: Options) -> tuple[np.ndarray, np.ndarray]:
+def score(
+    tile: TileStats, alpha: float, options: Options, largest: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Each tile's score, and whether it is accepted. Every test is written so that NaN fails."""
     if isinstance(options.score, Graph):
         scores = options.score.evaluate(tile)[options.score.result]
         return scores, scores <= options.tau
-    finite = np.isfinite(tile.norm)
     if options.score == "instability":
         panels = abs(alpha) * tile.a_norm * tile.b_norm
         scores = np.where(panels == 0, 1, panels / tile.norm)
-        return scores, finite & (scores <= options.tau)
+        return scores, np.isfinite(tile.norm) & (scores <= options.tau)
     budget = options.tau * tile.norm + options.atol * np.sqrt(tile.entries)
     scores = np.where(tile.error == 0, 0, tile.error / tile.norm)
-    return scores, finite & (tile.error * (1 + options.tau) <= budget)
+    in_range = tile.norm + tile.error <= largest  # or else the exact product may overflow
+    return scores, in_range & (tile.error * (1 + options.tau) <= budget)
 
 
 def split_suffices(a: Cast, b: Cast) -> np.ndarray:
     """Whether the split's subnormals stay far below |A|*|B|. False wherever inf or NaN enters."""
-    root_a, root_b = np.sqrt(a.x), np.sqrt(b.x)
-    lost = np.minimum(root_a, a.underflow) @ root_b.mT + root_a @ np.minimum(root_b, b.underflow).mT
     least = np.maximum(np.sqrt(a.x @ b.x.mT), a.l1 @ b.l1.mT / TILE)
-    return np.isfinite(least) & (lost <= bound.SPLIT_UNDERFLOW * least)
+    return np.isfinite(least) & (underflow(a, b) <= bound.SPLIT_UNDERFLOW * least)
 
 
 def meets(
@@ -159,6 +169,7 @@ def meets(
     size: np.ndarray,
     norm: np.ndarray,
     entries: np.ndarray,
+    k: int,
     options: Options,
     lost: np.ndarray | float = 0.0,
 ) -> np.ndarray:
@@ -167,7 +178,8 @@ def meets(
     `lost` is an error on top of the engine's own.
     """
     grades = {Engine.SPLIT: bound.SPLIT_GRADE + bound.NARROWING, Engine.FP64: bound.FP64_GRADE}
-    grade = np.select([engine == e for e in grades], list(grades.values()), bound.FP32_GRADE)
+    of_fp32 = bound.FP32_GRADE + ceil_div(k, bound.INNER_SUM) * bound.FP32_RESTART
+    grade = np.select([engine == e for e in grades], list(grades.values()), of_fp32)
     budget = options.tau * norm + options.atol * np.sqrt(entries)
     return options.has_tolerance & ((size * grade + lost) * (1 + options.tau) <= budget)
 

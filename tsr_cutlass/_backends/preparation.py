@@ -34,7 +34,8 @@ class Preparation(staging.Stager):
         if not self.mode:
             self.nbytes = b.nbytes
             return
-        rows = self.readable(copy.transposed(), "float32", False, abi.NARROW_FORM)
+        form = abi.NARROW_FORM if b.dtype == "float64" else abi.PLAIN_FORM
+        rows = self.readable(copy.transposed(), "float32", False, form)
         staging.describe(call.b, rows, _bound.SALT_B)
         call.batch, call.k, call.pitch = batch_struct(tuple(batch)), k, round_up(k, staging.PITCH)
         staging.place_cast(call.b, Arena(slot_address(1) + start), call.b.count, n, k, mode, False)

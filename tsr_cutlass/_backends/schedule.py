@@ -62,7 +62,7 @@ class Schedule(staging.Stager):
         call.tau, call.atol = options.tau, options.atol / math.sqrt(doubled)
         call.wide, call.may_use_fp64 = self.real == "float64", options.may_use_fp64(self.real)
         call.has_tolerance, call.may_split = options.has_tolerance, options.recovery != "fp32"
-        call.slices, call.slice_depth = 1, call.k
+        call.slices, call.slice_depth, call.rounds_to_fp32 = 1, call.k, problem.real == "float32"
         self.slice_type = "float64" if call.may_use_fp64 else "float32"
 
         arrays = self._matrices(layouts)

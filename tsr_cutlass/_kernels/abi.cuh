@@ -96,7 +96,8 @@ struct Call {
   int has_tolerance;
   int may_split;
   int may_use_fp64;
-  int wide;  // the operands are float64
+  int wide;            // the operands are float64
+  int rounds_to_fp32;  // the result is float32 or complex64, even if `wide`
 };
 
 // One job for the convert kernel.

@@ -18,7 +18,7 @@ TSR_DEVICE double column_norm(Call const& call, Operand const& x, int batch, int
   double sum = 0;
   for (int row = 0; row < extent(x.rows, panel); ++row) {
     double const value = read(x.exact, start + row * x.exact.row_stride);
-    sum += value * value;
+    sum += value * value + (value ? DBL_MIN : 0);  // so that underflow never looks like zero
   }
   return sqrt(sum);
 }
@@ -55,9 +55,9 @@ TSR_DEVICE void audit(Call const& call) {
   double const norm = engine == kSplitEngine ? Norms(call, tile).result : sqrt(squares);
   size = with_c(call, engine == kSplitEngine ? size_of(call, tile) : fabs(call.alpha) * size, norm);
   double lost = 0;
-  if (!call.wide) {
+  if (call.rounds_to_fp32) {
     // An FP64 sum is still stored as float32, and each addition may round to a subnormal step.
-    if (engine == kFp64Engine) lost += norm * kFp32Rounding;
+    lost += norm * kFp32Rounding;
     if (size > 0)
       lost += kSubnormal * (call.k + 1.) * fmax(fabs(call.alpha), 1.) * sqrt(double(entries));
   }

@@ -123,6 +123,15 @@ TSR_DEVICE float maximum(float x, float y) {
 
 TSR_DEVICE double maximum(double x, double y) { return x > y || x != x ? x : y; }
 
+// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
+// accumulates on top of it, so a sum of any length is compensated with no further registers.
+template <class T>
+TSR_DEVICE void promote(T& total, T& part) {
+  T const sum = total + part;
+  part -= sum - total;
+  total = sum;
+}
+
 template <class T>
 TSR_DEVICE T warp_sum(T x) {
 #pragma unroll

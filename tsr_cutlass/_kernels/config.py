@@ -22,7 +22,7 @@ _L2_RATE = 60e9  # bytes/s
 _MEMORY_RATE = 20e9
 _LATENCY = 1e-6  # of a load that misses L2
 _PIPELINE_OVERHEAD = 16e-6  # of the scored pipeline's launches, over a short path's
-_SCORED_DEPTH = 32768  # past this K the accumulation term flags even Gaussian tiles
+_SCORED_DEPTH = 24000  # past this K the accumulation term flags even Gaussian tiles
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ TSR_DEVICE void recover(Call const& call) {
           }
         });
     auto write = [&](auto stored) {
-      RawWriter<decltype(stored), T> const writer(call, at.batch, at.row, at.column, slice);
+      RawWriter<decltype(stored)> const writer(call, at.batch, at.row, at.column, slice);
 #pragma unroll
       for (int n = 0; n < 8; ++n)
         writer.write(row + n % 4 * 8, column + n / 4 * 8 + lane % 4 * 2, totals[n]);

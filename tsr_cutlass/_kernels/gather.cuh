@@ -15,6 +15,9 @@ TSR_DEVICE void gather(Call const& call) {
 #pragma unroll 16
   for (int slice = 0; slice < call.slices; ++slice) total += from[slice * call.slice_stride];
   Tile const at = tile_at(i, call.m, call.n);
+  total *= call.alpha;
+  if (call.c.data)
+    total += call.beta * *address<T>(call.c, call.batch, at.batch, at.row, at.column);
   *address<T>(call.raw, call.batch, at.batch, at.row, at.column) = T(total);
 }
 

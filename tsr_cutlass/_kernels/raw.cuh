@@ -5,7 +5,7 @@
 
 namespace tsr {
 
-// One slice of K. Only the first adds C; gather.cuh sums them.
+// One slice of K. gather.cuh sums them, and only then applies alpha and C.
 struct Slice {
   int number, begin, end;
 
@@ -15,20 +15,20 @@ struct Slice {
         end(begin + min(call.slice_depth, call.k - begin)) {}
 };
 
-// Writes one block of the result. `Stored` is the type of `parts`, and `Given` that of C.
-template <class Stored, class Given = Stored>
+// Writes one block of the result, or of a slice. `Stored` is the type of `parts`, and of C.
+template <class Stored>
 struct RawWriter {
   Call const& call;
   Stored* raw;
-  Given const* c;
+  Stored const* c;
   int rows, columns;
 
   TSR_DEVICE RawWriter(Call const& call, int batch, int row, int column, Slice slice)
       : call(call),
         raw(address<Stored>(call.parts, call.batch, batch, row, column) +
             slice.number * call.slice_stride),
-        c(call.c.data && slice.number == 0 ? address<Given>(call.c, call.batch, batch, row, column)
-                                           : nullptr),
+        c(call.c.data && call.slices == 1 ? address<Stored>(call.c, call.batch, batch, row, column)
+                                          : nullptr),
         rows(call.m - row),
         columns(call.n - column) {}
 
@@ -40,9 +40,9 @@ struct RawWriter {
       Stored values[N];
     } run;
 #pragma unroll
-    for (int j = 0; j < N; ++j) run.values[j] = Sum(call.alpha) * sums[j];
+    for (int j = 0; j < N; ++j) run.values[j] = Sum(call.slices == 1 ? call.alpha : 1) * sums[j];
     if (c) {
-      Given const* from = c + row * call.c.row_stride + column * call.c.column_stride;
+      Stored const* from = c + row * call.c.row_stride + column * call.c.column_stride;
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         if (column + j >= columns) continue;
@@ -131,8 +131,8 @@ struct Loader {
   static constexpr int kRowsApart = Threads / (Depth / kRun), kDepthApart = Threads / (Rows / kRun);
 };
 
-// Walks one block's slice of K. `multiply(a, b, sums)` adds one step from shared memory, and the
-// sums restart every kInnerSum so that their rounding errors stay those of a blocked GEMM.
+// Walks one block's slice of K. `multiply(a, b, sums)` adds one step from shared memory. The sums
+// are promoted often, since a long chain of equal terms would round the same way each time.
 template <class T, int M, int N, int Depth, int Threads, class Sum, int Rows, int Columns,
           class Multiply>
 TSR_DEVICE void walk(Call const& call, Matrix const& x, Matrix const& y, Tile at, Slice slice,
@@ -142,9 +142,10 @@ TSR_DEVICE void walk(Call const& call, Matrix const& x, Matrix const& y, Tile at
   __shared__ __align__(16) T a[Depth][M + 4], b[Depth][N + 4];
   int left = slice.end - slice.begin;
   from_a.load(left), from_b.load(left);
+  constexpr int kChain = 64;
+  Sum sums[Rows][Columns] = {};
   while (left > 0) {
-    Sum sums[Rows][Columns] = {};
-    for (int done = 0; done < kInnerSum && left > 0; done += Depth) {
+    for (int done = 0; done < kChain && left > 0; done += Depth) {
       __syncthreads();
       from_a.store(a), from_b.store(b);
       __syncthreads();
@@ -152,8 +153,11 @@ TSR_DEVICE void walk(Call const& call, Matrix const& x, Matrix const& y, Tile at
       multiply(a, b, sums);
     }
 #pragma unroll
-    for (int n = 0; n < Rows * Columns; ++n)
-      totals[n / Columns][n % Columns] += sums[n / Columns][n % Columns];
+    for (int n = 0; n < Rows * Columns; ++n) {
+      Sum& part = sums[n / Columns][n % Columns];
+      promote(totals[n / Columns][n % Columns], part);
+      if (!isfinite(part)) part = 0;  // the total holds the inf or NaN
+    }
   }
 }
 

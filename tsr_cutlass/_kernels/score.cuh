@@ -11,9 +11,13 @@ namespace tsr::scoring {
 
 // The same fields, in the same order, as epilogues.TileStats.
 struct TileStats {
-  double norm, a_norm, b_norm, error, rounding, dominant, drift, products, narrowing, output;
+  double norm, a_norm, b_norm, error;
+  double rounding, dominant, drift, products, underflow, narrowing, output;
   double entries, row, column, batch;
 };
+
+// Ampere and Ada are reported to align their products with one bit fewer than Hopper.
+constexpr double kOwnTruncation = kTruncation * (__CUDA_ARCH_LIST__ < 900 ? 2 : 1);
 
 struct Verdict {
   double score;
@@ -23,7 +27,8 @@ struct Verdict {
 struct ByError {
   static TSR_DEVICE Verdict judge(Call const& call, TileStats const& tile) {
     bool const within = tile.error * (1 + call.tau) <= budget(call, tile.norm, tile.entries);
-    return {tile.error == 0 ? 0 : tile.error / tile.norm, isfinite(tile.norm) && within};
+    bool const in_range = tile.norm + tile.error <= (call.rounds_to_fp32 ? FLT_MAX : DBL_MAX);
+    return {tile.error == 0 ? 0 : tile.error / tile.norm, in_range && within};
   }
 };
 
@@ -39,18 +44,21 @@ TSR_DEVICE TileStats tile_stats(Call const& call, Tile tile, double const (&sum)
                                 double scale_a, double scale_b) {
   Norms const norms(call, tile);
   double const alpha = fabs(call.alpha), unit = alpha * scale_a * scale_b, size = unit * sum[kSize];
-  double const loss = kTruncation * blocks_of(min(call.k, kSegment), kMmaDepth);
+  double const loss = kOwnTruncation * blocks_of(min(call.k, kSegment), kMmaDepth);
   TileStats t;
   t.norm = norms.result, t.entries = entries_of(call, tile);
   t.a_norm = scale_a * sqrt(sum[kRowSquares]), t.b_norm = scale_b * sqrt(sum[kColumnSquares]);
   t.rounding = unit * sqrt(sum[kVariance]);
   t.dominant = unit * sqrt(sum[kPeak]) * kDominantSigmas;
   t.drift = alpha * loss * sqrt(double(blocks_of(call.k, kSegment))) * norms.checkpoints;
-  t.products = loss * size / 2;
+  double const spread = unit * sqrt(fmax(call.k * sum[kSquares] - sum[kSize] * sum[kSize], 0.));
+  t.products = loss * fmin(size / 2, kMeanReach * size + kReachDeviation * spread);
+  t.underflow = unit * sum[kLost];
   t.narrowing = call.wide ? kNarrowing * size : 0;
   t.output = kOutputRounding * (alpha * norms.checkpoints + t.norm);
   if (!call.wide && size > 0) t.output += kSubnormal * fmax(alpha, 1.) * sqrt(t.entries);
-  t.error = t.rounding + t.dominant + t.drift + t.products + t.narrowing + t.output;
+  double const truncation = t.drift + t.products;
+  t.error = hypot(t.rounding, truncation) + t.dominant + t.underflow + t.narrowing + t.output;
   t.row = tile.row, t.column = tile.column, t.batch = tile.batch;
   return t;
 }

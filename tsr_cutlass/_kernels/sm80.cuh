@@ -22,14 +22,6 @@ struct ZeroFilled<cutlass::gemm::threadblock::MmaMultistage<
                                                 cutlass::gemm::SharedMemoryClearOption::kZfill>;
 };
 
-// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
-// accumulates on top of it, so a sum of any length is compensated with no further registers.
-TSR_DEVICE void promote(float& total, float& part) {
-  float const sum = total + part;
-  part -= sum - total;
-  total = sum;
-}
-
 template <bool Split, class Emitted, class Tree,
           class Mma = typename ZeroFilled<typename Emitted::Mma>::Type>
 struct Gemm : Mma {

@@ -108,7 +108,7 @@ struct Mainloop : Stock {
   using Cluster = typename Stock::DispatchPolicy::ClusterShape;
   static constexpr int kWidth = size<1>(TileShape{}), kDepth = size<2>(TileShape{});
   static constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
-  static_assert(kDepth == 64 && kPromotion == 64, "a stage is one 128-byte swizzle wide");
+  static_assert(kDepth == 64 && 2 * kPromotion == kDepth, "a stage is one 128-byte swizzle wide");
 
   struct Arguments {};
   struct Params : Context {
@@ -236,6 +236,45 @@ struct Mainloop : Stock {
   static TSR_DEVICE void split_products(MainloopPipeline& pipeline, PipelineState read,
                                         Accumulator& total, int stages, Multiply multiply,
                                         Restart restart) {
+#if !X_OLD
+    Accumulator part;
+    clear(total), clear(part);
+#if X_TWO
+    Accumulator inner;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; stages > 0; stages -= 16) {
+      clear(inner);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int left = min(stages, 16); left > 0; --left, ++read) {
+        restart();
+#else
+    {
+#pragma unroll 2
+      for (; stages > 0; --stages, ++read) {
+#endif
+        pipeline.consumer_wait(read);
+        warpgroup_fence_operand(part);
+        warpgroup_arrive();
+        CUTLASS_PRAGMA_UNROLL
+        for (int k = 0; k < 4; ++k) multiply(part, read, k, k ^ 1);
+        multiply(part, read, 0, 0), multiply(part, read, 2, 2);
+        warpgroup_commit_batch();
+        warpgroup_wait<0>();
+        warpgroup_fence_operand(part);
+        pipeline.consumer_release(read);
+#if X_TWO
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < size(part); ++i) inner(i) += part(i);
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < size(part); ++i) total(i) += inner(i);
+#else
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < size(part); ++i) promote(total(i), part(i));
+      }
+#endif
+    }
+#else
     constexpr int kInnerStages = 32;
     Accumulator part, inner;
     clear(total);
@@ -272,6 +311,7 @@ struct Mainloop : Stock {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < size(part); ++i) total(i) += inner(i);
     }
+#endif
   }
 };
 
@@ -352,7 +392,11 @@ template <class Whole, class Half, class Quarter>
 TSR_DEVICE void split(Call const& call, Maps const& maps) {
   begin_kernel();
   int const count = uniform(call.counters->listed[kSplitEngine]);
-  int const depth = 2 * kPromotion * blocks_of(call.k, kPromotion);
+#if X_OLD
+  int const depth = 128 * blocks_of(call.k, 64);
+#else
+  int const depth = 2 * call.pitch;
+#endif
   if (count == 0) return;
   if (4 * count <= gridDim.x) {
     run<Quarter>(call, maps.a, maps.b[2], depth);

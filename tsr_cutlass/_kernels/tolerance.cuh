@@ -31,9 +31,10 @@ TSR_DEVICE double with_c(Call const& call, double size, double norm) {
 // `lost` is any error that does not scale with `size`.
 TSR_DEVICE bool meets(Call const& call, int engine, double size, double norm, double entries,
                       double lost = 0) {
-  double const grade = engine == kSplitEngine  ? kSplitGrade + kNarrowing
-                       : engine == kFp64Engine ? kFp64Grade
-                                               : kFp32Grade;
+  double const grade = engine == kSplitEngine ? kSplitGrade + kNarrowing
+                       : engine == kFp64Engine
+                           ? kFp64Grade
+                           : kFp32Grade + blocks_of(call.k, kInnerSum) * kFp32Restart;
   return call.has_tolerance &&
          (size * grade + lost) * (1 + call.tau) <= budget(call, norm, entries);
 }
