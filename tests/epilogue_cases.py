@@ -26,9 +26,9 @@ def gaussian(k=K, dtype=np.float32):
 
 
 def mixed(dtype=np.float32):
-    """Tile (1, 1) cancels 100-fold, and the partial tile (2, 2) has a wide range along k."""
+    """Tile (1, 1) cancels 100-fold, and the partial panels have too wide a range along k."""
     a, b = gaussian(dtype=dtype)
-    middle, last, scale = slice(TILE, 2 * TILE), slice(2 * TILE, None), np.logspace(-8, 8, 40)
+    middle, last, scale = slice(TILE, 2 * TILE), slice(2 * TILE, None), np.logspace(-12, 12, 40)
     a[middle, 80:160], b[80:160, middle] = a[middle, :80], -0.99 * b[:80, middle]
     a[: 2 * TILE, 160:] = b[160:, : 2 * TILE] = 0
     a[last, 160:] *= scale

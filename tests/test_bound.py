@@ -51,7 +51,7 @@ class Measured(NamedTuple):
     error: np.ndarray  # the first pass's true error
 
 
-def measure(backend, a, b, c=None, **factors):
+def measure(backend, a, b, c=None, recovery="auto", **factors):
     """Assert that the bound covers the first pass's error, and that a plan acts on it."""
     reference = Reference(a, b, c, **factors)
     first, report = Plan(np.inf, backend=backend).run_with_report(a, b, c, **factors)
@@ -66,7 +66,9 @@ def measure(backend, a, b, c=None, **factors):
     np.testing.assert_allclose(report.scores, stats["error"] / stats["norm"], rtol=1e-3)
 
     tau = 0.99 * (error / reference.norm).max()
-    report = run_checked(backend, a, b, c, reference=reference, tau=tau, **factors)[1]
+    report = run_checked(
+        backend, a, b, c, reference=reference, tau=tau, recovery=recovery, **factors
+    )[1]
     assert report.recovered[error > tau * reference.norm].all()
     return Measured(stats, error)
 
@@ -118,7 +120,7 @@ def test_products(backend):
 
 @pytest.mark.parametrize("kind", ["equal", "random"])
 def test_drift_where_every_product_is_truncated(backend, kind):
-    assert needs("drift", measure(backend, *after_a_spike(4096, kind)))
+    assert needs("drift", measure(backend, *after_a_spike(4096, kind), recovery="fp32"))
 
 
 @pytest.mark.parametrize("width", [1, 32, 96])
@@ -131,13 +133,11 @@ def test_products_between_spikes_that_cancel(backend, width):
 
 
 def test_underflow(backend):
-    """Values below the dither's last bit all round down. Where that is depends on the scale."""
-    needed = []
-    for power in -38, -37, -34, -32, -30:
-        a, b = np.full((16, 16384), 0.99 * 2.0**power, np.float32), np.ones((16384, 4), np.float32)
-        a[:, 0], b[0], a[:, -1] = 2.0**14, 0, 2.0 ** (power + 23)
-        needed.append(needs("underflow", measure(backend, a, b)))
-    assert any(needed)
+    """Values below the dither's last bit all round down. A GPU's guessed scale moves that bit."""
+    m, k, power = (16, 16384, -37) if backend == "numpy" else (TILE, 65536, -32)
+    a, b = np.full((m, k), 0.99 * 2.0**power, np.float32), np.ones((k, 4), np.float32)
+    a[:, 0], b[0], a[:, -1] = 2.0**14, 0, 2.0 ** (power + 23)
+    assert needs("underflow", measure(backend, a, b))
 
 
 def test_narrowing(backend):

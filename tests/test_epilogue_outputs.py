@@ -21,7 +21,8 @@ def test_they_hold_recovered_values_and_never_discarded_ones(backend):
     tiles, rows = cases.per_tile(np.maximum, exact), exact.sum(-1)
     for tile in (1, 1), (2, 2):
         assert abs(extras["max_tile"][tile] - tiles[tile]) < 1e-5
-    assert (discarded["max_tile"] != extras["max_tile"]).sum() == 2
+    changed = discarded["max_tile"] != extras["max_tile"]
+    np.testing.assert_array_equal(changed, [[0, 0, 1], [0, 1, 1], [1, 1, 1]])
     assert (discarded["max_column"] > extras["max_column"]).any()
     errors = [np.linalg.norm((x["sum_row"] - rows)[256:]) for x in (extras, discarded)]
     assert errors[0] < errors[1] / 10

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import after_a_spike, operands, partly_cancelling, run_checked
+from helpers import Reference, after_a_spike, operands, partly_cancelling, run_checked
 
 from tsr_cutlass import Plan
 
@@ -16,6 +16,12 @@ def test_the_split_engine_after_a_spike(backend, scored, k):
     a, b = after_a_spike(k, "random")
     a[:, 64:] = 0
     assert (run_checked(backend, a, b, tau=0)[1].engine == "split").all()
+
+
+def test_the_split_engines_worst_case_is_within_its_documented_limit(backend, scored):
+    a, b = after_a_spike(4096, "equal")
+    reference = Reference(a, b)
+    assert reference.errors(Plan(0, backend=backend).run(a, b)) <= 1.2 * reference.floor
 
 
 @pytest.mark.parametrize("shape", [(512, 1, 256), (20000, 1, 256), (8192, 1, 1024), (256,) * 3])

@@ -49,6 +49,10 @@ class Schedule(staging.Stager):
         self.call = call = abi.Call()
         self.scored, self.sole_engine = False, Engine.SHORT
         self.numbers = [abi.Call.alpha.offset, abi.Call.beta.offset]
+        for i, name in enumerate(self.graph.operands):
+            if name not in layouts:
+                start = abi.Call.operands.offset + i * ctypes.sizeof(abi.Matrix)
+                self.numbers.append(start + abi.Matrix.value.offset)
 
         # A complex product runs as a real one of twice the width and depth. FP64 folds a complex
         # factor into its matrix with no rounding that matters.
@@ -204,12 +208,8 @@ class Schedule(staging.Stager):
         call, endangered = self.call, self.signature.endangered
         for i, name in enumerate(self.graph.operands):
             if name in arrays:
-                call.operands[i] = self.elementwise(
-                    arrays[name], self.real, name in endangered
-                ).struct()
-            else:
-                start = abi.Call.operands.offset + i * ctypes.sizeof(abi.Matrix)
-                self.numbers.append(start + abi.Matrix.value.offset)
+                operand = self.elementwise(arrays[name], self.real, name in endangered)
+                call.operands[i] = operand.struct()
         if not self.signature.reads_c:
             return None
         _, beta = self.signature.complex_factors or (0j, 0j)

@@ -46,8 +46,7 @@ def device_count() -> int:
 
 def current_device() -> int:
     _require_gpu()
-    status, device = cu.cuCtxGetDevice()
-    return 0 if status else int(device)
+    return int(check(cu.cuCtxGetDevice())) if int(check(cu.cuCtxGetCurrent())) else 0
 
 
 def version() -> str:

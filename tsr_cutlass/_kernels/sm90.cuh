@@ -25,6 +25,9 @@ constexpr int kConsumers = 256;
 // Tells the compiler that a warp's lanes agree, so that it keeps what follows in uniform registers.
 TSR_DEVICE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
 
+// The half of a tile's rows that this warpgroup computes.
+TSR_DEVICE int own_half() { return uniform(threadIdx.x % kConsumers / 128); }
+
 // The split engine has one map of B for each of its widths.
 struct Maps {
   TmaDescriptor a, b[3];
@@ -201,7 +204,7 @@ struct Mainloop : Stock {
     for (int tile = 0; tile < kWidth / kTile; ++tile) squares[tile] = {};
     PipelineState release = read;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int length = first_segment(uniform(threadIdx.x % kConsumers / 128)) / kDepth; stages > 0;
+    for (int length = first_segment(own_half()) / kDepth; stages > 0;
          stages -= length, length = kSegment / kDepth) {
       warpgroup_fence_operand(sums);
       CUTLASS_PRAGMA_NO_UNROLL
@@ -229,89 +232,53 @@ struct Mainloop : Stock {
     }
   }
 
-  // A stage holds high, low, high, low. All the small products of two stages go first, since each
-  // addition to a large sum truncates. Their sum is promoted in two levels, because one long chain
-  // of equal terms would round the same way each time.
+  // A stage holds high, low, high, low. The small products go first, since each addition to a large
+  // sum truncates. Their sum is promoted in two levels, because one long chain of equal terms would
+  // round the same way each time.
+  //
+  // The two warpgroups take turns, so that one multiplies while the other adds. Left alone they can
+  // fall into step, which costs a fifth of the speed.
   template <class Accumulator, class Multiply, class Restart>
   static TSR_DEVICE void split_products(MainloopPipeline& pipeline, PipelineState read,
                                         Accumulator& total, int stages, Multiply multiply,
                                         Restart restart) {
-#if !X_OLD
-    Accumulator part;
-    clear(total), clear(part);
-#if X_TWO
-    Accumulator inner;
+    constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
+    int const half = own_half();
+    auto await_turn = [&] {
+      asm volatile("bar.sync %0, %1;" ::"r"(kTurnBarriers + half), "n"(kConsumers) : "memory");
+    };
+    auto pass_turn = [&] {
+      asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - half), "n"(kConsumers)
+                   : "memory");
+    };
+    if (half) pass_turn();
+    PipelineState release = read;
+    Accumulator part, inner;
+    clear(total), clear(inner);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; stages -= 16) {
-      clear(inner);
+    for (; stages > 0; stages -= kInnerStages) {
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int left = min(stages, 16); left > 0; --left, ++read) {
+      for (int left = min(stages, kInnerStages); left > 0; --left, ++release) {
         restart();
-#else
-    {
-#pragma unroll 2
-      for (; stages > 0; --stages, ++read) {
-#endif
         pipeline.consumer_wait(read);
+        await_turn();
         warpgroup_fence_operand(part);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
         for (int k = 0; k < 4; ++k) multiply(part, read, k, k ^ 1);
         multiply(part, read, 0, 0), multiply(part, read, 2, 2);
         warpgroup_commit_batch();
+        if (!(half && left == 1 && stages <= kInnerStages)) pass_turn();  // none after the last
+        ++read;
         warpgroup_wait<0>();
         warpgroup_fence_operand(part);
-        pipeline.consumer_release(read);
-#if X_TWO
+        pipeline.consumer_release(release);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < size(part); ++i) inner(i) += part(i);
       }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < size(part); ++i) total(i) += inner(i);
-#else
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(part); ++i) promote(total(i), part(i));
-      }
-#endif
+      for (int i = 0; i < size(part); ++i) promote(total(i), inner(i));
     }
-#else
-    constexpr int kInnerStages = 32;
-    Accumulator part, inner;
-    clear(total);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (; stages > 0; stages -= kInnerStages) {
-      clear(inner);
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int left = min(stages, kInnerStages); left > 0; left -= 2) {
-        PipelineState const first = read;
-        ++read;
-        PipelineState const second = read;
-        ++read;
-        auto small = [&](PipelineState stage) {
-          CUTLASS_PRAGMA_UNROLL
-          for (int k = 0; k < 4; ++k) multiply(part, stage, k, k ^ 1);
-        };
-        auto large = [&](PipelineState stage) {
-          multiply(part, stage, 0, 0), multiply(part, stage, 2, 2);
-          warpgroup_commit_batch();
-        };
-        pipeline.consumer_wait(first), pipeline.consumer_wait(second);
-        restart();
-        warpgroup_fence_operand(part);
-        warpgroup_arrive();
-        small(first), small(second), large(first), large(second);
-        warpgroup_wait<1>();
-        pipeline.consumer_release(first);
-        warpgroup_wait<0>();
-        warpgroup_fence_operand(part);
-        pipeline.consumer_release(second);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(part); ++i) inner(i) += part(i);
-      }
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < size(part); ++i) total(i) += inner(i);
-    }
-#endif
   }
 };
 
@@ -392,11 +359,7 @@ template <class Whole, class Half, class Quarter>
 TSR_DEVICE void split(Call const& call, Maps const& maps) {
   begin_kernel();
   int const count = uniform(call.counters->listed[kSplitEngine]);
-#if X_OLD
-  int const depth = 128 * blocks_of(call.k, 64);
-#else
   int const depth = 2 * call.pitch;
-#endif
   if (count == 0) return;
   if (4 * count <= gridDim.x) {
     run<Quarter>(call, maps.a, maps.b[2], depth);
