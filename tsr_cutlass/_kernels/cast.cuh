@@ -22,6 +22,8 @@ constexpr int kRows = 4, kRun = 8;
 constexpr int kRowGroups = kTile / kRows, kRuns = kCastDepth / kRun;
 constexpr int kThreads = kRowGroups * kRuns;
 static_assert(kThreads == kCastThreads);
+// Per SM. For other GPUs than Hopper, ptxas needs a few more registers than that leaves.
+constexpr int kBlocks = kCastBlocks - (__CUDA_ARCH_LIST__ != 900);
 constexpr float kHalfMax = 65504;
 
 // Where a sample's maximum is put. The first pass can spare range for rows with outliers; the
@@ -366,12 +368,12 @@ TSR_DEVICE void cast_marked(Call const& call) {
     using namespace tsr::casting;                                                  \
     __VA_ARGS__(call);                                                             \
   }
-#define TSR_CAST_KERNELS(suffix, mode)                               \
-  TSR_CAST_KERNEL(guess_##suffix, 1, guess<Mode::mode>)              \
-  TSR_CAST_KERNEL(cast_##suffix, tsr::kCastBlocks, cast<Mode::mode>) \
+#define TSR_CAST_KERNELS(suffix, mode)                                    \
+  TSR_CAST_KERNEL(guess_##suffix, 1, guess<Mode::mode>)                   \
+  TSR_CAST_KERNEL(cast_##suffix, tsr::casting::kBlocks, cast<Mode::mode>) \
   TSR_CAST_KERNEL(recast_##suffix, 2, cast_marked<Mode::mode, Pass::kRedo>)
 
 TSR_CAST_KERNELS(stochastic, kStochastic)
 TSR_CAST_KERNELS(nearest, kNearest)
 TSR_CAST_KERNELS(split, kSplit)
-TSR_CAST_KERNEL(cast_low, tsr::kCastBlocks, cast_marked<Mode::kSplit, Pass::kLow>)
+TSR_CAST_KERNEL(cast_low, tsr::casting::kBlocks, cast_marked<Mode::kSplit, Pass::kLow>)

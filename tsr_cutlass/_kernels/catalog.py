@@ -133,7 +133,8 @@ def short(target: Target, block: ShortBlock) -> Kernel:
     for x in config.SHORT_BLOCKS:
         name, threads = describe(x)
         call = f"tsr::short_product<{x.rows}, {x.columns}, {x.depth}, {x.thread_rows}>(call)"
-        body += _entry(name, f"{threads}, {x.per_sm}", call)
+        per_sm = x.per_sm - (target.capability >= 100)  # Blackwell needs a few more registers
+        body += _entry(name, f"{threads}, {per_sm}", call)
     return Kernel(_build("short", target, ["short.cuh"], body), *describe(block))
 
 
