@@ -81,16 +81,28 @@ template <int Index>
 struct LoadOperand : Callbacks {
   using Callbacks::Callbacks;
   Real const* first;
+  Real ahead;  // a scalar, or a row's value for the next step, whose load this step then hides
   Fragment values;
 
-  TSR_DEVICE void begin() { first = strip.address<Real const>(strip.call->operands[Index]); }
+  TSR_DEVICE Matrix const& source() const { return strip.call->operands[Index]; }
+
+  TSR_DEVICE void look_ahead(int step) {
+    if (source().data && step < strip.steps && strip.rows(step)) {
+      ahead = first[step * kStepColumns * source().column_stride];
+    }
+  }
+
+  TSR_DEVICE void begin() {
+    first = strip.address<Real const>(source()), ahead = source().value;
+    if (!source().row_stride) look_ahead(0);
+  }
 
   TSR_DEVICE void begin_loop(int, int step) {
-    Matrix const& x = strip.call->operands[Index];
-    if (x.data) {
-      values = strip.load(first, x, step);
+    if (source().row_stride) {
+      values = strip.load(first, source(), step);
     } else {
-      values.fill(Real(x.value));
+      values.fill(ahead);
+      look_ahead(step + 1);
     }
   }
 

@@ -52,6 +52,7 @@ struct Counters {
   int redo;                  // some panel must be cast again
   int scored;                // scoring blocks that have finished
   int flagged;               // some tile was not accepted
+  int begun;                 // tiles that the split engine has begun
   int listed[kShortEngine];  // the length of each engine's list
 };
 

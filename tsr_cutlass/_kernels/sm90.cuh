@@ -147,6 +147,17 @@ struct Mainloop : Stock {
     }
   }
 
+  // The blocks of a wave share panels through L2, but only while they are at the same depth. So
+  // each waits for the rest to begin. The wait is bounded, since they may not all be running.
+  static TSR_DEVICE void keep_pace(Call const& call, int turn, int stages) {
+    constexpr int kLeastStages = 256, kCyclesPerStage = 64;  // a stage takes about 800
+    if (stages < kLeastStages) return;
+    int const wave_end = min(turn - blockIdx.x + gridDim.x, call.counters->listed[kSplitEngine]);
+    int64_t const deadline = clock64() + int64_t(stages) * kCyclesPerStage;
+    atomicAdd(&call.counters->begun, 1);
+    while (__ldcv(&call.counters->begun) < wave_end && clock64() < deadline) __nanosleep(100);
+  }
+
   template <class Inputs, class Coord, class Iterator>
   TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState write,
                        Inputs const&, Coord const& turn, Iterator, int stages, int lane,
@@ -157,6 +168,7 @@ struct Mainloop : Stock {
     int const x = rank % kDown, y = rank / kDown;
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
+    if (Split && kWidth == kTile && lane == 0) keep_pace(call, get<0>(turn), stages);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; lane == 0 && i < stages; ++i, ++write) {
       int const k = i * kDepth;
