@@ -4,6 +4,7 @@ import importlib.util
 
 import pytest
 from hypothesis import HealthCheck, settings
+from places import CuPy, Host, Torch
 
 from tsr_cutlass._jit import driver, toolchain
 from tsr_cutlass._kernels import config
@@ -46,6 +47,29 @@ def backend(request):
 @pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request):
     return usable(request.param)
+
+
+PLACES = [
+    "numpy-host",
+    "numpy-torch",
+    *(
+        pytest.param(name, marks=pytest.mark.gpu)
+        for name in ("sm90-host", "sm90-torch", "sm90-cupy", "sm80-torch", "sm80-cupy")
+    ),
+]
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    backend, framework = request.param.split("-")
+    usable(backend)
+    if framework == "host":
+        return Host(backend)
+    if framework == "cupy":
+        return CuPy(backend, pytest.importorskip("cupy"))
+    on_gpu = backend != "numpy"
+    torch = request.getfixturevalue("torch") if on_gpu else pytest.importorskip("torch")
+    return Torch(backend, torch)
 
 
 @pytest.fixture

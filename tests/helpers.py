@@ -1,13 +1,11 @@
-"""What the core tests share: an FP64 oracle for the promise, and places to put arrays.
+"""What the core tests share: inputs, and an FP64 oracle for the promise.
 
 The oracle is independent of `tsr_cutlass.testing`, which is itself under test.
 """
 
 import ml_dtypes
 import numpy as np
-import pytest
 from cases import TILE
-from conftest import usable
 
 import tsr_cutlass
 
@@ -150,109 +148,3 @@ def run_checked(backend, a, b, c=None, *, reference=None, alpha=1.0, beta=None, 
     reference = reference or Reference(a, b, c, alpha, 1.0 if beta is None else beta)
     reference.check(d, report, plan.tau, plan.atol)
     return d, report
-
-
-def owner(x):
-    while getattr(x, "base", None) is not None:
-        x = x.base
-    return x
-
-
-class Host:
-    """NumPy arrays, as they are. A GPU backend copies them, and so never sees their strides."""
-
-    dtypes, reverses = DTYPES, True
-
-    def __init__(self, backend):
-        self.backend = backend
-
-    def plan(self, *args, **kwargs):
-        return tsr_cutlass.Plan(*args, backend=self.backend, **kwargs)
-
-    def put(self, *arrays):
-        return arrays
-
-    def get(self, x):
-        return x
-
-
-class Mirror(Host):
-    """Uploads the buffers under NumPy views, and takes the same views of them in a framework."""
-
-    def put(self, *arrays):
-        """Arrays that share memory here share it there."""
-        buffers, views = {}, []
-        for x in arrays:
-            flips = tuple(slice(None, None, -1 if step < 0 else 1) for step in x.strides)
-            backwards = any(step < 0 for step in x.strides)
-            if backwards and not self.reverses:
-                pytest.skip("this framework has no negative strides")
-            base, forwards = owner(x), x[flips] if backwards else x
-            if id(base) not in buffers:
-                buffers[id(base)] = self.upload(base.ravel("K"))
-            offset = (forwards.ctypes.data - base.ctypes.data) // x.itemsize if x.size else 0
-            strides = tuple(step // x.itemsize for step in forwards.strides)
-            view = self.view(buffers[id(base)], x.shape, strides, offset)
-            views.append(view[flips] if backwards else view)
-        return views
-
-
-class Torch(Mirror):
-    reverses = False
-
-    def __init__(self, backend, torch):
-        self.backend, self.torch = backend, torch
-
-    def upload(self, flat):
-        device, dtype = "cpu" if self.backend == "numpy" else "cuda", flat.dtype.name
-        padded = np.concatenate([flat.view(np.uint8), np.zeros(16, np.uint8)])  # never empty
-        return self.torch.from_numpy(padded).to(device).view(getattr(self.torch, dtype))
-
-    def view(self, flat, shape, strides, offset):
-        return flat.as_strided(shape, strides, offset)
-
-    def get(self, x):
-        assert x.is_cuda == (self.backend != "numpy")
-        return x.cpu().numpy()
-
-
-class CuPy(Mirror):
-    dtypes = tuple(name for name in DTYPES if not name.startswith(("bfloat", "float8")))
-
-    def __init__(self, backend, cupy):
-        self.backend, self.cupy = backend, cupy
-
-    def upload(self, flat):
-        return self.cupy.asarray(flat)
-
-    def view(self, flat, shape, strides, offset):
-        if 0 in shape:
-            return self.cupy.empty(shape, flat.dtype)
-        strides = tuple(step * flat.itemsize for step in strides)
-        return self.cupy.lib.stride_tricks.as_strided(flat[offset:], shape, strides)
-
-    def get(self, x):
-        return x.get()
-
-
-PLACES = [
-    "numpy-host",
-    "numpy-torch",
-    *(
-        pytest.param(name, marks=pytest.mark.gpu)
-        for name in ("sm90-host", "sm90-torch", "sm90-cupy", "sm80-torch", "sm80-cupy")
-    ),
-]
-
-
-def open_place(request):
-    """The body of a fixture whose parameters are PLACES."""
-    backend, framework = request.param.split("-")
-    usable(backend)
-    if framework == "host":
-        return Host(backend)
-    if framework == "cupy":
-        return CuPy(backend, pytest.importorskip("cupy"))
-    on_gpu = backend != "numpy"
-    torch = request.getfixturevalue("torch") if on_gpu else pytest.importorskip("torch")
-    return Torch(backend, torch)

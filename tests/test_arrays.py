@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 from cases import TILE
 from helpers import (
-    PLACES,
     TAU,
     Reference,
     normal,
     only_first_tile,
-    open_place,
     operands,
     partly_cancelling,
     run_checked,
@@ -18,11 +16,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tsr_cutlass import Plan
-
-
-@pytest.fixture(params=PLACES)
-def place(request):
-    return open_place(request)
 
 
 @pytest.fixture(params=["chosen", "scored"])

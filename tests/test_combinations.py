@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import TAU, Reference, dtype_of, open_place
+from helpers import TAU, Reference, dtype_of
 
 from tsr_cutlass._kernels import config
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90-torch", "sm80-torch")]
-
-
-@pytest.fixture(params=["numpy-host", *ON_GPU])
-def place(request):
-    return open_place(request)
 
 
 def draw(seed):
@@ -84,6 +79,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("start", [0, 150])
+@pytest.mark.parametrize("place", ["numpy-host", *ON_GPU], indirect=True)
 def test_drawn_combinations(place, monkeypatch, start):
     failures = []
     for seed in range(start, start + 150):

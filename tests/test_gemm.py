@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 from cases import TILE
 from helpers import (
-    PLACES,
     TAU,
     Reference,
     normal,
     only_first_tile,
-    open_place,
     operands,
     partly_cancelling,
     run_checked,
@@ -32,11 +30,6 @@ ENGINES = pytest.mark.parametrize(
     ids=["default", "split", "fp32", "fp64"],
 )
 DEPTHS = pytest.mark.parametrize("k", [20, 320])
-
-
-@pytest.fixture(params=PLACES)
-def place(request):
-    return open_place(request)
 
 
 def addend(shape=(200, 300)):
