@@ -26,22 +26,32 @@ struct Linear : Callbacks {
     column_root = strip.column_roots[step * kStepColumns + threadIdx.x % 32];
   }
 
+  TSR_DEVICE Real root_of(int row) const {
+    // FP64 values leave no registers to hold the roots in.
+    return Real(sizeof(Real) == 8 ? strip.row_roots[row] : (&row_roots[0].x)[row]) * column_root;
+  }
+
+  // alpha * sum * root * root + addend. Where alpha times the root is exact, it is taken first, so
+  // that a subnormal result is rounded only once.
+  TSR_DEVICE Real combine(float sum, Real root, Real addend) const {
+    Real const part = sum * root, factor = alpha * root;
+    bool const exact = sizeof(Real) == 4 && fabs(factor) >= FLT_MIN && fabs(factor) <= FLT_MAX;
+    return fma(exact ? factor : alpha, exact ? part : part * root, addend);
+  }
+
   TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int step) {
     Fragment values;
-#pragma unroll
-    for (int i = 0; i < kStripRows; ++i) {
-      // FP64 values leave no registers to hold the roots in.
-      float const row_root = sizeof(Real) == 8 ? strip.row_roots[i] : (&row_roots[0].x)[i];
-      Real const root = Real(row_root) * column_root;
-      values[i] = sums[i] * root * root;
-    }
     if (strip.call->c.data) {
       Fragment const addend = strip.load(c, strip.call->c, step);
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] = fma(alpha, values[i], beta * addend[i]);
+      for (int i = 0; i < kStripRows; ++i)
+        values[i] = combine(sums[i], root_of(i), beta * addend[i]);
     } else if (alpha != 1) {
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] *= alpha;
+      for (int i = 0; i < kStripRows; ++i) values[i] = combine(sums[i], root_of(i), Real(-0.));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kStripRows; ++i) values[i] = sums[i] * root_of(i) * root_of(i);
     }
     return values;
   }

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._planner import routes
+from tsr_cutlass._planner import routes, scored_choice
 from tsr_cutlass._runtime import driver
 from tsr_cutlass.testing import assert_close
 
@@ -71,7 +71,7 @@ def main():
     check(*operands(131, 77, 45, np.float16))
     Plan(epilogue=epilogues.abs_max, out_dtype="bfloat16").run(*operands(131, 77, 5))
 
-    routes.ALWAYS_SCORED = routes.PILOT_TILES = routes.PILOT_WORK = 1
+    routes.ALWAYS_SCORED = scored_choice.PILOT_TILES = scored_choice.PILOT_WORK = 1
     for backend in ("sm90", "sm80")[driver.gpu(0).capability != 90 :]:
         scored_paths(backend)
     print("every engine ran")

@@ -9,7 +9,7 @@ from helpers import TERMS, Reference, after_a_spike, bound_of, operands, run_che
 from tensor_cores import HOPPER, mma, truncated
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._stages import twins
+from tsr_cutlass._stages import first_pass_twin
 
 pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
 STATS = (*TERMS, "error", "norm")
@@ -21,7 +21,7 @@ def tensor_cores(monkeypatch):
 
     Where the result is small enough to afford it, each product is truncated too, as on Hopper.
     """
-    first_pass = twins.first_pass
+    first_pass = first_pass_twin.multiply
 
     def truncating(a, b):
         total = 0.0
@@ -33,7 +33,7 @@ def tensor_cores(monkeypatch):
                 total = mma(x[..., None, :], y[..., None, :, :], total, HOPPER)
         return total * a.scale * b.scale.mT, *first_pass(a, b)[1:]
 
-    monkeypatch.setattr(twins, "first_pass", truncating)
+    monkeypatch.setattr(first_pass_twin, "multiply", truncating)
 
 
 def statistic_by_batch(tile):

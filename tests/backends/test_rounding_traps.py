@@ -126,24 +126,19 @@ def test_short_paths_keep_the_floor_when_each_sum_rounds_down(
     assert np.abs(d / (a.astype(float) @ b) - 1).max() <= 2.0**-20
 
 
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="the BF16 engine rounds to a subnormal step before slices are added, or alpha applied",
-)
+@pytest.mark.parametrize("route", ["direct", "scored"])
 @pytest.mark.parametrize(
     ("pairs", "alpha", "steps"), [([0.3, 0.3, 0.8, 0.8, 0.8], 1, 6), ([0.74], 0.49, 1)]
 )
-def test_a_subnormal_result_is_rounded_once(force, pairs, alpha, steps):
+def test_a_subnormal_result_is_rounded_once(backend, force, route, pairs, alpha, steps):
     """Each pair of equal terms, in subnormal steps, has a slice of K to itself.
 
     A plain GEMM rounds every term, and here its errors happen to cancel, so the floor is low.
     """
-    force(routed_for=Target.of(HOPPER, "sm90"))
+    force(route=route, routed_for=Target.of(HOPPER, "sm90"))
     a, b = constants(256, 256, 4096, 2.0**-75, 0)
     for i, term in enumerate(pairs):
         b[768 * i : 768 * i + 2] = term * 2.0**-74
-    d, report = Plan(0, backend="numpy").run_with_report(a, b, alpha=alpha)
-    if engines_of(report) != {"short"}:
-        pytest.fail(f"the product no longer takes a short path: {report}")
+    d, report = Plan(0, backend=backend).run_with_report(a, b, alpha=alpha)
+    assert engines_of(report) == {"short" if route == "direct" else "split"}
     assert (d == steps * 2.0**-149).all()

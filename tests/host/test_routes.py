@@ -10,7 +10,7 @@ from planning import H100, TARGETS, launches, planned
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._model.problem import Layout
 from tsr_cutlass._model.target import NUMPY, Target
-from tsr_cutlass._planner import preparation, routes
+from tsr_cutlass._planner import preparation, routes, scored_choice
 from tsr_cutlass._planner.direct import Direct
 from tsr_cutlass._planner.scored import Scored
 from tsr_cutlass._program import abi
@@ -178,7 +178,8 @@ def test_every_backend_carries_out_a_forced_route(backend, force, route, engines
 @pytest.mark.parametrize("tau", [2e-3, 1e-5])
 def test_pilots_skip_only_a_hopeless_first_pass(backend, force, monkeypatch, tau):
     force(route="scored", routed_for=H100)
-    monkeypatch.setattr(routes, "PILOT_TILES", 1), monkeypatch.setattr(routes, "PILOT_WORK", 1)
+    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
+    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
     a, b = operands(300, 260, 1024)
     d, report = Plan(tau, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report, tau)
@@ -190,7 +191,8 @@ def test_a_nan_in_nearly_every_panel_skips_the_first_pass(
     backend, force, monkeypatch, panels, skipped
 ):
     force(route="scored", routed_for=H100)
-    monkeypatch.setattr(routes, "PILOT_TILES", 1), monkeypatch.setattr(routes, "PILOT_WORK", 1)
+    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
+    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
     a, b = operands(11 * 128, 128, 256)
     a[: 128 * panels : 128, 7] = np.nan
     d, report = Plan(backend=backend).run_with_report(a, b)

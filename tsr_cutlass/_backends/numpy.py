@@ -18,8 +18,7 @@ from .._planner.direct import Direct
 from .._planner.scored import Scored
 from .._scoring import guard
 from .._scoring import twins as scoring
-from .._stages import cast, mirror
-from .._stages import twins as stages
+from .._stages import cast, cast_twin, first_pass_twin, mirror
 from ..epilogues._graph import Output
 from .reports import make_report
 from .request import Outcome, Request
@@ -101,9 +100,9 @@ class FirstPass(NamedTuple):
 
 
 def _first_pass(
-    casts: tuple[stages.Cast, stages.Cast], gemm: Gemm, options: Options, problem: Problem
+    casts: tuple[cast_twin.Cast, cast_twin.Cast], gemm: Gemm, options: Options, problem: Problem
 ) -> FirstPass:
-    product, checkpoints = stages.first_pass(*casts)
+    product, checkpoints = first_pass_twin.multiply(*casts)
     d, target = gemm.linear(product), options.routed_for
     tile = scoring.tile_stats(*casts, d, checkpoints, gemm.alpha, target.truncation)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
@@ -125,12 +124,12 @@ def _whole_pairs(codes: np.ndarray, fallbacks: np.ndarray) -> np.ndarray:
 
 def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Tiled:
     a, b, wide = _narrow(gemm.a), _narrow(gemm.b), gemm.a.dtype == np.float64
-    cast_a, cast_b = stages.cast(a, options.stochastic), stages.cast(b, options.stochastic)
+    cast_a, cast_b = cast_twin.cast(a, options.stochastic), cast_twin.cast(b, options.stochastic)
     not_finite = scoring.not_finite(a, b)
     size = abs(gemm.alpha) * scoring.magnitude(cast_a.x, cast_b.x)
     skips = route.piloted and (
         not_finite.mean() * cast.PILOTS >= cast.HOPELESS_PILOTS
-        or stages.is_hopeless(a, b, gemm.c, gemm.alpha, options.tau, options.atol)
+        or cast_twin.is_hopeless(a, b, gemm.c, gemm.alpha, options.tau, options.atol)
     )
     if route.first_pass and not skips:
         d, scores, accepted, least_norm = _first_pass((cast_a, cast_b), gemm, options, problem)
@@ -156,7 +155,7 @@ def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Ti
         codes = np.where(accepted & lost, fallbacks, codes)
     on_parts = np.isin(codes, [_engines.code_of(x) for x in route.engines if x.on_fp16_parts])
     if on_parts.any():
-        scales = stages.row_scales(a), stages.row_scales(b)
+        scales = cast_twin.row_scales(a), cast_twin.row_scales(b)
         lost = scoring.too_wide((a, b), scales, bound.SPLIT_TINY, of_parts, patient=False)
         codes = np.where(on_parts & lost, fallbacks, codes)
     if route.guards_accepted and not problem.symmetric and a.shape[-2] == b.shape[-2]:

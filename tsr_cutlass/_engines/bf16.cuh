@@ -105,13 +105,14 @@ TSR_DEVICE void finish(RawJob const& job, Careful::SharedStorage& shared, int it
     return;
   }
   int const t = afresh(threadIdx.x);
-  RawWriter<float> const writer(job, at.batch, at.row, at.column, slice);
+  write_block(job, at, slice, [&](auto const& writer) {
 #pragma unroll
-  for (int i = 0; i < kSums; i += 2) {
-    constexpr float kLower = 1 / (kLift * kLift);
-    float const pair[] = {totals[i] * kLower, totals[i + 1] * kLower};
-    writer.write(row_of_sum(i, t), column_of_sum(i, t), pair);
-  }
+    for (int i = 0; i < kSums; i += 2) {
+      constexpr double kLower = 1 / (kLift * kLift);  // in FP64, so that a subnormal rounds once
+      double const pair[] = {totals[i] * kLower, totals[i + 1] * kLower};
+      writer.write(row_of_sum(i, t), column_of_sum(i, t), pair);
+    }
+  });
 }
 
 }  // namespace tsr::bf16

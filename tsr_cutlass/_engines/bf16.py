@@ -64,12 +64,9 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The kernel's sums are nearly as good as these in FP64. Its inf and NaN are those of FP32."""
     (high_a, middle_a, low_a), (high_b, middle_b, low_b) = _parts(a), _parts(b)
     total = high_a @ (high_b + middle_b + low_b).mT + middle_a @ (high_b + middle_b).mT
-    total = (total + low_a @ high_b.mT).astype(np.float32)
-    return (
-        total
-        if np.isfinite(total).all()
-        else np.where(np.isfinite(total), total, fp32.ENGINE.twin(a, b))
-    )
+    total += low_a @ high_b.mT
+    finite = np.isfinite(total.astype(np.float32))
+    return total if finite.all() else np.where(finite, total, fp32.ENGINE.twin(a, b))
 
 
 ENGINE = Engine(

@@ -66,14 +66,15 @@ struct ListedGroups : Emitted {
       for (int done = 0; multiply(call, shared, group, done);) done += kInnerSum;
       __syncthreads();
       auto const [at, slice] = ListedItem(call, group);
-      RawWriter<float> const writer(call, at.batch, at.row, at.column, slice);
       int const column = threadIdx.x % 32 * 4;
+      write_block(call, at, slice, [&](auto const& writer) {
 #pragma unroll 2
-      for (int row = threadIdx.x / 32; row < kTile; row += kThreads / 32) {
-        float4 const x = *reinterpret_cast<float4 const*>(&shared.totals[row][column]);
-        float const sums[] = {x.x, x.y, x.z, x.w};
-        writer.write(row, column, sums);
-      }
+        for (int row = threadIdx.x / 32; row < kTile; row += kThreads / 32) {
+          float4 const x = *reinterpret_cast<float4 const*>(&shared.totals[row][column]);
+          float const sums[] = {x.x, x.y, x.z, x.w};
+          writer.write(row, column, sums);
+        }
+      });
       __syncthreads();
     }
   }

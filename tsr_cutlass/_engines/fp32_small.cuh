@@ -34,9 +34,10 @@ struct SmallBlock {
         }
       }
     });
-    RawWriter<float> const writer(call, at.batch, at.row, at.column, slice);
+    write_block(call, at, slice, [&](auto const& writer) {
 #pragma unroll
-    for (int i = 0; i < Rows; ++i) writer.write(row + i, column, totals[i]);
+      for (int i = 0; i < Rows; ++i) writer.write(row + i, column, totals[i]);
+    });
   }
 };
 

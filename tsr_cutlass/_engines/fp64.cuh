@@ -55,13 +55,11 @@ TSR_DEVICE void recover(RawJob const& call) {
             }
           }
         });
-    auto write = [&](auto stored) {
-      RawWriter<decltype(stored)> const writer(call, at.batch, at.row, at.column, slice);
+    write_block(call, at, slice, [&](auto const& writer) {
 #pragma unroll
       for (int n = 0; n < 8; ++n)
         writer.write(row + n % 4 * 8, column + n / 4 * 8 + lane % 4 * 2, totals[n]);
-    };
-    call.slices > 1 ? write(double()) : write(T());  // slices may yet cancel each other
+    });
   }
 }
 

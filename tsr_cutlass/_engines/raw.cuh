@@ -75,6 +75,16 @@ struct RawWriter {
   }
 };
 
+// Calls write(writer). Slices are kept in FP64, since they may yet cancel, or be subnormal.
+template <class Write>
+TSR_DEVICE void write_block(RawJob const& call, Tile at, Slice slice, Write write) {
+  if (call.to.dtype == kFloat64) {
+    write(RawWriter<double>(call, at.batch, at.row, at.column, slice));
+  } else {
+    write(RawWriter<float>(call, at.batch, at.row, at.column, slice));
+  }
+}
+
 // Carries Rows x Depth of an operand into shared memory through registers, so that the next load
 // overlaps the arithmetic. A thread moves runs of 16 bytes along the source's contiguous axis.
 template <class T, int Rows, int Depth, int Threads>

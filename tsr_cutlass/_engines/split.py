@@ -12,8 +12,8 @@ from .._program.arguments import TileList
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
+from .._stages.cast_twin import row_scales
 from .._stages.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
-from .._stages.twins import row_scales
 from .engine import NO_HAZARD, Engine, Grade, Share
 
 _STEP = 2 * MMA_DEPTH  # of K in one stage

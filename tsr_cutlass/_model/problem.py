@@ -129,6 +129,12 @@ class Problem:
         return self.count * math.prod(self.grid)
 
     @property
+    def workspace_limit(self) -> int:
+        """The bytes that docs/limits.md promises for float32 operands."""
+        (m, n, k), (in_a, in_b) = self.extents, self.distinct
+        return int(1.1 * 4 * k * (in_a * m + in_b * n)) + 256 * self.tile_count + (1 << 20)
+
+    @property
     def shape(self) -> Shape:
         return (*self.batch, *self._rows, *self._columns)
 

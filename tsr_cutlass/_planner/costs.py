@@ -6,7 +6,6 @@ Its rates are those of one SM of an H100. Only their ratios matter.
 import math
 
 from .._engines import split
-from .._engines.engine import Block, Slicing
 from .._model.bound import TILE
 from .._model.problem import Problem, ceil_div
 from .._model.target import Target
@@ -15,10 +14,9 @@ from .._stages.first_pass import Config
 
 _FP16_RATE = {"sm90": 5.7e12, "sm80": 2.8e12}  # FLOP/s
 _L2_RATE = 60e9  # bytes/s
-_MEMORY_RATE = 20e9
-_STORE_RATE = 2 * _MEMORY_RATE  # of a block's result, while other SMs are still multiplying
+MEMORY_RATE = 20e9
+_STORE_RATE = 2 * MEMORY_RATE  # of a block's result, while other SMs are still multiplying
 _LATENCY = 1e-6  # of a load that misses L2
-_GATHER = 3e-6  # the launch that adds up slices
 _SCORED_LAUNCHES = 16e-6  # over those of the direct route
 _CAST_BYTES = 4 + 2  # per entry: read and written
 _DEEPEST_ACCEPTED = 24000  # past this K the accumulation term flags even Gaussian tiles
@@ -64,25 +62,9 @@ def of_scored(problem: Problem, target: Target, config: Config | None) -> float:
     """On data that the first pass, if there is one, accepts where it can."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     to_cast = k * (in_a * m + (0 if problem.prepared else in_b * n))
-    seconds = _SCORED_LAUNCHES + _CAST_BYTES * to_cast / (target.sms * _MEMORY_RATE)
+    seconds = _SCORED_LAUNCHES + _CAST_BYTES * to_cast / (target.sms * MEMORY_RATE)
     if config:
         seconds += of_first_pass(config, target, m, n, k, problem.count)
     if not config or k > _DEEPEST_ACCEPTED:
         seconds += _of_split(problem, target)
     return seconds
-
-
-def block_count(problem: Problem, block: Block) -> int:
-    m, n, _ = problem.extents
-    return problem.count * ceil_div(m, block.rows) * ceil_div(n, block.columns)
-
-
-def of_direct(problem: Problem, target: Target, block: Block, slicing: Slicing) -> float:
-    """Bound by arithmetic or by memory."""
-    (m, n, k), blocks = problem.extents, block_count(problem, block)
-    turns = ceil_div(blocks * slicing.slices, target.sms)
-    multiplying = turns * 2 * block.rows * block.columns * slicing.depth / block.rate
-    results = 2 * slicing.slices - 1  # each slice is written, and read again
-    moving = 4 * problem.count * (m * k + n * k + m * n * results) / (target.sms * _MEMORY_RATE)
-    setup = block.setup * ceil_div(blocks, target.sms) + (_GATHER if slicing.slices > 1 else 0)
-    return max(multiplying, moving) + setup

@@ -29,13 +29,13 @@ class Direct(NamedTuple):
         if self.slicing.slices == 1:
             return 0
         m, n, _ = problem.extents
-        return Layout.dense((self.slicing.slices, problem.count, m, n), self.engine.sums).nbytes
+        return Layout.dense((self.slicing.slices, problem.count, m, n), "float64").nbytes
 
     def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
         to, gathering = work.raw, []
         if self.slicing.slices > 1:
             address = workspace.take("slices", self.workspace_bytes(work.problem))
-            to = Matrices(address, Layout.dense(work.raw.layout.shape, self.engine.sums))
+            to = Matrices(address, Layout.dense(work.raw.layout.shape, "float64"))
             gathering = [gather.step(work, to, self.slicing.slices)]
         steps = [
             self.engine.step(work, Share(TileList(), to, self.slicing, self.block)),

@@ -13,7 +13,7 @@ from .._model.options import Options
 from .._model.problem import ceil_div
 from .._model.tiles import per_panel, per_tile, tile_entries, tile_norms
 from .._stages import in_place
-from .._stages.twins import Cast
+from .._stages.cast_twin import Cast
 from ..epilogues._graph import Graph, TileStats
 from . import guard
 from .score import last_resort

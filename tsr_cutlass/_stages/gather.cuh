@@ -5,13 +5,13 @@
 
 namespace tsr {
 
-template <class Part, class T>
+template <class T>
 TSR_DEVICE void gather(GatherJob const& call) {
   int const i = blockIdx.x * kGatherThreads + threadIdx.x;
   if (i >= call.entries) return;
   Tile const at = tile_at(i, call.m, call.n);
   if (is_mirrored(call, at.row / kTile, at.column / kTile)) return;
-  Part const* from = static_cast<Part const*>(call.parts.data) + i;
+  double const* from = static_cast<double const*>(call.parts.data) + i;
   double total = 0;
 #pragma unroll 16
   for (int slice = 0; slice < call.slices; ++slice) total += from[int64_t(slice) * call.entries];
@@ -25,7 +25,5 @@ TSR_DEVICE void gather(GatherJob const& call) {
 
 TSR_KERNEL(gather, tsr::kGatherThreads)(TSR_ARGUMENT(tsr::GatherJob) call) {
   tsr::begin_kernel();
-  if (call.raw.dtype == tsr::kFloat64) return tsr::gather<double, double>(call);
-  call.parts.dtype == tsr::kFloat64 ? tsr::gather<double, float>(call)
-                                    : tsr::gather<float, float>(call);
+  call.raw.dtype == tsr::kFloat64 ? tsr::gather<double>(call) : tsr::gather<float>(call);
 }

@@ -1,4 +1,4 @@
-"""The cast, the pilots and the first pass in NumPy. FP64 stands in for the kernels' scaled units.
+"""The cast and the pilots in NumPy. FP64 stands in for the kernels' scaled units.
 
 An operand is a stack of rows of length K: A itself, and B transposed.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from .._model import bound
 from .._model.bound import TILE
 from .._model.problem import ceil_div
-from .._model.tiles import per_panel, per_tile
+from .._model.tiles import per_panel
 from .cast import HOPELESS_PILOTS, PILOT_SIDE, PILOTS
 
 
@@ -28,7 +28,7 @@ class Cast(NamedTuple):
     underflow: np.ndarray  # per panel: the most that one column loses below the dither
 
 
-def _panel_maximum(column: np.ndarray) -> np.ndarray:
+def panel_maximum(column: np.ndarray) -> np.ndarray:
     return per_panel(np.maximum, column).repeat(TILE, -2)[..., : column.shape[-2], :]
 
 
@@ -89,7 +89,7 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
     """Round to FP16: stochastically, or to nearest."""
     rows = rows.astype(np.float64, order="C")
     own, keys = guessed_scales(rows, bound.GUESS_EXPONENT), _keys(rows)
-    grid, largest = own * bound.SHARED_ROOT**2, _panel_maximum(own)
+    grid, largest = own * bound.SHARED_ROOT**2, panel_maximum(own)
     scale = np.where(grid >= largest, largest, own)
     y = rows / np.where(grid == 0, 1, grid)
     spacing = np.ldexp(1.0, np.maximum(np.frexp(y)[1] - 11, -24))
@@ -109,21 +109,6 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
         per_panel(np.maximum, variance),
         bound.UNDITHERED * np.sqrt(per_panel(np.add, np.square(row_scales(rows)))),
     )
-
-
-def first_pass(a: Cast, b: Cast) -> tuple[np.ndarray, np.ndarray]:
-    """The FP16 product P, and per tile the sum of the squared norms of its checkpoints."""
-    weights = a.scale * _panel_maximum(b.scale).mT  # a panel's columns all count as its largest
-    total, squares = np.zeros((), np.float32), np.zeros(())
-    (rows, k), step = a.half.shape[-2:], bound.EARLY_SEGMENT
-    upper = np.arange(rows)[:, None] % TILE < TILE // 2
-    for end in range(step, k + step, step):
-        part = np.s_[..., end - step : end]
-        # In FP64, since the order of BLAS's sums follows a row's place, and equal rows must agree.
-        total = (total + a.half[part].astype(float) @ b.half[part].mT).astype(np.float32)
-        due = (upper == bool(end % bound.SEGMENT)) | (end >= k)
-        squares = squares + per_tile(np.add, np.square(np.where(due, total * weights, 0)))
-    return total * a.scale * b.scale.mT, squares
 
 
 def is_hopeless(

@@ -1,0 +1,49 @@
+"""How the scored route would compute a product."""
+
+from .._engines import Engine
+from .._model.bound import TILE
+from .._model.options import Options
+from .._model.problem import Problem
+from .._model.target import Target
+from .._program.builds import Epilogue
+from .._stages import first_pass
+from .._stages.first_pass import Config
+from . import costs
+from .scored import Scored
+
+PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
+
+
+def _first_pass(problem: Problem, options: Options, target: Target, tuned: Config | None) -> Config:
+    if target.family == "numpy":  # which has no blocks to choose among
+        return first_pass.shipped(target)[0]
+    only_narrow = first_pass.needs_narrow(Epilogue.of(options, problem.arithmetic))
+    if tuned and not only_narrow:
+        return tuned
+    return costs.best_first_pass(target, *problem.extents, problem.count, only_narrow)
+
+
+def choose(
+    problem: Problem,
+    options: Options,
+    target: Target,
+    engines: tuple[Engine, ...],
+    tuned: Config | None,
+) -> Scored:
+    m, n, k = problem.extents
+    insists = options.may_use_fp64(problem.arithmetic)
+    # tau=inf accepts every tile, except one whose float64 values float32 cannot hold.
+    recovers = not options.accepts_all or problem.arithmetic == "float64"
+    large = problem.tile_count >= PILOT_TILES and problem.tile_count * k >= PILOT_WORK
+    # The pilots judge by the tolerance, and a wrong guess must cost little.
+    cheap_recovery = recovers and not insists and any(x.on_fp16_parts for x in engines)
+    piloted = large and min(m, n) >= TILE and options.has_tolerance and cheap_recovery
+    return Scored(
+        cast=options.cast_mode,
+        first_pass=None if options.recovers_all else _first_pass(problem, options, target, tuned),
+        piloted=piloted and target.family != "numpy",
+        engines=engines,
+        recovers=recovers,
+        guards_accepted=options.guards_accepted and not options.recovers_all,
+        insists=insists,
+    )
