@@ -102,7 +102,8 @@ class Cuda:
         endangered = _overlapping(views) if has_out else _NONE
         folded = alpha if alpha.imag else 1, beta if beta.imag else 1
         traits = beta != 0, request.wants_report, *folded, endangered
-        key = (gpu, traits, weights and weights._cast, request.symmetric, layouts, *views)
+        cast = weights and weights._cast
+        key = (gpu, traits, cast, request.symmetric, request.aligned(), layouts, *views)
         if (planned := self._programs.get(key)) is None:
             planned = self._keep(key, self._plan(gpu, request, assembly.Traits(*traits)))
         if alpha != 1 or beta:

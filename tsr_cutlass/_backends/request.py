@@ -5,7 +5,7 @@ from typing import Any
 
 from .._arrays import Framework, View
 from .._model.options import Options
-from .._model.problem import Layout, Problem, Shape, analyse
+from .._model.problem import HOST, VECTOR_BYTES, Layout, Problem, Shape, analyse
 from .._prepared import Prepared
 from ..report import Report
 
@@ -25,6 +25,14 @@ class Request:
     def layouts(self) -> dict[str, Layout]:
         return {name: view.layout for name, view in self.views.items()}
 
+    def aligned(self) -> tuple[bool, bool]:
+        """Of A and B. A host array counts as aligned, since no kernel reads it where it is."""
+        a, b = self.views["A"], self.views["B"]
+        return (
+            not a.pointer % VECTOR_BYTES or a.device == HOST,
+            not b.pointer % VECTOR_BYTES or b.device == HOST,
+        )
+
     def problem(self, options: Options) -> Problem:
         """Raises if the arguments do not fit each other, or the options."""
         problem = analyse(self.layouts(), options.out_dtype)
@@ -36,6 +44,7 @@ class Request:
             arithmetic="float64" if widens else problem.real,
             prepared=self.weights._cast if self.weights else None,
             symmetric=self.symmetric,
+            aligned=self.aligned(),
         )
 
     def empty(self, shape: Shape, dtype: str) -> View:

@@ -14,6 +14,7 @@ from .bound import TILE
 HOST = -1  # the device number of host memory
 MAX_EXTENT = 2**31 - 2**12  # of M, N and K: kernels index a row or column with an int
 MAX_TILES = 2**26  # of a result, and of each operand, over the whole batch
+VECTOR_BYTES = 16  # TMA and the widest loads need addresses that are multiples of this
 
 Shape = tuple[int, ...]
 
@@ -102,6 +103,7 @@ class Problem:
     distinct: tuple[int, int]  # how many matrices A and B hold: a broadcast one counts once
     prepared: str | None = None  # the kind of cast that B brings
     symmetric: bool = False  # B is A transposed, and the result is mirrored
+    aligned: tuple[bool, bool] = (True, True)  # A's and B's addresses, to VECTOR_BYTES
 
     @property
     def count(self) -> int:

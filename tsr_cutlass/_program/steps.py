@@ -14,14 +14,26 @@ class Kernel(NamedTuple):
     overlaps: bool = True  # may start before the kernel in front of it ends, since it awaits it
 
 
-class TensorMap(NamedTuple):
-    """FP16 of shape (matrices, rows, pitch), which TMA reads in boxes of `box_rows` x 64."""
+class TiledMap(NamedTuple):
+    """An array that TMA reads in boxes, with zeros past its edges. Axes are innermost first."""
 
-    address: int
-    matrices: int
-    rows: int
-    pitch: int
-    box_rows: int
+    address: int  # a multiple of 16 in every call
+    dtype: str
+    dims: tuple[int, ...]  # two to five. The first is contiguous
+    strides: tuple[int, ...]  # in bytes, of every axis but the first: multiples of 16
+    box: tuple[int, ...]
+    swizzle: int = 128  # bytes: 0, 32, 64 or 128. A row of the box must fit in it
+    promotion: int = 128  # bytes that L2 fetches at once: 0, 64, 128 or 256
+
+
+class TensorMap(TiledMap):
+    """FP16 of shape (matrices, rows, pitch), in boxes of `box_rows` x 64."""
+
+    def __new__(
+        cls, address: int, matrices: int, rows: int, pitch: int, box_rows: int
+    ) -> "TensorMap":
+        dims, strides = (pitch, rows, matrices), (2 * pitch, 2 * pitch * rows)
+        return super().__new__(cls, address, "float16", dims, strides, (64, box_rows, 1))
 
 
 class Step(NamedTuple):
@@ -30,7 +42,7 @@ class Step(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     job: Any  # its first argument: a struct, as abi.py defines them
-    maps: tuple[TensorMap, ...] = ()  # its second
+    maps: tuple[TiledMap, ...] = ()  # its second
 
 
 class Program(NamedTuple):

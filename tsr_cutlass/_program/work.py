@@ -8,7 +8,7 @@ from .._model.target import Target
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue
 from .memory import Matrices
-from .steps import Kernel, Step, TensorMap
+from .steps import Kernel, Step, TiledMap
 
 
 class Sides(NamedTuple):
@@ -44,7 +44,7 @@ def persistent(
     items: int,
     per_sm: int,
     job: object,
-    maps: tuple[TensorMap, ...] = (),
+    maps: tuple[TiledMap, ...] = (),
 ) -> Step:
     """A launch whose blocks take turns at the items."""
     return Step(kernel, (min(items, per_sm * target.sms), 1), job, maps)

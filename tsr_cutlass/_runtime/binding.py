@@ -5,31 +5,51 @@ import ctypes
 import numpy as np
 from cuda.bindings import driver as cu
 
+from .._model import dtypes
 from .._model.problem import round_up
 from .._program import abi
 from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
 from .._program.memory import SLOT_SHIFT
-from .._program.steps import Program, TensorMap
+from .._program.steps import Program, TiledMap
 from .driver import check
 
 _RECENT = 4  # bindings that are kept whole
-_BOX_DEPTH = 64  # FP16 values: one 128-byte swizzle
+
+_Type = cu.CUtensorMapDataType
+_TYPES = {  # TMA only moves bytes, so a one-byte type goes as UINT8
+    "float64": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+    "float32": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+    "float16": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    "bfloat16": _Type.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+} | {name: _Type.CU_TENSOR_MAP_DATA_TYPE_UINT8 for name, size in dtypes.SIZES.items() if size == 1}
+_SWIZZLES = {
+    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+_PROMOTIONS = {
+    0: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+    64: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
+    128: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    256: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+}
 
 
-def _encode(tensor: TensorMap, address: int, to: int) -> None:
+def _encode(tensor: TiledMap, address: int, to: int) -> None:
     """cuda.core's descriptors keep their bytes private, and need an array at each new address."""
-    wide, narrow = cu.cuuint64_t, cu.cuuint32_t
+    wide, narrow, rank = cu.cuuint64_t, cu.cuuint32_t, len(tensor.dims)
     encoded = cu.cuTensorMapEncodeTiled(
-        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-        3,
+        _TYPES[tensor.dtype],
+        rank,
         address,
-        [wide(tensor.pitch), wide(tensor.rows), wide(tensor.matrices)],
-        [wide(2 * tensor.pitch), wide(2 * tensor.pitch * tensor.rows)],
-        [narrow(_BOX_DEPTH), narrow(tensor.box_rows), narrow(1)],
-        [narrow(1)] * 3,
+        list(map(wide, tensor.dims)),
+        list(map(wide, tensor.strides)),
+        list(map(narrow, tensor.box)),
+        [narrow(1)] * rank,
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        _SWIZZLES[tensor.swizzle],
+        _PROMOTIONS[tensor.promotion],
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     descriptor = check(encoded)
@@ -39,7 +59,7 @@ def _encode(tensor: TensorMap, address: int, to: int) -> None:
 class _Map:
     """A tensor map at the host address `at`. It is encoded once, and then only moved."""
 
-    def __init__(self, tensor: TensorMap, at: int) -> None:
+    def __init__(self, tensor: TiledMap, at: int) -> None:
         self._tensor, self._at, self._encoded = tensor, at, False
         self._descriptor = cu.CUtensorMap(_ptr=at)
         slot, self._offset = divmod(tensor.address, 1 << SLOT_SHIFT)
