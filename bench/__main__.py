@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .means import MEANS
 from .tables import table
 
 VERSION = 1  # of results.json
@@ -16,6 +17,10 @@ VERSION = 1  # of results.json
 # name: the function that measures it, and its heading.
 SECTIONS = {
     "targets": ("targets.speed", "Speed targets"),
+    "shapes": ("shapes.programs", "The shapes of real programs"),
+    "special": ("special.speed", "Vectors, tolerances, symmetry and types"),
+    "deepbench": ("shapes.deepbench", "A sample of DeepBench's shapes"),
+    "shapes_sm80": ("shapes.on_sm80", "The shapes of real programs, on the sm80 backend"),
     "variants": ("targets.variants", "Layouts, odd sizes and epilogues, at 4096³"),
     "ranges": ("ranges.speed", "Wide ranges, inf and NaN, at 8192³"),
     "host": ("overheads.host", "Host time"),
@@ -27,6 +32,7 @@ SECTIONS = {
     "scores": ("sweeps.scores", "Score against true tile error"),
     "taus": ("sweeps.taus", "Error against speed, as tau falls"),
     "sizes": ("sweeps.sizes", "Speed and error against size"),
+    "sustained": ("sustained.speed", "Under a sustained load, at 8192³"),
 }
 
 
@@ -50,6 +56,10 @@ def _machine() -> dict[str, str]:
     return found
 
 
+def _means(name: str, rows: list[dict[str, Any]]) -> str:
+    return f"{table(MEANS[name](rows))}\n" if name in MEANS else ""
+
+
 def render(results: dict[str, Any], folder: Path) -> None:
     from .plots import PLOTS
 
@@ -58,6 +68,7 @@ def render(results: dict[str, Any], folder: Path) -> None:
     text += f"[docs/performance.md](../../docs/performance.md).\n\n{table([machine])}"
     for name, rows in results["sections"].items():
         text += f"\n## {SECTIONS[name][1]}\n\n"
+        text += _means(name, rows)
         if name in PLOTS:
             figure = PLOTS[name](rows)
             figure.suptitle(f"{SECTIONS[name][1]}: {machine['GPU']}")
@@ -73,7 +84,7 @@ def _measure(names: list[str], path: Path) -> dict[str, Any]:
         where, heading = SECTIONS[name]
         module, function = where.split(".")
         rows = list(getattr(importlib.import_module(f"bench.{module}"), function)())
-        print(f"\n{heading}\n\n{table(rows)}", end="", flush=True)
+        print(f"\n{heading}\n\n{_means(name, rows)}{table(rows)}", end="", flush=True)
         results["sections"][name] = rows
         path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return results

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from tsr_cutlass import Plan
+from tsr_cutlass import Plan, Report
 
 from .inputs import Reference
 from .timing import Candidate
@@ -24,11 +25,18 @@ def ours(reference: Reference, plan: Plan) -> Candidate:
     return Candidate(lambda: plan.run(a, b), lambda d: reference.check(d, tau))
 
 
+def engines(report: Report) -> str:
+    """Those that took the tiles, with their shares if there are several."""
+    names, counts = np.unique(report.engine, return_counts=True)
+    shares = (f"{x} {n / counts.sum():.0%}" for x, n in zip(names, counts, strict=True))
+    return ", ".join(shares) if len(names) > 1 else str(names[0])
+
+
 def recovered(reference: Reference, plan: Plan) -> float:
     return plan.run_with_report(reference.a, reference.b)[1].recovered_fraction
 
 
-def _peer(reference: Reference, run: Callable[[], Any]) -> Candidate:
+def peer(reference: Reference, run: Callable[[], Any]) -> Candidate:
     return Candidate(run, lambda d: reference.check(d, UNPROMISED), is_peer=True)
 
 
@@ -40,7 +48,7 @@ def cublas(reference: Reference, name: str) -> Candidate:
     def tf32() -> torch.Tensor:
         torch.backends.cuda.matmul.allow_tf32 = True
         try:
-            return torch.mm(a, b)
+            return a @ b
         finally:
             torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -48,7 +56,7 @@ def cublas(reference: Reference, name: str) -> Candidate:
         return torch.mm(a.half(), b.half(), out_dtype=torch.float32)
 
     runs = {TF32: tf32, FP16: fp16, CAST_FP16: fp16}
-    return _peer(reference, runs.get(name, lambda: torch.mm(a, b)))
+    return peer(reference, runs.get(name, lambda: a @ b))
 
 
 def multi_pass(reference: Reference) -> dict[str, Candidate]:
@@ -69,4 +77,4 @@ def multi_pass(reference: Reference) -> dict[str, Candidate]:
 
         if jax.default_backend() == "gpu":
             runs |= {f"JAX bf16x{passes}": bind_jax(passes) for passes in (3, 6)}
-    return {name: _peer(reference, run) for name, run in runs.items()}
+    return {name: peer(reference, run) for name, run in runs.items()}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import real
+from .workloads import Shape
 
 TILE = 128
 Pair = tuple[Tensor, Tensor]
@@ -16,6 +17,19 @@ def gaussian(m: int, n: int | None = None, k: int | None = None) -> Pair:
     torch.manual_seed(0)
     n, k = n or m, k or m
     return torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
+
+
+def shaped(shape: Shape) -> Pair:
+    """Gaussian."""
+    torch.manual_seed(0)
+    batch = (shape.batch,) * (shape.batch > 1)
+
+    def operand(rows: int, columns: int, layout: str) -> Tensor:
+        if layout == "t":
+            return torch.randn(*batch, columns, rows, device="cuda").mT
+        return torch.randn(*batch, rows, columns, device="cuda")
+
+    return operand(shape.m, shape.k, shape.layout[0]), operand(shape.k, shape.n, shape.layout[1])
 
 
 def uniform(n: int) -> Pair:
@@ -98,19 +112,25 @@ def language_model(name: str, n: int) -> Pair:
 
 
 def tile_norms(x: Tensor) -> Tensor:
-    x = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % TILE, 0, -x.shape[0] % TILE))
-    return x.view(len(x) // TILE, TILE, -1, TILE).square().sum((1, 3)).sqrt()
+    *batch, m, n = x.shape
+    x = torch.nn.functional.pad(x.double(), (0, -n % TILE, 0, -m % TILE))
+    return x.view(*batch, math.ceil(m / TILE), TILE, -1, TILE).square().sum((-3, -1)).sqrt()
 
 
 class Reference:
-    """A pair's product in FP64, and the FP32-grade floor of each of its tiles."""
+    """A pair's product in FP64, and the floor of each of its tiles."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
-        self.a, self.b, self.flops = a, b, 2 * math.prod(a.shape) * b.shape[1]
+        self.a, self.b, self.flops = a, b, 2 * math.prod(a.shape) * b.shape[-1]
         self.exact = a.double() @ b.double()
         self.norms = tile_norms(self.exact)
         size = tile_norms(a.abs().double() @ b.abs().double())
-        self.floor = torch.maximum(2.0**-20 * size, 2 * self.tile_errors(a @ b))
+        self.floor = self._floor(size)
+
+    def _floor(self, size: Tensor) -> Tensor:
+        if self.a.dtype == torch.float64:  # whose plain GEMM is the reference itself
+            return 2.0**-46 * size
+        return torch.maximum(2.0**-20 * size, 2 * self.tile_errors(self.a.float() @ self.b.float()))
 
     def tile_errors(self, d: Any) -> Tensor:
         return tile_norms(torch.from_dlpack(d) - self.exact)

@@ -5,6 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from .means import OVER_SGEMM, OVER_TF32, geometric_mean
+
 Rows = list[dict[str, Any]]
 
 
@@ -98,7 +100,30 @@ def _scores(rows: Rows) -> Figure:
     return figure
 
 
+def _shapes(rows: Rows) -> Figure:
+    """Bars start at the peer's speed, so a loss points left."""
+    figure = Figure((11, 1.4 + 0.22 * len(rows)), layout="constrained")
+    names = [row["shape"] for row in rows]
+    for ax, column in zip(figure.subplots(1, 2, sharey=True), (OVER_TF32, OVER_SGEMM), strict=True):
+        ratios = [row[column] for row in rows]
+        colors = ["C0" if x >= 1 else "C1" for x in ratios]
+        bars = ax.barh(names, [x - 1 for x in ratios], left=1, color=colors)
+        ax.bar_label(bars, [f"{x:.2f}" for x in ratios], padding=3, fontsize=8)
+        mean = geometric_mean(ratios)
+        ax.axvline(1, color="black", lw=1)
+        ax.axvline(mean, color="gray", lw=1, ls="--", zorder=0)
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.set(title=f"{column}: geometric mean {mean:.2f}", xlabel="ratio of speeds")
+        ax.set(xlim=(min(*ratios, 1) / 1.4, max(*ratios, 1) * 1.4), ylim=(len(rows) - 0.4, -0.6))
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 PLOTS: dict[str, Callable[[Rows], Figure]] = {
+    "shapes": _shapes,
+    "deepbench": _shapes,
+    "shapes_sm80": _shapes,
     "sizes": _sizes,
     "stages": _stages,
     "taus": _taus,

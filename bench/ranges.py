@@ -4,17 +4,15 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import torch
+from tsr_cutlass import Plan
 
-from tsr_cutlass import Plan, Report
-
-from . import inputs, real
+from . import entries, inputs, real
 from .candidates import SGEMM, TF32, cublas
-from .inputs import TILE, Pair, Reference, tile_norms
+from .entries import EntryReference
+from .inputs import Pair
 from .tables import ENGINES
-from .timing import Candidate, Row, gflops, race
+from .timing import Row, gflops, race
 
 _PLANS = {"default": Plan(), "tau=0": Plan(0)}
 _INPUTS: dict[str, Callable[[int], Pair]] = {
@@ -37,45 +35,9 @@ _TARGETS = {
 }
 
 
-class EntryReference(Reference):
-    """Also knows each entry's size. Inf and NaN are compared by position, and left out of norms."""
-
-    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        self.a, self.b, self.flops = a, b, 2 * math.prod(a.shape) * b.shape[1]
-        self.exact = a.double() @ b.double()
-        self.special = ~self.exact.isfinite()
-        self.sizes = (a.abs().double() @ b.abs().double()).masked_fill_(self.special, 0)
-        self.norms = tile_norms(self.exact.masked_fill(self.special, 0))
-        self.floor = torch.maximum(2.0**-20 * tile_norms(self.sizes), 2 * self.tile_errors(a @ b))
-
-    def _errors(self, d: torch.Tensor) -> torch.Tensor:
-        """Not finite where inf or NaN is misplaced."""
-        same = (d == self.exact) | (d.isnan() & self.exact.isnan())
-        return (d - self.exact).abs_().masked_fill_(same, 0)
-
-    def tile_errors(self, d: Any) -> torch.Tensor:
-        return tile_norms(self._errors(d))
-
-    def check_entries(self, d: torch.Tensor, report: Report) -> None:
-        (m, n), k = d.shape, self.a.shape[1]
-        recovered = torch.from_numpy(report.recovered).to(d.device)
-        grade = torch.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
-        grade = grade.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1)[:m, :n]
-        if broken := int((~(self._errors(d) <= grade * self.sizes + k * 2.0**-149)).sum()):
-            raise AssertionError(f"{broken} entries of a timed result miss their floor")
-
-
-def _ours(reference: EntryReference, plan: Plan, report: Report) -> Candidate:
-    def check(d: torch.Tensor) -> float:
-        reference.check_entries(d, report)
-        return reference.check(d, plan.tau)
-
-    return Candidate(lambda: plan.run(reference.a, reference.b), check)
-
-
 def _rows(name: str, reference: EntryReference) -> Iterator[Row]:
     reports = {key: x.run_with_report(reference.a, reference.b)[1] for key, x in _PLANS.items()}
-    field = {key: _ours(reference, plan, reports[key]) for key, plan in _PLANS.items()}
+    field = {key: entries.ours(reference, plan, reports[key]) for key, plan in _PLANS.items()}
     # A peer's run on a rested card takes most of a second, so only one that sets a target has it.
     sets_target = any(name == target for target, _ in _TARGETS)
     field[SGEMM] = cublas(reference, SGEMM)._replace(is_peer=sets_target)

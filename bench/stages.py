@@ -27,12 +27,12 @@ STAGES = {
 }
 
 
-def kernel_times(candidate: Candidate) -> dict[str, float]:
+def kernel_times(candidate: Candidate, rest: float = REST_SECONDS) -> dict[str, float]:
     """Median microseconds. Kernels overlap, so each is charged from the end of the one before."""
     for _ in range(6):
         result = candidate.run()
     torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)
+    time.sleep(rest)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as record:
         for _ in range(CALLS):
             result = candidate.run()

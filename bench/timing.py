@@ -40,7 +40,7 @@ def _sample(candidate: Candidate, calls: int) -> Timing:
     return Timing((time.perf_counter() - started) / calls, candidate.check(result))
 
 
-def _median(samples: list[Timing]) -> Timing:
+def median(samples: list[Timing]) -> Timing:
     return Timing(statistics.median(x.seconds for x in samples), max(x.error for x in samples))
 
 
@@ -57,11 +57,11 @@ def race(candidates: Mapping[str, Candidate], rounds: int = ROUNDS) -> dict[str,
     for _ in range(rounds):
         for name in order.sample(list(candidates), len(candidates)):
             samples[name].append(_sample(candidates[name], calls[name]))
-    timings = {name: _median(x) for name, x in samples.items()}
+    timings = {name: median(x) for name, x in samples.items()}
     for name, candidate in candidates.items():
         if candidate.is_peer:
             time.sleep(REST_SECONDS)
-            alone = _median([_sample(candidate, calls[name]) for _ in range(3)])
+            alone = median([_sample(candidate, calls[name]) for _ in range(3)])
             timings[name] = min(timings[name], alone)
     return timings
 

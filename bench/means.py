@@ -1,0 +1,66 @@
+"""Geometric means and worst cases over a list of shapes, beside their targets."""
+
+from collections.abc import Callable
+from statistics import geometric_mean
+from typing import Any
+
+from .workloads import MEMORY_BOUND
+
+__all__ = ["MEANS", "OVER_SGEMM", "OVER_TF32", "geometric_mean"]
+
+Rows = list[dict[str, Any]]
+
+OVER_TF32, OVER_SGEMM = "default over TF32", "tau=0 over SGEMM"
+
+
+def _summary(
+    what: str, ratios: dict[str, float], mean: float | None = None, worst: float | None = None
+) -> dict[str, Any]:
+    """`mean` and `worst` are the targets."""
+    found, name = geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+    met = found >= (mean or 0) and ratios[name] >= (worst or 0)
+    return {
+        "speed": what,
+        "geometric mean": found,
+        "mean at least": mean,
+        "worst": ratios[name],
+        "worst at least": worst,
+        "met": met if mean or worst else None,
+        "worst shape": name,
+        "wins": f"{sum(x > 1 for x in ratios.values())} of {len(ratios)}",
+    }
+
+
+def _ratios(rows: Rows, plan: str, peer: str) -> dict[str, float]:
+    return {row["shape"]: row[f"{peer} µs"] / row[f"{plan} µs"] for row in rows}
+
+
+def _programs(rows: Rows) -> Rows:
+    bound = [row for row in rows if row["shape"] in MEMORY_BOUND]
+    return [
+        _summary(OVER_TF32, _ratios(rows, "default", "TF32"), 1.0, 0.6),
+        _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.5, 0.85),
+        _summary("tau=0 over TF32, where memory bounds", _ratios(bound, "tau=0", "TF32"), 0.9),
+    ]
+
+
+def _deepbench(rows: Rows) -> Rows:
+    return [
+        _summary(OVER_TF32, _ratios(rows, "default", "TF32"), 1.0),
+        _summary("default over SGEMM", _ratios(rows, "default", "SGEMM"), None, 0.8),
+        _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.2, 0.8),
+    ]
+
+
+def untargeted(rows: Rows) -> Rows:
+    return [
+        _summary(OVER_TF32, _ratios(rows, "default", "TF32")),
+        _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM")),
+    ]
+
+
+MEANS: dict[str, Callable[[Rows], Rows]] = {
+    "shapes": _programs,
+    "deepbench": _deepbench,
+    "shapes_sm80": untargeted,
+}
