@@ -43,6 +43,7 @@ class Step(NamedTuple):
     grid: tuple[int, int]
     job: Any  # its first argument: a struct, as abi.py defines them
     maps: tuple[TiledMap, ...] = ()  # its second
+    cluster: int = 1  # blocks along x, on Hopper, for a kernel that does not fix its own
 
 
 class Program(NamedTuple):

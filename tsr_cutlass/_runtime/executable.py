@@ -17,7 +17,7 @@ class Executable:
         launch.load([step.kernel for step in program.steps])
         self._binding, self._lock = Binding(program), threading.Lock()
         self._launches = [
-            launch.Launch(gpu, step.kernel, step.grid, self._binding.arguments[i], first=i == 0)
+            launch.Launch(gpu, step, self._binding.arguments[i], first=i == 0)
             for i, step in enumerate(program.steps)
         ]
 

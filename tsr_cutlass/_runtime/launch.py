@@ -14,7 +14,7 @@ from cuda.core import ObjectCode
 
 from .._jit import build, cache
 from .._model.target import HOPPER
-from .._program.steps import Kernel
+from .._program.steps import Kernel, Step
 from .driver import Gpu, check, outside_capture
 
 _loaded: dict[build.Build, ObjectCode] = {}  # these belong to no context, so any may launch them
@@ -42,9 +42,8 @@ def _function(gpu: Gpu, kernel: Kernel) -> Any:
 class Launch:
     """A loaded kernel with its grid and the host addresses of its arguments."""
 
-    def __init__(
-        self, gpu: Gpu, kernel: Kernel, grid: tuple[int, int], arguments: list[int], first: bool
-    ) -> None:
+    def __init__(self, gpu: Gpu, step: Step, arguments: list[int], first: bool) -> None:
+        kernel, grid, attributes = step.kernel, step.grid, []
         self._function = _function(gpu, kernel)
         self._arguments = np.array(arguments, np.uint64)
         self._address = self._arguments.ctypes.data
@@ -56,7 +55,15 @@ class Launch:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+            attributes.append(early)
+        if step.cluster > 1:
+            cluster = cu.CUlaunchAttribute()
+            cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x = step.cluster
+            cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
+            attributes.append(cluster)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def __call__(self, stream: cu.CUstream) -> None:
         self._config.hStream = stream
