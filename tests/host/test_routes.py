@@ -95,7 +95,7 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
         for first, second in itertools.pairwise(program.buffers):
             assert first.offset + first.nbytes <= second.offset
         workspace_slot = 3 + len(plan._options.epilogue.outputs)
-        for kernel, grid, job, _ in program.steps:
+        for kernel, grid, job, *_ in program.steps:
             assert min(grid) >= 1 and kernel.shared_bytes <= target.shared_bytes
             packed = abi.pack(job)
             assert len(packed) <= 4096
