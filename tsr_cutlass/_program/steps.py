@@ -42,7 +42,7 @@ class Step(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     job: Any  # its first argument: a struct, as abi.py defines them
-    maps: tuple[TiledMap, ...] = ()  # its second
+    maps: tuple[TiledMap | None, ...] = ()  # its second. None leaves a map as zeros
     cluster: int = 1  # blocks along x, on Hopper, for a kernel that does not fix its own
 
 

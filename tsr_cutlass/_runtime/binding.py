@@ -106,7 +106,7 @@ class Binding:
         for step, own in zip(program.steps, starts, strict=True):
             late += [(own[0] + offset) // 8 for offset in abi.shape_of(step.job.__class__).late]
             self._maps += [
-                _Map(x, origin + own[1] + i * MAP_BYTES) for i, x in enumerate(step.maps)
+                _Map(x, origin + own[1] + i * MAP_BYTES) for i, x in enumerate(step.maps) if x
             ]
         places = np.array(late, np.intp)
         self._places = places[self._words[places] != 0]  # the words that hold symbols
