@@ -12,6 +12,9 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int = 0
     overlaps: bool = True  # may start before the kernel in front of it ends, since it awaits it
+    # So may it as a program's first, behind any kernel at all. Then neither it, nor any that may
+    # start while it waits, touches memory before awaiting.
+    overlaps_when_first: bool = False
 
 
 class TiledMap(NamedTuple):

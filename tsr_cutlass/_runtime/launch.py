@@ -51,7 +51,8 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = kernel.shared_bytes
-        if kernel.overlaps and not first and gpu.capability >= HOPPER:
+        overlaps = kernel.overlaps_when_first if first else kernel.overlaps
+        if overlaps and gpu.capability >= HOPPER:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
