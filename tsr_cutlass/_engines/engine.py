@@ -9,7 +9,7 @@ import numpy as np
 
 from .._model.bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
 from .._model.options import Options
-from .._model.problem import ceil_div
+from .._model.problem import Problem, ceil_div
 from .._model.target import Target
 from .._program.abi import Int, Long
 from .._program.arguments import Gemm, Matrix, Panels, TileList
@@ -17,6 +17,7 @@ from .._program.builds import Epilogue
 from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
 from .._program.work import Sides, Work
+from .slicing import Slicing
 
 
 class Hazard(enum.IntFlag):
@@ -44,6 +45,11 @@ class Grade(NamedTuple):
         return self.base + ceil_div(k, self.every) * self.growth
 
 
+class Estimate(NamedTuple):
+    seconds: float  # with the gathering of any slices, but not the first launch
+    slicing: Slicing
+
+
 class Block(NamedTuple):
     """A shape in which an engine can run with no scoring, for the cost model."""
 
@@ -53,13 +59,8 @@ class Block(NamedTuple):
     rate: float  # FLOP/s in one SM of an H100
     setup: float = 0.0  # seconds for each wave of blocks
     least_k: int = 0
-
-
-class Slicing(NamedTuple):
-    """K divided into slices, whose sums are added afterwards."""
-
-    slices: int
-    depth: int
+    # Its own model, in place of the numbers above. That gives None for a product that it refuses.
+    estimate: Callable[[Problem, Target], Estimate | None] | None = None
 
 
 class Share(NamedTuple):
@@ -113,3 +114,17 @@ def raw_job(work: Work, share: Share, sides: Sides) -> RawJob:
     stride = work.product.batch.size * work.product.m * work.product.n
     a, b, to = (x.struct() for x in (*sides, share.to))
     return RawJob(work.gemm, a, b, to, share.tiles, stride, *share.slicing)
+
+
+def transposed(job: RawJob) -> RawJob:
+    """Bᵀ·Aᵀ, into the same memory. It leaves out no tiles for a mirror."""
+
+    def flipped(x: Matrix) -> Matrix:
+        return x._replace(row_stride=x.column_stride, column_stride=x.row_stride)
+
+    gemm, x = job.base, job.base.base
+    product = x._replace(
+        m=x.n, n=x.m, tiles_down=x.tiles_across, tiles_across=x.tiles_down, halved=False
+    )
+    gemm = gemm._replace(base=product, c=flipped(gemm.c))
+    return job._replace(base=gemm, a=job.b, b=job.a, to=flipped(job.to))

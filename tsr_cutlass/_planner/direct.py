@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from .. import _engines
 from .._engines import Engine
-from .._engines.engine import Block, Share, Slicing
+from .._engines.engine import Block, Share
+from .._engines.slicing import Slicing
 from .._model.problem import Layout, Problem
 from .._program.arguments import TileList
 from .._program.memory import Matrices, Workspace

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 from .. import _engines
 from .._engines import Engine
-from .._engines.engine import EVERY_HAZARD, Block, Slicing
-from .._model import dtypes
+from .._engines.engine import EVERY_HAZARD, Block, Estimate
+from .._engines.slicing import Slicing, divided, undivided
 from .._model.options import Options
-from .._model.problem import Problem, ceil_div, round_up
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import max, min
 from .._model.target import Target
 from .._scoring.score import last_resort
+from .._stages import gather
 from . import costs
 from .direct import Direct
 
 _LEAST_SLICE = 128
-_SLICE_ALIGNMENT = 32  # so that a slice starts on a whole step of every engine
-_SPARE_BYTES = 4096  # for padding between buffers
-_GATHER = 3e-6  # the launch that adds up slices
 
 
 def _block_count(problem: Problem, block: Block) -> int:
@@ -33,24 +32,25 @@ def _seconds(problem: Problem, target: Target, block: Block, slicing: Slicing) -
     moving = (
         4 * problem.count * (m * k + n * k + m * n * results) / (target.sms * costs.MEMORY_RATE)
     )
-    setup = block.setup * ceil_div(blocks, target.sms) + (_GATHER if slicing.slices > 1 else 0)
+    setup = block.setup * ceil_div(blocks, target.sms) + (
+        gather.SECONDS if slicing.slices > 1 else 0
+    )
     return max(multiplying, moving) + setup
 
 
-def _slicings(problem: Problem, target: Target, block: Block) -> list[Slicing]:
-    """K whole, and K divided until the blocks fill the GPU or their sums fill the workspace."""
-    m, n, k = problem.extents
-    whole = Slicing(1, round_up(max(k, 1), _SLICE_ALIGNMENT))
-    if not problem.tile_count:
-        return [whole]
-    slice_bytes = problem.count * m * n * dtypes.SIZES["float64"]
-    to_fill_gpu = target.sms * block.per_sm // _block_count(problem, block)
-    to_fill_workspace = (problem.workspace_limit - _SPARE_BYTES) // slice_bytes
-    slices = min(to_fill_gpu, to_fill_workspace, k // _LEAST_SLICE)
-    if slices <= 1:
-        return [whole]
-    depth = round_up(ceil_div(k, slices), _SLICE_ALIGNMENT)
-    return [whole, Slicing(ceil_div(k, depth), depth)]
+def _estimates(problem: Problem, target: Target, block: Block) -> list[Estimate]:
+    """By its own model, or else with K whole, and with K divided until the blocks fill the GPU."""
+    k = problem.extents[2]
+    if k < block.least_k:
+        return []
+    if block.estimate:
+        own = block.estimate(problem, target) if problem.tile_count else None
+        return [own] if own else []
+    slicings = [undivided(problem)]
+    if problem.tile_count:
+        most = min(target.sms * block.per_sm // _block_count(problem, block), k // _LEAST_SLICE)
+        slicings += [divided(problem, most)] if most > 1 else []
+    return [Estimate(_seconds(problem, target, block, x), x) for x in slicings]
 
 
 def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) -> Sequence[Block]:
@@ -63,11 +63,10 @@ def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) 
 
 def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, Direct]:
     choices = [
-        (_seconds(problem, target, block, slicing), Direct(engine, block, slicing, True))
+        (seconds, Direct(engine, block, slicing, True))
         for engine in _engines.by_cost()
         for block in _blocks(engine, problem, options, target)
-        if problem.extents[2] >= block.least_k
-        for slicing in _slicings(problem, target, block)
+        for seconds, slicing in _estimates(problem, target, block)
     ]
     return min(choices, key=lambda choice: choice[0])
 

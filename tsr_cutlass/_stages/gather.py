@@ -12,6 +12,7 @@ from .._program.steps import Kernel, Step
 from .._program.work import Work
 
 THREADS = 128
+SECONDS = 3e-6  # of its launch, apart from the bytes that it moves
 
 
 class GatherJob(NamedTuple):
