@@ -1,11 +1,13 @@
 """What a call costs besides time on the GPU, and what tuning would gain."""
 
 import math
+import random
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -28,20 +30,50 @@ print(time.perf_counter() - started)
 tsr_cutlass.testing.assert_close(d, a, a)
 """
 
+_BURST = 40  # calls: so few that none waits for room in the launch queue
+_CYCLE = 5000  # shapes
+_WIDEST = 2048  # of those
 
-def _host_microseconds(n: int, new_addresses: bool, calls: int = 40) -> float:
-    """Few enough calls that none waits for room in the launch queue."""
-    reference, plan, samples = Reference(*inputs.gaussian(n)), Plan(), []
-    a, b, buffer = reference.a, reference.b, torch.empty(n * n + 2**16, device="cuda")
-    for start in range(0, 25 * calls, calls):
-        outs = [buffer[64 * i :][: n * n].view(n, n) for i in range(start, start + calls)]
+Call = tuple[torch.Tensor, torch.Tensor, dict[str, Any]]
+
+
+def _host_microseconds(plan: Plan, calls: Sequence[Call]) -> list[float]:
+    """Of each call. The last result of every tenth burst is checked."""
+    seconds, clock = [], time.perf_counter
+    for burst, start in enumerate(range(0, len(calls), _BURST)):
         torch.cuda.synchronize()
-        started = time.perf_counter()
-        for out in outs:
-            d = plan.run(a, b, out=out) if new_addresses else plan.run(a, b)
-        samples.append((time.perf_counter() - started) / calls)
-        reference.check(d, plan.tau)
-    return 1e6 * statistics.median(samples)
+        for a, b, settings in calls[start : start + _BURST]:
+            started = clock()
+            d = plan.run(a, b, **settings)
+            seconds.append(clock() - started)
+        if burst % 10 == 0:
+            Reference(a, b).check(d / settings.get("alpha", 1), plan.tau)
+    return [1e6 * x for x in seconds]
+
+
+def _known(n: int, moves: bool, count: int = 1000) -> float:
+    """If it `moves`, no address and no alpha ever repeats."""
+    buffers = torch.randn(3, n * n + 64 * count, device="cuda")
+
+    def call(i: int) -> Call:
+        a, b, out = (x[64 * i :][: n * n].view(n, n) for x in buffers)
+        return a, b, {"out": out, "alpha": 1 + i / count} if moves else {}
+
+    calls = [call(i if moves else 0) for i in range(count)]
+    return statistics.median(_host_microseconds(Plan(), calls))
+
+
+def _cycle(shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]:
+    """The first pass through some shapes, and the second. Another plan has loaded their kernels."""
+    shapes = list(dict.fromkeys(shapes))
+    left = torch.randn(max(m * k for m, _, k in shapes), device="cuda")
+    right = torch.randn(max(n * k for _, n, k in shapes), device="cuda")
+    calls: list[Call] = [
+        (left[: m * k].view(m, k), right[: k * n].view(k, n), {}) for m, n, k in shapes
+    ]
+    _host_microseconds(Plan(), calls)
+    plan = Plan()
+    return _host_microseconds(plan, calls), _host_microseconds(plan, calls)
 
 
 def _row(what: str, measured: float, most: float | None) -> Row:
@@ -51,8 +83,19 @@ def _row(what: str, measured: float, most: float | None) -> Row:
 
 def host() -> Iterator[Row]:
     for n in 128, 1024, 4096:
-        yield _row(f"µs of host time in a warm call, {n}³", _host_microseconds(n, False), 30)
-    yield _row("the same, at addresses that never repeat", _host_microseconds(4096, True), None)
+        yield _row(f"µs of host time in a warm call, {n}³", _known(n, moves=False), 30)
+    for n in 128, 4096:
+        yield _row(f"the same, {n}³, with a new address and alpha", _known(n, moves=True), 30)
+    dice = random.Random(0)
+    cycles: dict[str, list[tuple[int, ...]]] = {
+        "M varies": [(m, 1024, 1024) for m in dice.sample(range(1, 2 * _CYCLE), _CYCLE)],
+        "M, N and K vary": [tuple(dice.choices(range(1, _WIDEST), k=3)) for _ in range(_CYCLE)],
+    }
+    for name, shapes in cycles.items():
+        new, known = _cycle(shapes)
+        yield _row(f"a shape never seen, where {name}: median", statistics.median(new), 150)
+        yield _row("the same: mean", statistics.mean(new), 150)
+        yield _row(f"a cycle of those {_CYCLE:,} shapes: median", statistics.median(known), 30)
     done = subprocess.run([sys.executable, "-c", _FIRST_RESULT], stdout=subprocess.PIPE, check=True)
     yield _row("seconds from CUDA's start to a new process's result", float(done.stdout), 2)
 

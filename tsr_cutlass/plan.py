@@ -199,18 +199,9 @@ class Plan:
         graph = self._options.epilogue
         alpha = alpha if type(alpha) is float else _number("alpha", alpha)
         beta = float(C is not None) if beta is None else _number("beta", beta)
+        arrays, scalars = {"A": A, "B": B}, {}
         if beta or C is not None:
             check_addend(C, beta)
-        if isinstance(A, Prepared):
-            raise TypeError("A is prepared, but only B can be: multiply the transposes instead")
-
-        framework, given_stream = framework_of(A), stream
-        stream = None if given_stream is None else stream_handle(given_stream)
-        a = framework.view("A", A, stream)
-        if stream is None and a.device != HOST:
-            stream = framework.current_stream(a.device)
-        arrays, scalars = {"B": B}, {}
-        if C is not None:
             arrays["C"] = C
         if out is not None:
             arrays["out"] = out
@@ -220,6 +211,38 @@ class Plan:
                     scalars[name] = float(value)
                 else:
                     arrays[name] = value
+
+        framework, made, report = framework_of(A), None, None
+        if stream is None and self._cuda_backend and not wants_report:
+            made = self._cuda_backend.repeat(framework, arrays, alpha, beta, scalars)
+        if made is None:
+            made, report = self._check_and_run(arrays, alpha, beta, scalars, stream, wants_report)
+        if out is not None:
+            framework_of(out).overwritten(out)
+            made.insert(0, out)
+        if not graph.outputs:
+            return made[0], report
+        extras = {output.name: x for output, x in zip(graph.outputs, made[1:], strict=True)}
+        return (made[0], extras), report
+
+    def _check_and_run(
+        self,
+        arrays: dict[str, Any],
+        alpha: complex,
+        beta: complex,
+        scalars: dict[str, float],
+        given_stream: Any,
+        wants_report: bool,
+    ) -> tuple[list[Any], Report | None]:
+        """The new arrays: D unless there is an out, and then the extra outputs."""
+        A = arrays.pop("A")
+        if isinstance(A, Prepared):
+            raise TypeError("A is prepared, but only B can be: multiply the transposes instead")
+        framework = framework_of(A)
+        stream = None if given_stream is None else stream_handle(given_stream)
+        a = framework.view("A", A, stream)
+        if stream is None and a.device != HOST:
+            stream = framework.current_stream(a.device)
         views, weights, guests = {"A": a}, None, {}
         for name, array in arrays.items():
             if type(array) is Prepared and name == "B":
@@ -236,7 +259,7 @@ class Plan:
                     f"{name} is on {_place(view.device)} but A is on {_place(a.device)}: "
                     "move them to one device"
                 )
-        if out is not None and not views["out"].writable:
+        if "out" in views and not views["out"].writable:
             raise ValueError("out is read-only, or not a plain array: pass a writable one")
 
         request = Request(framework, views, alpha, beta, scalars, stream, weights, wants_report)
@@ -246,19 +269,12 @@ class Plan:
             result, extras, report = numpy_backend.run(request, self._options)
         else:
             try:
-                result, extras, report = (self._cuda_backend or self._cuda()).run(request)
+                result, extras, report = self._cuda().run(request)
             finally:  # even an interrupted call may have launched something
                 if guests or given_stream is not None or framework.always_settles:
                     self._cuda().settle(request, guests, given_stream)
-        if out is None:
-            result = framework.result(result, a, given_stream)
-        else:
-            result = out
-            framework_of(out).overwritten(out)
-        if graph.outputs:
-            named = zip(graph.outputs, extras, strict=True)
-            result = result, {o.name: framework.result(x, a, given_stream) for o, x in named}
-        return result, report
+        made = extras if "out" in views else [result, *extras]
+        return [framework.result(x, a, given_stream) for x in made], report
 
     def _bind(self, operands: dict[str, Any]) -> dict[str, Any]:
         graph = self._options.epilogue
@@ -287,6 +303,8 @@ def _place(device: int) -> str:
 
 
 def _number(name: str, value: Any) -> complex:
+    if type(value) in (float, int):  # the test below is slow
+        return float(value)
     if not isinstance(value, numbers.Complex):
         raise TypeError(f"{name} must be a Python or NumPy number, not {type(value).__name__}")
     value = complex(value)

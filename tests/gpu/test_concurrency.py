@@ -152,6 +152,11 @@ def in_a_green_context():
     stream = int(
         check(cu.cuGreenCtxStreamCreate(green, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
     )
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream)):  # where a graph would be tried
+        for _ in range(4):
+            plan.run(a, a, out=out)
+    check(cu.cuStreamSynchronize(stream))
+    assert len(out.unique()) <= groups[0].sm.smCount
     for as_current in False, True:
         if as_current:
             check(cu.cuCtxPushCurrent(check(cu.cuCtxFromGreenCtx(green))))

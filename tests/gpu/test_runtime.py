@@ -13,6 +13,7 @@ from helpers import partly_cancelling
 from producers import HOLD
 
 from tsr_cutlass import Plan
+from tsr_cutlass._backends import programs
 from tsr_cutlass.errors import OutOfMemoryError
 from tsr_cutlass.testing import assert_close
 
@@ -138,19 +139,21 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
-def test_ten_thousand_calls_on_varying_shapes_leak_nothing(torch, scored):
-    plan, rng, x = Plan(), np.random.default_rng(0), torch.randn(700, 700, device="cuda")
+def test_calls_on_more_shapes_than_are_kept_leak_nothing(torch, scored, monkeypatch):
+    monkeypatch.setattr(programs, "MOST_KEPT", 200)
+    plan, x = Plan(), torch.randn(700, 700, device="cuda")
+    shapes = np.random.default_rng(0).integers(1, 700, (1000, 3))
 
-    def after(calls):
-        for m, n, k in rng.integers(1, 700, (calls // 4, 3)):
-            for _ in range(4):
+    def after(passes):
+        for m, n, k in [*shapes] * passes:
+            for _ in range(2):
                 plan.run(x[:m, :k], x[:k, :n])
         torch.cuda.synchronize()
         gc.collect()
         return torch.cuda.memory_allocated(), resident_bytes(), len(gc.get_objects())
 
-    before = after(3000)  # fills the plan's caches, which are bounded
-    device, host, objects = np.subtract(after(10_000), before)
+    before = after(3)  # fills the plan's caches, which are bounded
+    device, host, objects = np.subtract(after(5), before)
     assert device == 0
     assert host < 8 << 20
     assert objects < 2500

@@ -1,6 +1,7 @@
 """What the backends need from an array framework."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,10 @@ class Launched(NamedTuple):
     given: object  # the caller's `stream=`, which may be None
 
 
+# The device, its current stream, each array's shape, strides and type in turn, and their addresses.
+Glance = tuple[int, int, list[Any], list[int]]
+
+
 class Framework(ABC):
     always_settles = False  # even when the call ran in the stream that `current_stream` gave
     pools_by_stream = True  # memory that is dropped is reused only after the work in its stream
@@ -38,6 +43,22 @@ class Framework(ABC):
 
         Raises MemoryError when the device is full.
         """
+
+    def glance(self, arrays: Iterable[Any]) -> Glance | None:
+        """A faster reading than `view`'s, of plain arrays on the current GPU. Some may be views.
+
+        None if the call needs anything more than `allocate`, its launches and `overwritten`.
+        """
+        return None
+
+    def allocate(
+        self, results: Iterable[Layout], workspace_bytes: int, addresses: list[int]
+    ) -> list[Any] | None:
+        """After a glance: the results and then the workspace, or None if the device is full.
+
+        It appends their addresses.
+        """
+        return None
 
     def to_numpy(self, name: str, array: Any) -> np.ndarray:
         """Its values on the host, by the framework's own conversion. Narrow types are widened."""

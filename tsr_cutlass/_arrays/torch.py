@@ -1,18 +1,23 @@
 """PyTorch tensors, on the host or a GPU."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._model import dtypes
-from .._model.problem import HOST, Layout, Shape
-from .base import Framework, Launched, View
+from .._model.problem import HOST, Layout, Shape, dense_strides
+from .base import Framework, Glance, Launched, View
 from .torch_tracing import watch
 
 _TYPES = {name: getattr(torch, name) for name in dtypes.SIZES}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_REAL_NAMES = {dtype: name for dtype, name in _NAMES.items() if not dtype.is_complex}
+_BYTE = torch.int8
+_PAST_ANY_OFFSET = 1 << 44  # bytes
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 # The public forms of these each take microseconds longer. The last allocates on PyTorch's current
 # device, which does not always follow the driver's.
@@ -23,8 +28,7 @@ _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
 _empty_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) or (
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 )
-_dense = functools.lru_cache(maxsize=256)(Layout.dense)
-_check_untraced, _jit_tracing = watch().check, watch().jit_tracing
+_check_untraced, _jit_tracing, _is_watched = watch().check, watch().jit_tracing, watch().may_be_on
 _record = tuple.__new__  # makes a NamedTuple with no Python frame
 
 
@@ -77,6 +81,51 @@ class PyTorch(Framework):
             raise _unreadable(name)
         return _record(View, (pointer, x.get_device(), layout, x, x is array))
 
+    def glance(self, arrays: Iterable[Any]) -> Glance | None:
+        if _is_watched():
+            return None
+        device, layouts, addresses = None, list[Any](), []
+        try:
+            for x in arrays:
+                if type(x) in _PLAIN:
+                    if not x.is_cuda or x.is_neg():
+                        return None
+                    if x.requires_grad and torch.is_grad_enabled():
+                        return None
+                    pointer, own_device = x.data_ptr(), x.get_device()
+                    if pointer < _PAST_ANY_OFFSET and pointer <= x.storage_offset() * x.itemsize:
+                        return None  # its storage may be null
+                    layouts += x.shape, x.stride(), _REAL_NAMES[x.dtype]
+                elif type(x) is View:
+                    pointer, own_device, layout, _, _ = x
+                    layouts += layout
+                else:
+                    return None
+                if device is None:
+                    device = _current_device()
+                if own_device != device:
+                    return None
+                addresses.append(pointer)
+        except (KeyError, RuntimeError):  # it may be conjugated, or has no dense memory
+            return None
+        assert device is not None
+        return device, _current_stream(device), layouts, addresses
+
+    def allocate(
+        self, results: Iterable[Layout], workspace_bytes: int, addresses: list[int]
+    ) -> list[Any] | None:
+        made = []
+        try:
+            for shape, strides, dtype in results:
+                made.append(result := _empty_cuda(shape, strides, _TYPES[dtype]))
+                addresses.append(result.data_ptr())
+            workspace = _empty_cuda((workspace_bytes,), (1,), _BYTE) if workspace_bytes else None
+        except torch.OutOfMemoryError:
+            return None
+        made.append(workspace)
+        addresses.append(0 if workspace is None else workspace.data_ptr())
+        return made
+
     def to_numpy(self, name: str, array: Any) -> np.ndarray:
         self.view(name, x := array.detach(), None)  # which refuses what has no values to read
         dtypes.require_supported(name, dtype := dtypes.name_of(x.dtype))
@@ -117,7 +166,7 @@ class PyTorch(Framework):
                 with torch.cuda.stream(self._other_stream(like.device, stream)):
                     return self.empty(shape, dtype, like, None)
             elif _current_device() == like.device:
-                array = _empty_cuda(shape, _dense(shape, dtype).strides, _TYPES[dtype])
+                array = _empty_cuda(shape, dense_strides(shape), _TYPES[dtype])
             else:
                 array = torch.empty(shape, dtype=_TYPES[dtype], device=f"cuda:{like.device}")
         except torch.OutOfMemoryError as error:

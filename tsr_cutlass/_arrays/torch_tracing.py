@@ -55,6 +55,15 @@ class Watch:
         self._function_modes = torch._C._len_torch_function_stack
         self._transforming = torch._C._are_functorch_transforms_active
 
+    def may_be_on(self) -> bool:
+        """If not, `check` would refuse no tensor on a GPU."""
+        return bool(
+            self.jit_tracing()
+            or self._dispatch_modes()
+            or self._function_modes()
+            or self._forward_ad._current_level >= 0
+        )
+
     def tracer(self) -> str | None:
         """The name of what is recording this thread's operators, if anything is."""
         torch = self._torch

@@ -5,56 +5,74 @@ Nothing here waits for the GPU, except to return a report or a host array.
 
 import contextlib
 import dataclasses
-import functools
-import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .. import _engines
 from .._arrays import Framework, Launched, View
 from .._model.options import Options
-from .._model.problem import HOST, Layout, Problem, Shape
-from .._model.target import Target
-from .._planner import assembly, preparation, routes, tuning
+from .._model.problem import HOST, Layout, Problem
+from .._model.sizes import Tape
+from .._planner import preparation
 from .._planner.direct import Direct
 from .._prepared import Prepared
-from .._program.steps import Program
 from .._runtime import driver, lifetimes, memory
 from .._runtime.executable import Executable
 from .._stages.first_pass import Config
 from ..errors import OutOfMemoryError
 from ..report import Report
 from . import transfer
+from .programs import Programs, Reported, key_of
 from .reports import make_report
 from .request import Outcome, Request
 
-_KEPT = 512  # programs, per plan: enough for one step of a large model
-_NONE: frozenset[str] = frozenset()
 # Unlike the legacy stream, it does not collide with a capture on another thread's blocking stream.
 _HOST_STREAM = driver.PER_THREAD_STREAM
 _NO_STREAM = -1  # that of a pool which reuses memory at once, so that every call must hold it
-
-
-class _Planned(NamedTuple):
-    problem: Problem
-    route: routes.Route
-    program: Program
-    executable: Executable
-    results: list[tuple[Shape, str]]  # to allocate: D unless there is an out, then extra outputs
+_LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e38  # no type refuses a real alpha or beta between these
 
 
 class Cuda:
-    """Runs one plan's calls. Its cache holds shapes and addresses, never arrays."""
+    """Runs one plan's calls."""
 
     def __init__(self, options: Options, forced: Config | None = None) -> None:
         """`forced` overrides the choice of the first pass, for tuning."""
-        self._options, self._forced, self._lock = options, forced, threading.Lock()
-        self._programs: dict[Any, _Planned] = {}
+        self._options, self._programs = options, Programs(options, forced)
 
-    def _target(self, gpu: driver.Gpu) -> Target:
-        return Target.of(gpu.capability, self._options.backend, gpu.sms, gpu.name)
+    def repeat(
+        self,
+        framework: Framework,
+        arrays: dict[str, Any],
+        alpha: complex,
+        beta: complex,
+        scalars: dict[str, float],
+    ) -> list[Any] | None:
+        """Run an ordinary call that is like an earlier one, so needs none of that one's checks.
+
+        Returns its new arrays. For any other call it does nothing, and returns None.
+        """
+        weights = arrays["B"] if type(arrays["B"]) is Prepared else None
+        glance = framework.glance((arrays | {"B": weights._view} if weights else arrays).values())
+        if glance is None or not _are_ordinary(alpha, beta):
+            return None
+        device, stream, layouts, addresses = glance
+        key = key_of(device, arrays, layouts, addresses, beta != 0, weights)
+        planned = self._programs.find(key, addresses)
+        if planned is None and addresses[0] != addresses[1]:  # or else it may be symmetric
+            planned = self._programs.add(key, arrays, addresses)
+        if planned is None or not planned.executable.gpu.is_ordinary(stream):
+            return None
+        if weights and weights._stream not in (None, stream):
+            return None
+        lifetimes.sweep()
+        made = framework.allocate(planned.results, planned.workspace_bytes, addresses)
+        if made is None:
+            return None
+        slots = *addresses, alpha, beta, *scalars.values()
+        planned.executable.run(planned.fitted, slots, stream, True)
+        return made[:-1]
 
     def run(self, request: Request) -> Outcome:
         device = request.views["A"].device
@@ -75,52 +93,32 @@ class Cuda:
                     if name != "B" or not request.weights:
                         guests.get(name, request.framework).settle(view, launched)
 
-    def _plan(self, gpu: driver.Gpu, request: Request, traits: assembly.Traits) -> _Planned:
-        options, layouts, target = self._options, request.layouts(), self._target(gpu)
-        problem = request.problem(options)
-        results = [] if "out" in layouts else [(problem.shape, problem.result)]
-        results += [(problem.output_shape(x.per), problem.real) for x in options.epilogue.outputs]
-        layouts.setdefault("out", Layout.dense(problem.shape, problem.result))
-        tuned = self._forced or tuning.lookup(target, *problem.extents, problem.count)
-        route = routes.choose(problem, options, target, tuned)
-        program = assembly.assemble(route, problem, options, target, layouts, traits)
-        return _Planned(problem, route, program, Executable(gpu, program), results)
-
-    def _keep(self, key: Any, planned: _Planned) -> _Planned:
-        with self._lock:
-            if key not in self._programs and len(self._programs) >= _KEPT:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = planned
-        return planned
-
     def _run(self, gpu: driver.Gpu, request: Request) -> Outcome:
         framework, views, stream = request.framework, request.views, request.stream
-        alpha, beta, has_out = request.alpha, request.beta, "out" in views
+        alpha, beta, weights = request.alpha, request.beta, request.weights
         assert stream is not None
-        weights = request.weights
-        addresses, _, layouts, _, _ = zip(*views.values())  # noqa: B905  (strict is slow)
-        endangered = _overlapping(views) if has_out else _NONE
-        folded = alpha if alpha.imag else 1, beta if beta.imag else 1
-        traits = beta != 0, request.wants_report, *folded, endangered
-        cast = weights and weights._cast
-        key = (gpu, traits, cast, request.symmetric, request.aligned(), layouts, *views)
-        if (planned := self._programs.get(key)) is None:
-            planned = self._keep(key, self._plan(gpu, request, assembly.Traits(*traits)))
-        if alpha != 1 or beta:
-            self._options.check(planned.problem, alpha, beta)
+        addresses = [view.pointer for view in views.values()]
+        layouts = [part for view in views.values() for part in view.layout]
+        if not _are_ordinary(alpha, beta):
+            request.problem(self._options)  # which may refuse them
+        is_unusual = request.wants_report or alpha.imag or beta.imag
+        unusual = (request.wants_report, request.folded()) if is_unusual else None
+        key = key_of(gpu.number, views, layouts, addresses, beta != 0, weights, unusual)
+        planned = self._programs.find(key, addresses)
+        planned = planned or self._programs.add(key, views, addresses, request)
+        assert planned
         capture = driver.capture_of(stream)
         if capture and request.wants_report:
             raise ValueError("a report waits for the GPU, so it cannot be captured: use plan.run")
 
-        like, size = views["A"], planned.program.workspace_bytes
+        like, size = views["A"], planned.workspace_bytes
         results, workspace, allocated = _allocate(
             gpu, framework, planned.results, size, like, stream, capture
         )
 
         factors = 1.0 if alpha.imag else alpha.real, 1.0 if beta.imag else beta.real
-        planned.executable.run(
-            (*addresses, *allocated), (*factors, *request.scalars.values()), stream
-        )
+        slots = *addresses, *allocated, *factors, *request.scalars.values()
+        planned.executable.run(planned.fitted, slots, stream)
         if weights and weights._stream not in (None, stream):
             lifetimes.hold(weights, stream)
         if capture and not framework.pools_for_capture(capture.number, like, stream):
@@ -129,11 +127,11 @@ class Cuda:
             )  # copies
         if workspace is not None and not framework.pools_by_stream:
             driver.synchronize(stream)
-        report = self._report(gpu, planned, allocated[-1], stream) if request.wants_report else None
-        return None if has_out else results.pop(0), results, report
+        report = planned.reported and self._report(gpu, planned.reported, allocated[-1], stream)
+        return None if "out" in views else results.pop(0), results, report
 
-    def _report(self, gpu: driver.Gpu, planned: _Planned, workspace: int, stream: int) -> Report:
-        problem, route, program, *_ = planned
+    def _report(self, gpu: driver.Gpu, reported: Reported, workspace: int, stream: int) -> Report:
+        problem, route, program = reported
         shape = (*problem.batch, *problem.grid)
 
         def fetch(name: str, dtype: type) -> np.ndarray | None:
@@ -148,12 +146,12 @@ class Cuda:
         assert scores is not None and codes is not None
         if (unmet := fetch("unmet", np.bool_)) is None:  # there is no tolerance to meet
             unmet = codes != _engines.ACCEPTED
-        return make_report(route, problem, self._target(gpu).family, scores, codes, unmet)
+        return make_report(route, problem, self._programs.target(gpu).family, scores, codes, unmet)
 
     def _run_from_host(self, request: Request) -> Outcome:
         problem, weights = request.problem(self._options), request.views["B"].device
         gpu = driver.gpu(driver.current_device() if weights == HOST else weights)
-        self._target(gpu)  # refuses an unsupported GPU before anything is copied
+        self._programs.target(gpu)  # refuses an unsupported GPU before anything is copied
         stream = _HOST_STREAM if request.stream is None else request.stream
         inputs = {name: view for name, view in request.views.items() if name != "out"}
         input_bytes = sum(view.layout.nbytes for view in inputs.values())
@@ -180,7 +178,7 @@ class Cuda:
     ) -> Prepared:
         from_host = view.device == HOST
         gpu = driver.gpu(driver.current_device() if from_host else view.device)
-        target = self._target(gpu)
+        target = self._programs.target(gpu)
         if stream is None:
             stream = _HOST_STREAM if from_host else framework.current_stream(gpu.number)
         with gpu.current():
@@ -189,11 +187,13 @@ class Cuda:
                 with _explained(gpu.number, 0, view.layout.nbytes):
                     framework, view = transfer.STAGED, transfer.to_device(view, gpu, stream)
             program, layout, nbytes, cast = preparation.plan(target, self._options, view.layout)
-            executable, size = Executable(gpu, program), program.workspace_bytes
+            tape, size = Tape(), program.workspace_bytes
+            executable = Executable(gpu, program, addresses=3, numbers=0, tape=tape)
+            room, capture = Layout.dense((nbytes,), "int8"), driver.capture_of(stream)
             (owner,), workspace, allocated = _allocate(
-                gpu, framework, [((nbytes,), "int8")], size, view, stream, driver.capture_of(stream)
+                gpu, framework, [room], size, view, stream, capture
             )
-            executable.run((view.pointer, *allocated), (), stream)
+            executable.run(executable.fit(tape.values), (view.pointer, *allocated), stream)
             framework.settle(view, Launched(stream, given))
             del workspace
             if from_host:
@@ -201,6 +201,14 @@ class Cuda:
         copy = View(allocated[0], gpu.number, layout, owner)
         pool = None if from_host else stream if framework.pools_by_stream else _NO_STREAM
         return Prepared(copy, nbytes, cast, from_host, pool)
+
+
+def _are_ordinary(alpha: complex, beta: complex) -> bool:
+    return (
+        type(alpha) is type(beta) is float
+        and (_LEAST_FACTOR < abs(alpha) < _MOST_FACTOR or not alpha)
+        and (not beta or _LEAST_FACTOR < abs(beta) < _MOST_FACTOR)
+    )
 
 
 def _transposed(view: View, rank: int) -> View:
@@ -218,7 +226,7 @@ def _refuse_capture(stream: int) -> None:
 def _allocate(
     gpu: driver.Gpu,
     framework: Framework,
-    shapes: Sequence[tuple[Shape, str]],
+    layouts: Sequence[Layout],
     size: int,
     like: View,
     stream: int,
@@ -230,7 +238,7 @@ def _allocate(
     while True:
         results, addresses = [], []
         try:
-            for shape, dtype in shapes:
+            for shape, _, dtype in layouts:
                 result, address = framework.empty(shape, dtype, like, stream)
                 results.append(result)
                 addresses.append(address)
@@ -244,21 +252,8 @@ def _allocate(
         except MemoryError as error:
             results, result = [], None  # or else the traceback would hold them
             if capture or not lifetimes.sweep(thorough=True):
-                nbytes = sum(Layout.dense(*x).nbytes for x in shapes)
+                nbytes = sum(layout.nbytes for layout in layouts)
                 raise _out_of_memory(gpu.number, nbytes, size) from error
-
-
-_span = functools.lru_cache(maxsize=256)(Layout.span)
-
-
-def _overlapping(views: dict[str, View]) -> frozenset[str]:
-    out, names = views["out"], _NONE
-    start, end = _span(out.layout)
-    for name, view in views.items():
-        (low, high), offset = _span(view.layout), view.pointer - out.pointer
-        if offset + low < end and start < offset + high and name != "out":
-            names |= {name}
-    return names
 
 
 def _result_bytes(request: Request, problem: Problem) -> int:

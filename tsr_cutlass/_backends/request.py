@@ -1,5 +1,6 @@
 """One call, as a plan hands it to a backend."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,9 +34,13 @@ class Request:
             not b.pointer % VECTOR_BYTES or b.device == HOST,
         )
 
-    def problem(self, options: Options) -> Problem:
+    def folded(self) -> tuple[complex, complex]:
+        """alpha and beta where they are not real, so go into their matrices' copies. Or else 1."""
+        return self.alpha if self.alpha.imag else 1, self.beta if self.beta.imag else 1
+
+    def problem(self, options: Options, layouts: Mapping[str, Layout] | None = None) -> Problem:
         """Raises if the arguments do not fit each other, or the options."""
-        problem = analyse(self.layouts(), options.out_dtype)
+        problem = analyse(layouts or self.layouts(), options.out_dtype)
         options.check(problem, self.alpha, self.beta)
         # FP64 folds a complex factor into its matrix with no rounding that matters.
         widens = self.alpha.imag or (self.beta.imag and options.recovery == "fp64")

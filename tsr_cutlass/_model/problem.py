@@ -1,15 +1,16 @@
 """What a call computes: its shapes and types, checked before anything runs."""
 
+import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from ..errors import EpilogueError
 from . import dtypes
 from .bound import TILE
+from .sizes import max
 
 HOST = -1  # the device number of host memory
 MAX_EXTENT = 2**31 - 2**12  # of M, N and K: kernels index a row or column with an int
@@ -17,6 +18,14 @@ MAX_TILES = 2**26  # of a result, and of each operand, over the whole batch
 VECTOR_BYTES = 16  # TMA and the widest loads need addresses that are multiples of this
 
 Shape = tuple[int, ...]
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for n in shape[::-1]:
+        strides.append(step)
+        step *= n
+    return tuple(strides[::-1])
 
 
 class Layout(NamedTuple):
@@ -28,7 +37,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Shape, dtype: str) -> "Layout":
-        return cls(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype)
+        return cls(shape, dense_strides(shape), dtype)
 
     @property
     def nbytes(self) -> int:
@@ -65,9 +74,14 @@ class Layout(NamedTuple):
         """The bytes that the array touches, as offsets from its address."""
         if 0 in self.shape:
             return 0, 0
-        reach = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        low, high = 0, 1
+        for n, step in zip(self.shape, self.strides, strict=True):
+            if step < 0:
+                low += (n - 1) * step
+            else:
+                high += (n - 1) * step
         size = dtypes.SIZES.get(self.dtype, 1)  # any other type is about to be refused
-        return sum(r for r in reach if r < 0) * size, (sum(r for r in reach if r > 0) + 1) * size
+        return low * size, high * size
 
     def with_axis(self, axis: int) -> "Layout":
         """With a new axis of length one at the negative position `axis`."""
@@ -81,11 +95,11 @@ class Layout(NamedTuple):
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + (b - 1)) // b
 
 
 def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
+    return (a + (b - 1)) // b * b
 
 
 @dataclass(frozen=True)
@@ -105,7 +119,7 @@ class Problem:
     symmetric: bool = False  # B is A transposed, and the result is mirrored
     aligned: tuple[bool, bool] = (True, True)  # A's and B's addresses, to VECTOR_BYTES
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return math.prod(self.batch)
 
@@ -114,29 +128,29 @@ class Problem:
         """Whether the tiles above the diagonal are left out, as they are for real products."""
         return self.symmetric and not self.is_complex
 
-    @property
+    @functools.cached_property
     def extents(self) -> tuple[int, int, int]:
         """M, N and K as computed. A complex product is a real one of twice the width and depth."""
         doubled = 2 if self.is_complex else 1
         return self.m, self.n * doubled, self.k * doubled
 
-    @property
+    @functools.cached_property
     def grid(self) -> tuple[int, int]:
         """The tiles down and across that real product."""
         m, n, _ = self.extents
         return ceil_div(m, TILE), ceil_div(n, TILE)
 
-    @property
+    @functools.cached_property
     def tile_count(self) -> int:
         return self.count * math.prod(self.grid)
 
-    @property
+    @functools.cached_property
     def workspace_limit(self) -> int:
         """The bytes that docs/limits.md promises for float32 operands."""
         (m, n, k), (in_a, in_b) = self.extents, self.distinct
-        return int(1.1 * 4 * k * (in_a * m + in_b * n)) + 256 * self.tile_count + (1 << 20)
+        return 44 * k * (in_a * m + in_b * n) // 10 + 256 * self.tile_count + (1 << 20)
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return (*self.batch, *self._rows, *self._columns)
 
@@ -166,13 +180,21 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(n == 1 or n == wanted for n, wanted in pairs)
 
 
+def _broadcast_batches(a: Shape, b: Shape) -> Shape:
+    pairs = itertools.zip_longest(a[::-1], b[::-1], fillvalue=1)
+    batch = tuple(y if x == 1 else x for x, y in pairs)[::-1]
+    if not broadcasts(b, batch):
+        raise ValueError(f"the batches of A {a} and B {b} do not broadcast")
+    return batch
+
+
 def _check_limits(problem: Problem) -> None:
     m, n, k = problem.extents
     for name, extent in ("M", m), ("N", n), ("K", k):
         if extent > MAX_EXTENT:
             raise ValueError(f"{name} is {extent}, past the limit of {MAX_EXTENT}: work in pieces")
-    sides = sorted(ceil_div(extent, TILE) for extent in (m, n, k))
-    if (tiles := problem.count * sides[1] * sides[2]) > MAX_TILES:
+    down, across, deep = (ceil_div(extent, TILE) for extent in (m, n, k))
+    if (tiles := problem.count * max(down * across, down * deep, across * deep)) > MAX_TILES:
         raise ValueError(
             f"an array of this product has {tiles} tiles of {TILE}x{TILE}, past the limit of "
             f"{MAX_TILES}: work in pieces"
@@ -209,11 +231,7 @@ def analyse(arrays: Mapping[str, Layout], out_dtype: str | None) -> Problem:
     rows, n = b[-2:] if len(b) > 1 else (b[0], 1)
     if rows != k:
         raise ValueError(f"B has {rows} rows but A has {k} columns (shapes {a} and {b})")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"the batches of A {a[:-2]} and B {b[:-2]} do not broadcast") from None
-
+    batch = _broadcast_batches(a[:-2], b[:-2])
     present = {arrays[name].dtype for name in "ABC" if name in arrays}
     real = "float64" if present & {"float64", "complex128"} else "float32"
     is_complex = bool(present & set(dtypes.REAL_OF))

@@ -14,7 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 Operation = Callable[[Any, Any], Any]
-Step = tuple[int, Operation, int, int]  # values[first] = operation(values[third], values[fourth])
+# (place, operation, left, right): values[place] = operation(values[left], values[right]). With no
+# operation it is a decision: the tape holds only if values[left] equals the constant at `place`.
+Step = tuple[int, Operation | None, int, int]
 
 
 class Tape:
@@ -53,9 +55,8 @@ class Tape:
         return result
 
     def expect(self, place: int) -> None:
-        """Add a step that raises ValueError if that value differs. No other step pays for it."""
-        self.steps.append((len(self.values), (self.values[place],).index, place, 0))
-        self.values.append(0)
+        self.steps.append((len(self.values), None, place, 0))
+        self.values.append(self.values[place])
 
     def close(self) -> None:
         """Any size that outlives the planner's run is a constant from now on."""

@@ -18,6 +18,7 @@ from .._stages.first_pass import Config
 from ..errors import BuildError
 
 VERSION = 1
+_KEY = re.compile(r"(\d+)x(\d+)x(\d+)x(\d+)")
 
 
 def root() -> Path:
@@ -62,13 +63,23 @@ def _read(path: Path, target: Target, _stamp: tuple[int, int]) -> dict[str, Conf
         return {}
 
 
-def lookup(target: Target, m: int, n: int, k: int, batch: int) -> Config | None:
+def _stored(target: Target) -> dict[str, Config]:
     path = path_for(target)
     try:
         status = path.stat()
     except OSError:
-        return None
-    return _read(path, target, (status.st_mtime_ns, status.st_size)).get(_key(m, n, k, batch))
+        return {}
+    return _read(path, target, (status.st_mtime_ns, status.st_size))
+
+
+def winners(target: Target) -> dict[tuple[int, ...], Config]:
+    """By M, N, K and the batch."""
+    found = ((_KEY.fullmatch(key), config) for key, config in _stored(target).items())
+    return {tuple(map(int, x.group(2, 3, 4, 1))): config for x, config in found if x}
+
+
+def lookup(target: Target, m: int, n: int, k: int, batch: int) -> Config | None:
+    return winners(target).get((m, n, k, batch))
 
 
 def store(target: Target, m: int, n: int, k: int, batch: int, winner: Config) -> Path:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
+from .._model.problem import round_up
+
 
 class Scalar(NamedTuple):
     cpp: str
@@ -51,55 +53,59 @@ class Shape(NamedTuple):
     cpp: str
     size: int
     alignment: int
-    late: tuple[int, ...]  # the offsets of its symbols
-    code: str
-    pack: Callable[[Any], bytes] | None = None  # None if `code` takes the value as it is
+    scalars: tuple[tuple[int, Scalar], ...]  # all that it comes down to, with their offsets
+    flatten: Callable[[Any, list[Any]], None] | None = None  # appends those. None for a scalar
     length: int = 0  # of an array
     structs: tuple[Any, ...] = ()  # that it is made of, each after its own members
     members: tuple[tuple[str, int, "Shape"], ...] = ()  # a struct's, with their offsets
 
+    @property
+    def late(self) -> tuple[int, ...]:
+        """The offsets of its symbols."""
+        return tuple(offset for offset, scalar in self.scalars if scalar.is_late)
+
 
 def _array(element: Shape, length: int) -> Shape:
-    pack_one = element.pack or struct.Struct(f"={element.code}").pack
-
-    def pack(values: tuple[Any, ...]) -> bytes:
+    def flatten(values: tuple[Any, ...], into: list[Any]) -> None:
         if len(values) > length:
             raise TypeError(f"{len(values)} values do not fit in {element.cpp}[{length}]")
-        return b"".join(map(pack_one, values))
+        if element.flatten:
+            for value in values:
+                element.flatten(value, into)
+        else:
+            into += values
+        into += [0] * (len(element.scalars) * (length - len(values)))
 
     size = length * element.size
-    late = tuple(i * element.size + at for i in range(length) for at in element.late)
-    return Shape(
-        element.cpp, size, element.alignment, late, f"{size}s", pack, length, element.structs
-    )
+    scalars = tuple((i + at, x) for i in range(0, size, element.size) for at, x in element.scalars)
+    return Shape(element.cpp, size, element.alignment, scalars, flatten, length, element.structs)
 
 
 def _struct(kind: Any) -> Shape:
-    members, size, codes = [], 0, "="
+    members, size = [], 0
     hints = get_type_hints(kind, include_extras=True)
     for name in kind._fields:
         member = shape_of(hints[name])
-        padding = -size % member.alignment
-        members.append((name, size + padding, member))
-        codes += f"{padding}x{member.code}"
-        size += padding + member.size
-    alignment = max(member.alignment for *_, member in members)
-    padding = -size % alignment
-    packer = struct.Struct(f"{codes}{padding}x")
-    nested = [(i, member.pack) for i, (*_, member) in enumerate(members) if member.pack]
+        offset = round_up(size, member.alignment)
+        members.append((name, offset, member))
+        size = offset + member.size
+    nested = [(i, member.flatten) for i, (*_, member) in enumerate(members) if member.flatten]
 
-    def pack(value: Any) -> bytes:
+    def flatten(value: Any, into: list[Any]) -> None:
         if type(value) is not kind:
             raise TypeError(f"a {type(value).__name__} was given for a {kind.__name__}")
-        fields = list(value)
-        for i, pack_member in nested:
-            fields[i] = pack_member(fields[i])
-        return packer.pack(*fields)
+        done = 0
+        for i, flatten_member in nested:
+            into += value[done:i]
+            flatten_member(value[i], into)
+            done = i + 1
+        into += value[done:]
 
-    late = tuple(offset + at for _, offset, member in members for at in member.late)
+    alignment = max(member.alignment for *_, member in members)
+    scalars = tuple((offset + at, x) for _, offset, member in members for at, x in member.scalars)
     structs = (*(inner for *_, member in members for inner in member.structs), kind)
-    size = packer.size
-    return Shape(kind.__name__, size, alignment, late, f"{size}s", pack, 0, structs, tuple(members))
+    size = round_up(size, alignment)
+    return Shape(kind.__name__, size, alignment, scalars, flatten, 0, structs, tuple(members))
 
 
 @functools.cache
@@ -113,13 +119,35 @@ def shape_of(kind: Any) -> Shape:
         return _array(shape_of(get_args(inner)[0]), mark.elements)
     size = struct.calcsize(f"={mark.code}")
     structs = shape_of(mark.points_to).structs if mark.points_to else ()
-    return Shape(mark.cpp, size, size, (0,) if mark.is_late else (), mark.code, structs=structs)
+    return Shape(mark.cpp, size, size, ((0, mark),), structs=structs)
+
+
+def flatten(value: Any) -> list[Any]:
+    """A struct's scalars."""
+    append_scalars, scalars = shape_of(value.__class__).flatten, list[Any]()
+    assert append_scalars
+    append_scalars(value, scalars)
+    return scalars
+
+
+def padded(codes: Iterable[tuple[int, str]], size: int) -> str:
+    """The struct module's format for `size` bytes, with these codes at these rising offsets."""
+    text, end = "", 0
+    for offset, code in codes:
+        text += "x" * (offset - end) + code
+        end = offset + struct.calcsize(f"={code}")
+    return text + "x" * (size - end)
+
+
+@functools.cache
+def packer(kind: Any) -> struct.Struct:
+    """It takes a struct's scalars."""
+    shape = shape_of(kind)
+    return struct.Struct("=" + padded(((at, x.code) for at, x in shape.scalars), shape.size))
 
 
 def pack(value: Any) -> bytes:
-    packer = shape_of(value.__class__).pack
-    assert packer
-    return packer(value)
+    return packer(value.__class__).pack(*flatten(value))
 
 
 def _declare_struct(kind: Any) -> str:

@@ -1,129 +1,104 @@
-"""A program's arguments in host memory, into which each call writes its addresses and numbers."""
+"""Structs in host memory, into which each call writes its sizes, addresses and numbers.
 
-import ctypes
+Few of their eight-byte words vary, and many of those are alike. Each distinct one is a cell. A set
+of shapes keeps only its cells, and a call adds a slot to each and scatters them.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as cu
 
-from .._model import dtypes
 from .._model.problem import round_up
+from .._model.sizes import Size, Tape
 from .._program import abi
-from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
+from .._program.arguments import MAP_BYTES
 from .._program.memory import SLOT_SHIFT
-from .._program.steps import Program, TiledMap
-from .driver import check
 
-_RECENT = 4  # bindings that are kept whole
+_WORD = 8
+_OFFSET_MASK = (1 << SLOT_SHIFT) - 1
 
-_Type = cu.CUtensorMapDataType
-_TYPES = {  # TMA only moves bytes, so a one-byte type goes as UINT8
-    "float64": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
-    "float32": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-    "float16": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-    "bfloat16": _Type.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-} | {name: _Type.CU_TENSOR_MAP_DATA_TYPE_UINT8 for name, size in dtypes.SIZES.items() if size == 1}
-_SWIZZLES = {
-    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
-    32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
-    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-    128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-}
-_PROMOTIONS = {
-    0: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
-    64: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
-    128: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    256: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-}
+# A cell is the sum of a constant, some fields, and a slot, which is given as a symbol's top byte.
+_Field = tuple[int, str, int]  # its offset in the word, its struct code, and its place on the tape
+_Cell = tuple[int, tuple[_Field, ...], int]
 
 
-def _encode(tensor: TiledMap, address: int, to: int) -> None:
-    """cuda.core's descriptors keep their bytes private, and need an array at each new address."""
-    wide, narrow, rank = cu.cuuint64_t, cu.cuuint32_t, len(tensor.dims)
-    encoded = cu.cuTensorMapEncodeTiled(
-        _TYPES[tensor.dtype],
-        rank,
-        address,
-        list(map(wide, tensor.dims)),
-        list(map(wide, tensor.strides)),
-        list(map(narrow, tensor.box)),
-        [narrow(1)] * rank,
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        _SWIZZLES[tensor.swizzle],
-        _PROMOTIONS[tensor.promotion],
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    descriptor = check(encoded)
-    ctypes.memmove(to, descriptor.getPtr(), MAP_BYTES)
+class Image:
+    """Collects the structs of a binding."""
 
+    def __init__(self, tape: Tape) -> None:
+        self.data, self._tape = bytearray(), tape
+        self.cells: dict[_Cell, int] = {}  # numbered
+        self.varying: dict[int, int] = {}  # from a word's number to its cell's
 
-class _Map:
-    """A tensor map at the host address `at`. It is encoded once, and then only moved."""
+    def room(self, nbytes: int) -> int:
+        """The offset of that many zeros."""
+        start = len(self.data)
+        self.data += bytes(round_up(nbytes, MAP_BYTES))
+        return start
 
-    def __init__(self, tensor: TiledMap, at: int) -> None:
-        self._tensor, self._at, self._encoded = tensor, at, False
-        self._descriptor = cu.CUtensorMap(_ptr=at)
-        slot, self._offset = divmod(tensor.address, 1 << SLOT_SHIFT)
-        self._slot = slot - 1
+    def _vary(self, word: int, cell: _Cell) -> None:
+        self.varying[word] = self.cells.setdefault(cell, len(self.cells))
 
-    def bind(self, values: np.ndarray) -> None:
-        address = values.item(self._slot) + self._offset
-        if not self._encoded:
-            _encode(self._tensor, address, self._at)
+    def put(self, symbol: Any, offset: int) -> None:
+        """Have each call write this address or number there."""
+        if type(symbol) is Size:
+            slot, field = symbol.value >> SLOT_SHIFT, (0, "Q", self._tape.place_of(symbol))
+            self._vary(offset // _WORD, (-(slot << SLOT_SHIFT) % 2**64, (field,), slot))
         else:
-            check(cu.cuTensorMapReplaceAddress(self._descriptor, address))
-        self._encoded = True
+            self._vary(offset // _WORD, (symbol & _OFFSET_MASK, (), symbol >> SLOT_SHIFT))
 
-
-def _image(program: Program) -> tuple[bytearray, list[list[int]]]:
-    """Every step's job and room for its maps, and where each step's arguments start."""
-    image, starts = bytearray(), []
-    for step in program.steps:
-        arguments = [abi.pack(step.job), *[bytes(MAP_BYTES * MAPS_PER_KERNEL)] * bool(step.maps)]
-        starts.append(own := list[int]())
-        for argument in arguments:
-            own.append(len(image))
-            image += argument.ljust(round_up(len(argument), MAP_BYTES), b"\0")
-    return image, starts
-
-
-def _aligned_words(image: bytearray) -> np.ndarray:
-    room = np.empty(len(image) + MAP_BYTES, np.uint8)
-    aligned = room[-room.ctypes.data % MAP_BYTES :][: len(image)]
-    aligned[:] = image
-    return aligned.view(np.uint64)
+    def add(self, value: Any) -> int:
+        """The offset of that struct."""
+        shape, scalars = abi.shape_of(value.__class__), abi.flatten(value)
+        start, sized = self.room(shape.size), dict[int, list[_Field]]()
+        for i, x in enumerate(scalars):
+            if type(x) is Size or x:
+                offset, scalar = shape.scalars[i]
+                if scalar.is_late:
+                    self.put(x, start + offset)
+                    scalars[i] = 0
+                elif type(x) is Size:
+                    word, within = divmod(start + offset, _WORD)
+                    field, scalars[i] = (within, scalar.code, self._tape.place_of(x)), 0
+                    sized.setdefault(word, []).append(field)
+        abi.packer(value.__class__).pack_into(self.data, start, *scalars)
+        for word, fields in sized.items():
+            (constant,) = struct.unpack_from("Q", self.data, word * _WORD)
+            self._vary(word, (constant, tuple(fields), 0))
+        return start
 
 
 class Binding:
-    """It is not thread-safe."""
+    """Only `cells` is thread-safe."""
 
-    def __init__(self, program: Program) -> None:
-        image, starts = _image(program)
-        self._words = _aligned_words(image)
-        origin = self._words.ctypes.data
-        self.arguments = [[origin + start for start in own] for own in starts]  # of each step
+    def __init__(self, image: Image, slot_codes: str) -> None:
+        """`slot_codes` has the struct module's code for each slot."""
+        room = np.zeros(len(image.data) + MAP_BYTES, np.uint8)
+        origin = room.ctypes.data
+        self.address = round_up(origin, MAP_BYTES)
+        self.bytes = room[self.address - origin :][: len(image.data)].data
+        self.bytes[:] = image.data
+        self._words = np.frombuffer(self.bytes, np.uint64)
+        self._varying = np.array(list(image.varying), np.intp)
+        self._cell_of_word = np.array(list(image.varying.values()), np.intp)
 
-        late, self._maps = [], []
-        for step, own in zip(program.steps, starts, strict=True):
-            late += [(own[0] + offset) // 8 for offset in abi.shape_of(step.job.__class__).late]
-            self._maps += [
-                _Map(x, origin + own[1] + i * MAP_BYTES) for i, x in enumerate(step.maps) if x
-            ]
-        places = np.array(late, np.intp)
-        self._places = places[self._words[places] != 0]  # the words that hold symbols
-        symbols = self._words[self._places]
-        self._slots = (symbols >> SLOT_SHIFT).astype(np.intp) - 1
-        self._offsets = symbols & ((1 << SLOT_SHIFT) - 1)
-        self._bytes, self._recent = self._words.view(np.uint8).data, dict[bytes, bytes]()
+        constants, fields, slots = zip(*image.cells, strict=True) if image.cells else ((), (), ())
+        codes = [(i * _WORD + at, code) for i, own in enumerate(fields) for at, code, _ in own]
+        self._pack_cells = struct.Struct("=" + abi.padded(codes, len(fields) * _WORD)).pack
+        self._places = [place for own in fields for *_, place in own]
+        self._constants = np.array(constants, np.uint64)
+        self._slot_of_cell = np.array(slots, np.intp)
+        self._slots = np.zeros(1 + len(slot_codes), np.uint64)
+        self._slot_bytes = self._slots[1:].data
+        self._pack_slots = struct.Struct(f"={slot_codes}").pack_into
 
-    def bind(self, slots: bytes) -> None:
-        """`slots` has eight bytes for each slot. A memory pool soon repeats its addresses."""
-        if image := self._recent.get(slots):
-            self._bytes[:] = image
-            return
-        values = np.frombuffer(slots, np.uint64)
-        self._words[self._places] = values[self._slots] + self._offsets
-        for tensor_map in self._maps:
-            tensor_map.bind(values)
-        if len(self._recent) == _RECENT:
-            del self._recent[next(iter(self._recent))]
-        self._recent[slots] = self._bytes.tobytes()
+    def cells(self, values: Sequence[Any]) -> np.ndarray:
+        """For the shapes that gave the tape these values."""
+        packed = self._pack_cells(*[values[place] for place in self._places])
+        return np.frombuffer(packed, np.uint64) + self._constants
+
+    def bind(self, cells: np.ndarray, slots: Sequence[float]) -> None:
+        self._pack_slots(self._slot_bytes, 0, *slots)
+        self._words[self._varying] = (self._slots[self._slot_of_cell] + cells)[self._cell_of_word]

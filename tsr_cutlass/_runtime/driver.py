@@ -94,10 +94,18 @@ class Gpu:
         self.sms: int = device.properties.multiprocessor_count
         self.has_pools: bool = device.properties.memory_pools_supported
         self._primary = check(cu.cuDevicePrimaryCtxRetain(number))
+        self._primary_handle = int(self._primary)
 
     def is_current(self) -> bool:
         """Any context on this device will do, so work stays inside a user's green context."""
         return _device_of_context() == self.number
+
+    def is_ordinary(self, stream: int) -> bool:
+        """Whether the primary context is current, and the stream is not being captured."""
+        if int(cu.cuCtxGetCurrent()[1] or 0) != self._primary_handle:
+            return False
+        status, state = cu.cuStreamIsCapturing(stream)
+        return not (status or state)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -1,31 +1,89 @@
-"""A program that is loaded on a GPU."""
+"""A program that is loaded on a GPU, for all the shapes of one tape."""
 
+import functools
 import threading
-from array import array
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
+from .._model.sizes import Tape
+from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
+from .._program.memory import symbol
 from .._program.steps import Program
-from . import launch
-from .binding import Binding
-from .driver import Gpu
+from . import graphs, launch
+from .binding import Binding, Image
+from .driver import Gpu, check
+from .tensor_maps import Encoder
+
+Fitted = tuple[np.ndarray, bytes]  # for one set of shapes: the binding's cells, and the tensor maps
 
 
 class Executable:
-    def __init__(self, gpu: Gpu, program: Program) -> None:
-        launch.load([step.kernel for step in program.steps])
-        self._binding, self._lock = Binding(program), threading.Lock()
-        self._launches = [
-            launch.Launch(gpu, step, self._binding.arguments[i], first=i == 0)
-            for i, step in enumerate(program.steps)
-        ]
+    def __init__(
+        self, gpu: Gpu, program: Program, addresses: int, numbers: int, tape: Tape
+    ) -> None:
+        """The program has slots for that many addresses, and then for that many numbers."""
+        steps, image, stream = program.steps, Image(tape), symbol(addresses + numbers)
+        self._kernels = tuple(step.kernel for step in steps)
+        self._clusters = tuple(int(step.cluster) for step in steps)
+        launch.load(self._kernels)
 
-    def run(self, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-        """The addresses fill the program's first slots, and the numbers the rest."""
-        slots = array("Q", addresses).tobytes() + array("d", numbers).tobytes()
-        handle = cu.CUstream(stream)
+        maps = [tiled for step in steps for tiled in step.maps]
+        image.room(
+            (len(maps) + MAPS_PER_KERNEL) * MAP_BYTES
+        )  # a kernel may not use all that it takes
+        for i, tiled in enumerate(maps):
+            image.put(tiled.address if tiled else 0, i * MAP_BYTES)
+        jobs = [image.add(step.job) for step in steps]
+        configs = [image.add(launch.config(gpu, x, stream, i == 0)) for i, x in enumerate(steps)]
+        self._is_long = len(steps) >= graphs.LEAST_STEPS
+        self._nodes = [image.add(graphs.Node.of(step)) for step in steps if self._is_long]
+
+        self.gpu, self._lock = gpu, threading.Lock()
+        self._binding = Binding(image, "Q" * addresses + "d" * numbers + "Q")
+        self._encoders = [tiled and Encoder(tiled, tape) for tiled in maps]
+        self._map_bytes = self._binding.bytes[: len(maps) * MAP_BYTES]
+        origin = own_maps = self._binding.address
+        self._arguments = np.empty((len(steps), 2), np.uint64)  # a second is read only if taken
+        self._launches = []
+        for step, job, config, arguments in zip(steps, jobs, configs, self._arguments, strict=True):
+            arguments[:] = origin + job, own_maps
+            own_maps += len(step.maps) * MAP_BYTES
+            function = launch.function(gpu, step.kernel)
+            self._launches.append(
+                (cu.CUlaunchConfig(_ptr=origin + config), function, arguments.ctypes.data)
+            )
+
+    @functools.cached_property
+    def _as_graph(self) -> tuple[graphs.Chain, list[Any]]:
+        """Its functions are the primary context's, which may not have been current before."""
+        chain, parameters = graphs.chain(self.gpu, self._kernels, self._clusters), []
+        for node, function, direct in zip(
+            self._nodes, chain.functions, self._launches, strict=True
+        ):
+            parameters.append(own := cu.CUDA_KERNEL_NODE_PARAMS(_ptr=self._binding.address + node))
+            own.func, own.kernelParams = function, direct[-1]
+        return chain, parameters
+
+    def fit(self, values: Sequence[Any]) -> Fitted:
+        """To the shapes that gave the tape these values."""
+        with self._lock:
+            maps = [x.encode(values) if x else bytes(MAP_BYTES) for x in self._encoders]
+        return self._binding.cells(values), b"".join(maps)
+
+    def run(
+        self, fitted: Fitted, slots: Sequence[Any], stream: int, is_ordinary: bool = False
+    ) -> None:
+        """`is_ordinary` is what the GPU has just said of the stream."""
         with self._lock:  # the driver copies the arguments before each launch returns
-            self._binding.bind(slots)
-            for one in self._launches:
-                one(handle)
+            cells, self._map_bytes[:] = fitted
+            self._binding.bind(cells, (*slots, stream))
+            if is_ordinary and self._is_long:
+                chain, parameters = self._as_graph
+                if chain.launch(parameters, stream):
+                    return
+            for config, function, arguments in self._launches:
+                if (returned := cu.cuLaunchKernelEx(config, function, arguments, 0))[0]:
+                    check(returned)

@@ -1,23 +1,23 @@
-"""Loads cubins, and launches their kernels directly.
+"""Loads cubins, and configures the launches of their kernels."""
 
-A graph that was recorded behind the user's back would need a stream capture, which another
-thread's synchronisation breaks, and whose replays would leave the user's green context.
-"""
-
+import ctypes
 import functools
+import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import ObjectCode
 
 from .._jit import build, cache
 from .._model.target import HOPPER
+from .._program import abi
+from .._program.abi import Length, Long, Memory, Unsigned
 from .._program.steps import Kernel, Step
 from .driver import Gpu, check, outside_capture
 
 _loaded: dict[build.Build, ObjectCode] = {}  # these belong to no context, so any may launch them
+_lock = threading.Lock()
 
 
 def load(kernels: Sequence[Kernel]) -> None:
@@ -30,7 +30,7 @@ def load(kernels: Sequence[Kernel]) -> None:
 
 
 @functools.cache
-def _function(gpu: Gpu, kernel: Kernel) -> Any:
+def function(gpu: Gpu, kernel: Kernel) -> Any:
     with outside_capture():
         handle = _loaded[kernel.build].get_kernel(kernel.name).handle
         if kernel.shared_bytes:
@@ -39,33 +39,43 @@ def _function(gpu: Gpu, kernel: Kernel) -> Any:
     return cu.CUfunction(int(handle))
 
 
-class Launch:
-    """A loaded kernel with its grid and the host addresses of its arguments."""
+class _Attribute(NamedTuple):
+    """The driver's CUlaunchAttribute."""
 
-    def __init__(self, gpu: Gpu, step: Step, arguments: list[int], first: bool) -> None:
-        kernel, grid, attributes = step.kernel, step.grid, []
-        self._function = _function(gpu, kernel)
-        self._arguments = np.array(arguments, np.uint64)
-        self._address = self._arguments.ctypes.data
-        self._config = config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes = kernel.shared_bytes
-        overlaps = kernel.overlaps_when_first if first else kernel.overlaps
-        if overlaps and gpu.capability >= HOPPER:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(early)
-        if step.cluster > 1:
-            cluster = cu.CUlaunchAttribute()
-            cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x = step.cluster
-            cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1
-            attributes.append(cluster)
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
+    id: Long
+    value: Annotated[tuple[Unsigned, ...], Length(16)]
 
-    def __call__(self, stream: cu.CUstream) -> None:
-        self._config.hStream = stream
-        check(cu.cuLaunchKernelEx(self._config, self._function, self._address, 0))
+
+class Config(NamedTuple):
+    """The driver's CUlaunchConfig. As one of our structs, it is bound along with the jobs."""
+
+    grid: Annotated[tuple[Unsigned, ...], Length(3)]
+    block: Annotated[tuple[Unsigned, ...], Length(3)]
+    shared_bytes: Unsigned
+    stream: Memory
+    attributes: Long  # their host address
+    attribute_count: Unsigned
+
+
+@functools.cache
+def _attributes(starts_early: bool, cluster: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
+    """Their memory, which the cache keeps, and how many there are."""
+    ids, attributes = cu.CUlaunchAttributeID, []
+    if starts_early:
+        attributes.append(
+            _Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+        )
+    if cluster > 1:
+        attributes.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, (cluster, 1, 1)))
+    return ctypes.create_string_buffer(b"".join(map(abi.pack, attributes))), len(attributes)
+
+
+def config(gpu: Gpu, step: Step, stream: int, first: bool) -> Config:
+    """`stream` is a symbol."""
+    kernel = step.kernel
+    overlaps = kernel.overlaps_when_first if first else kernel.overlaps
+    starts_early = overlaps and gpu.capability >= HOPPER
+    with _lock:  # two threads must not each make the memory, since only one would be kept
+        attributes, count = _attributes(starts_early, step.cluster)
+    grid, block = (*step.grid, 1), (kernel.threads, 1, 1)
+    return Config(grid, block, kernel.shared_bytes, stream, ctypes.addressof(attributes), count)

@@ -1,0 +1,149 @@
+"""Calls that are like an earlier one, which skip its checks and may be launched as graphs."""
+
+import itertools
+from typing import NamedTuple
+
+import pytest
+from cuda.bindings import driver as cu
+from producers import HOLD
+
+from tsr_cutlass import Plan
+from tsr_cutlass._model.sizes import Tape
+from tsr_cutlass._model.target import HOPPER, Target
+from tsr_cutlass._program import abi, builds
+from tsr_cutlass._program.memory import symbol
+from tsr_cutlass._program.steps import Kernel, Program, Step
+from tsr_cutlass._runtime import driver, graphs
+from tsr_cutlass._runtime.executable import Executable
+from tsr_cutlass.errors import OutOfMemoryError
+from tsr_cutlass.testing import assert_close
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def graph_launches(monkeypatch):
+    launches, real = [], cu.cuGraphLaunch
+    monkeypatch.setattr(cu, "cuGraphLaunch", lambda *x: launches.append(x) or real(*x))
+    return launches
+
+
+def test_graphs_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backend, graph_launches):
+    plan, x = Plan(backend=gpu_backend), torch.randn(1300, 1300, device="cuda")
+    x[:128] += 50  # so that some tiles are recovered
+    y = x - x.mean(0)
+    calls = [(x[i : 1030 + 9 * i, :1200], y[:1200, 4 * i :], 1.0 + i) for i in range(20)]
+    expected = [Plan(backend=gpu_backend).run(a, b, alpha=alpha) for a, b, alpha in calls]
+    for _ in range(2):  # fills the pool, since a new allocation may wait for the GPU
+        found = [plan.run(a, b, alpha=alpha) for a, b, alpha in calls]
+        del found
+    graph_launches.clear()
+    torch.cuda._sleep(HOLD)
+    found = [plan.run(a, b, alpha=alpha) for a, b, alpha in calls]
+    assert not torch.cuda.current_stream().query(), "a call waited for the GPU"
+    assert len(graph_launches) == len(calls)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_one_stream_does_not_wait_for_another(torch, pair, graph_launches):
+    plan, (a, b) = Plan(), pair("planted")
+    expected, held, free = plan.run(a, b), torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for is_held in False, True:
+        with torch.cuda.stream(held):
+            torch.cuda._sleep(HOLD * is_held)
+            plan.run(a, b)
+        with torch.cuda.stream(free):
+            assert torch.equal(plan.run(a, b), expected)
+    assert len(graph_launches) == 4 and not held.query()
+
+
+class Note(NamedTuple):
+    to: abi.Ints
+
+
+def noting_kernel():
+    """Its last block writes the sizes of its grid and its cluster."""
+    size = 'int n; asm("mov.u32 %0, %%cluster_nctaid.x;" : "=r"(n))'
+    note = "if (blockIdx.x == gridDim.x - 1) job.to[0] = gridDim.x, job.to[1] = n"
+    body = builds.entry("note", "32, 1", Note, f"tsr::begin_kernel(); {size}; {note}")
+    source = builds.Source(["common.cuh"], [Note])
+    return Kernel(builds.plain("note", Target.of(HOPPER, "auto"), source, body), "note", 32)
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_each_launch_has_its_own_grid_and_cluster(torch, graph_launches, as_graph):
+    if (gpu := driver.gpu(0)).capability != HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    for count in 8, 400:
+        wanted, out = [[count, 2], [3, 1], [2 * count, 8]], torch.zeros(3, 2).int().cuda()
+        steps = [
+            Step(noting_kernel(), (blocks, 1), Note(symbol(0) + 8 * i), cluster=cluster)
+            for i, (blocks, cluster) in enumerate(wanted)
+        ]
+        executable = Executable(gpu, Program(tuple(steps), (), 0), 1, 0, tape := Tape())
+        executable.run(executable.fit(tape.values), [out.data_ptr()], 0, as_graph)
+        assert out.tolist() == wanted
+    assert len(graph_launches) == 2 * as_graph
+
+
+def test_a_stream_that_gets_no_graph_is_launched_directly(torch, pair, graph_launches, monkeypatch):
+    monkeypatch.setattr(graphs, "chain", graphs.Chain)
+    monkeypatch.setattr(graphs, "_attempts", itertools.count(graphs.MOST_GRAPHS))
+    plan, (a, b) = Plan(), pair("planted")
+    assert torch.equal(plan.run(a, b), plan.run(a, b)) and not graph_launches
+
+
+def test_a_warm_call_is_captured_as_its_kernels(torch, pair, graph_launches):
+    plan, (a, b), graph = Plan(), pair("planted"), torch.cuda.CUDAGraph()
+    expected = [plan.run(a, b) for _ in range(2)][-1]
+    with torch.cuda.graph(graph):
+        d = plan.run(a, b)
+    plan.run(b, a)
+    graph.replay()
+    assert torch.equal(d, expected) and len(graph_launches) == 2
+
+
+def test_a_warm_call_takes_c_out_and_prepared_weights(torch, pair, graph_launches):
+    plan, (a, b) = Plan(), pair("gaussian")
+    weights, c = plan.prepare(b), torch.randn_like(a)
+    expected = plan.run(a, weights, c, beta=2)
+    assert_close(expected, a, b, c, beta=2)
+    for _ in range(2):
+        for out in c.clone(), a.clone():
+            version, is_c = out._version, torch.equal(out, c)
+            d = plan.run(a if is_c else out, weights, out if is_c else c, beta=2, out=out)
+            assert d is out and out._version > version and torch.equal(out, expected)
+    assert len(graph_launches) == 2
+
+
+def test_a_warm_plan_reads_and_refuses_what_a_new_one_does(torch):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    plan, (a, b) = Plan(), torch.randn(2, 64, 64, device="cuda")
+    z, freed = torch.complex(a, b), a.clone()
+    d = plan.run(a, b), plan.run(z, z.clone())
+    assert torch.equal(plan.run(a._neg_view(), b), -d[0])
+    assert_close(plan.run(z.conj(), z), z.conj().resolve_conj(), z)
+    freed.untyped_storage().resize_(0)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="tangent"):
+        plan.run(forward_ad.make_dual(a, b), b)
+    with pytest.raises(TypeError, match="make_fx"):
+        make_fx(lambda x: plan.run(x, b))(a)
+    for bad, error, text in [
+        (a.clone().requires_grad_(), ValueError, "needs a gradient"),
+        (a.cpu(), ValueError, "one device"),
+        (a.to_sparse(), TypeError, "dense"),
+        (a.to_sparse_csr(), TypeError, "dense"),
+        (freed, TypeError, "no dense memory"),
+    ]:
+        with pytest.raises(error, match=text):
+            plan.run(bad, b)
+
+
+def test_a_new_shape_that_a_tape_gives_may_be_out_of_memory(torch):
+    plan, column = Plan(), torch.ones(500_003, 64, device="cuda")
+    for rows in 500_000, 500_001, 500_002, 500_002:
+        with pytest.raises(OutOfMemoryError, match="needs"):
+            plan.run(column[:rows], column[1:].T)
