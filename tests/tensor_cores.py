@@ -81,6 +81,12 @@ def split(a, b, core, promotion, family):
     return total
 
 
+def sliced(engine, a, b, depth):
+    """The split engine's slices, each in FP32, whose sum is rounded only once."""
+    starts = range(0, a.shape[-1], depth)
+    return _rounded(sum(engine(a[..., k : k + depth], b[..., k : k + depth]) for k in starts))
+
+
 def bf16(a, b, core, depth, inner_depth=64):
     """The bf16 engine, on FP32 values. `depth` is that of one high·high instruction."""
     scale = 2.0**23  # which lifts the last bit of FP32's subnormals into BF16's normal range

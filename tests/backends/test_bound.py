@@ -21,19 +21,17 @@ def tensor_cores(monkeypatch):
 
     Where the result is small enough to afford it, each product is truncated too, as on Hopper.
     """
-    first_pass = first_pass_twin.multiply
 
-    def truncating(a, b):
-        total = 0.0
-        for k in range(0, a.half.shape[-1], 16):
-            x, y = (side.half[..., k : k + 16].astype(float) for side in (a, b))
+    def truncating(total, a, b):
+        for k in range(0, a.shape[-1], 16):
+            x, y = (side[..., k : k + 16].astype(float) for side in (a, b))
             if x.shape[-2] * y.shape[-2] > 32 * 32:
                 total = truncated(total + x @ y.mT)
             else:
                 total = mma(x[..., None, :], y[..., None, :, :], total, HOPPER)
-        return total * a.scale * b.scale.mT, *first_pass(a, b)[1:]
+        return total.astype(np.float32)
 
-    monkeypatch.setattr(first_pass_twin, "multiply", truncating)
+    monkeypatch.setattr(first_pass_twin, "add_products", truncating)
 
 
 def statistic_by_batch(tile):
@@ -104,8 +102,8 @@ def test_dominant(backend, inexact):
 
 def test_drift(backend):
     """Sums climb for many segments and then cancel, so only the checkpoints see their size."""
-    a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=16, k=32768)
-    assert needs("drift", measure(backend, a, b))
+    a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=16, k=16384)
+    assert needs("drift", measure(backend, np.tile(a, 2), np.tile(b, (2, 1))))  # in each piece
 
 
 def test_products(backend):
@@ -130,13 +128,21 @@ def test_products_between_spikes_that_cancel(backend, width):
     assert needs("products", measure(backend, *exact_in_fp16(a), b))
 
 
-def test_a_loose_tau_does_not_let_a_long_chain_truncate_past_the_entry_floor(backend):
-    """Every product after the first is lost whole, which is 2^-7 of the sum and within tau."""
+def test_pieces_keep_a_long_sum_from_truncating_past_the_entry_floor(backend):
+    """Each product after the first is lost whole. In one chain that would be 2^-7 of the sum."""
     a, b = after_a_spike(2**18, "equal", side=1)
     a[:, 1:] /= 4
     reference = Reference(a, b)
-    assert reference.errors(Plan(np.inf, backend=backend).run(a, b)) > 2.0**-8 * reference.size
-    assert run_checked(backend, a, b, reference=reference, tau=0.1, recovery="fp32")[1].recovered
+    d, report = run_checked(backend, a, b, reference=reference, tau=0.1, recovery="fp32")
+    assert not report.recovered.any()
+    assert 2.0**-16 * reference.size < reference.errors(d) < 2.0**-10 * reference.size
+
+
+def test_drift_over_pieces(backend):
+    """Every piece loses nearly all that it can, and the pieces then cancel."""
+    a, b = np.tile(np.stack([x.ravel() for x in after_a_spike(2048, "equal", side=1)]), 16)
+    b[len(b) // 2 :: 2048] *= -1
+    assert needs("drift", measure(backend, a[None], b[:, None], recovery="fp32"))
 
 
 def test_underflow(backend):

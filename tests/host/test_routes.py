@@ -31,7 +31,7 @@ SIZES = (1, 33, 130, 1024, 4095, 20000)
         ({}, [*CAST, "first_pass", "score", "cast_low", "guard", "split", "bf16"]),
         (
             {"tau": 0},
-            ["guess_split", "cast_split", "recast_split", "score", "guard", "split", "bf16"],
+            ["guess_split", "cast_split", "recast_split", "assign", "guard", "split", "bf16"],
         ),
         ({"tau": np.inf}, [*CAST, "first_pass"]),
         ({"recovery": "fp32"}, [*CAST, "first_pass", "score", "guard", "fp32"]),
@@ -111,7 +111,7 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
 @pytest.mark.parametrize("sms", [1, 2, 7, 132])
 def test_a_persistent_first_pass_has_whole_clusters_and_at_most_a_block_per_sm(sms):
     _, route, program = planned(Plan(), Target.of(90, "auto", sms), 8192, 8192, 8192)
-    blocks, (down, _) = program.steps[3].job.multiplying, route.first_pass.cluster
+    blocks, (down, _) = program.steps[3].job.multiplying, route.first_pass.config.cluster
     assert blocks % down == program.steps[3].grid[0] % down == 0 and down <= blocks <= max(
         sms, down
     )
@@ -153,7 +153,7 @@ def test_only_float64_is_marked_where_float32_cannot_hold_it():
 
 @pytest.mark.parametrize(
     ("shape", "engines"),
-    [((640, 640, 640), {"short"}), ((40, 50, 9000), {"short"}), ((1024,) * 3, {"fp16"})],
+    [((512, 512, 512), {"short"}), ((40, 50, 9000), {"short"}), ((1024,) * 3, {"fp16"})],
 )
 def test_numpy_can_follow_a_gpus_route(force, shape, engines):
     force(routed_for=H100)

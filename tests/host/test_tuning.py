@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tsr_cutlass._model.problem import Layout, analyse
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import costs, tuning
 from tsr_cutlass._stages import first_pass
@@ -112,11 +113,16 @@ def test_an_unusable_folder_names_the_cure(folder):
         tuning.store(HOPPER, *SHAPE, FIRST)
 
 
+def modelled(target, m, n, k, batch=(), narrow=False):
+    layouts = {"A": Layout.dense((*batch, m, k), "float32"), "B": Layout.dense((k, n), "float32")}
+    return costs.best_first_pass(analyse(layouts, None), target, first_pass.shipped(target, narrow))
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}")
 def test_every_choice_fits_shared_memory_and_can_be_stored(target):
     shapes = itertools.product((1, 129, 1024, 4095, 65536), repeat=3)
     chosen = {
-        costs.best_first_pass(target, *shape, batch, narrow)
+        modelled(target, *shape, (batch,), narrow).config
         for shape, batch, narrow in itertools.product(shapes, (1, 64), (False, True))
     }
     assert chosen <= set(first_pass.shipped(target)) <= set(first_pass.candidates(target))
@@ -127,5 +133,13 @@ def test_every_choice_fits_shared_memory_and_can_be_stored(target):
 
 
 def test_the_model_widens_blocks_only_once_the_gpu_is_full():
-    assert costs.best_first_pass(HOPPER, 1024, 1024, 1024, 1).width == 128
-    assert costs.best_first_pass(HOPPER, 8192, 8192, 8192, 1).width == 256
+    assert modelled(HOPPER, 1024, 1024, 1024).width <= 128
+    assert modelled(HOPPER, 8192, 8192, 8192).width == 256
+
+
+@pytest.mark.parametrize("shape", [(8192, 768, 768), (3072, 768, 8192), (1536,) * 3, (3072,) * 3])
+def test_the_model_fills_the_last_wave_by_the_width_of_blocks(shape):
+    chosen = modelled(HOPPER, *shape)
+    waves = -(-chosen.patches // chosen.clusters)
+    assert chosen.summation.slices == 1
+    assert shape[0] * shape[1] >= 0.85 * waves * HOPPER.sms * 128 * chosen.width

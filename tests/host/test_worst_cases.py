@@ -13,6 +13,7 @@ import tensor_cores
 from tensor_cores import AMPERE, HOPPER, mma
 
 from tsr_cutlass._engines import bf16, split
+from tsr_cutlass._model import summation
 from tsr_cutlass._model.target import Target
 
 FLOOR, ACCEPTED_ENTRY_FLOOR, RECOVERED_ENTRY_FLOOR = 2.0**-20, 2.0**-8, 2.0**-15
@@ -118,6 +119,21 @@ def test_the_first_pass_keeps_the_entry_floor_over_a_long_chain(name):
     assert loss + 3 * 2.0**-10 <= ACCEPTED_ENTRY_FLOOR
 
 
+@ON_EACH_CORE
+def test_pieces_lose_nearly_what_the_guard_allows_and_no_more(name):
+    """The first piece has the spike. Each later one is just under half of the total's last bit."""
+    order = summation.Summation(8192, target(name).truncation, 8192, 64, 64)
+    a, b = np.full((4, order.k), 2.0**-18 * (1 - 2.0**-11)), np.full((4, order.k), 2.0**-12)
+    a[:, : order.piece] *= 32 * np.arange(1, 5)[:, None]
+    a[:, 0] = b[:, 0] = 1
+
+    def in_pieces(a, b):
+        pieces = mma(*(x.reshape(len(x), -1, order.piece) for x in (a, b)), 0.0, CORES[name])
+        return functools.reduce(np.add, pieces.astype(np.float32).T)
+
+    assert 0.8 < worst_loss(in_pieces, (a, b)) / order.worst_loss <= 1
+
+
 SPLITS = pytest.mark.parametrize(
     ("name", "family"), [("hopper", "sm90"), ("hopper", "sm80"), ("ampere", "sm80")]
 )
@@ -128,6 +144,16 @@ SPIKES = pytest.mark.parametrize("spikes", [EXACT, INEXACT], ids=["exact", "inex
 @SPIKES
 def test_split_keeps_the_tile_floor_within_its_allowance(name, family, spikes):
     assert 0.9 < splits_loss(name, family, spikes) / FLOOR <= SPLIT_ALLOWANCES[spikes]
+
+
+@SPLITS
+@SPIKES
+def test_slices_keep_the_split_engine_within_its_allowance(name, family, spikes):
+    order = {"promotion": split.promotion(target(name)), "family": family}
+    engine = functools.partial(tensor_cores.split, core=CORES[name], **order)
+    sliced = functools.partial(tensor_cores.sliced, engine, depth=64)
+    loss = worst_loss(sliced, after_a_spike(spikes, 11), drawn())
+    assert 0.9 < loss / FLOOR <= SPLIT_ALLOWANCES[spikes]
 
 
 @SPLITS

@@ -12,6 +12,7 @@ from .._model import bound, dtypes
 from .._model.bound import TILE
 from .._model.options import Options
 from .._model.problem import Problem
+from .._model.summation import Summation
 from .._model.tiles import per_panel, per_tile, tile_entries, tile_norms
 from .._planner import routes
 from .._planner.direct import Direct
@@ -100,13 +101,17 @@ class FirstPass(NamedTuple):
 
 
 def _first_pass(
-    casts: tuple[cast_twin.Cast, cast_twin.Cast], gemm: Gemm, options: Options, problem: Problem
+    casts: tuple[cast_twin.Cast, cast_twin.Cast],
+    order: Summation,
+    gemm: Gemm,
+    options: Options,
+    problem: Problem,
 ) -> FirstPass:
-    product, checkpoints = first_pass_twin.multiply(*casts)
-    d, target = gemm.linear(product), options.routed_for
-    tile = scoring.tile_stats(*casts, d, checkpoints, gemm.alpha, target.truncation)
+    product, checkpoints = first_pass_twin.multiply(*casts, order)
+    d = gemm.linear(product)
+    tile = scoring.tile_stats(*casts, d, checkpoints, gemm.alpha, order)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
-    accepted = (accepted | options.accepts_all) & guard.may_accept(options, gemm.k, target)
+    accepted = (accepted | options.accepts_all) & guard.may_accept(options, order)
     return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
 
 
@@ -132,7 +137,8 @@ def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Ti
         or cast_twin.is_hopeless(a, b, gemm.c, gemm.alpha, options.tau, options.atol)
     )
     if route.first_pass and not skips:
-        d, scores, accepted, least_norm = _first_pass((cast_a, cast_b), gemm, options, problem)
+        casts, order = (cast_a, cast_b), route.first_pass.summation
+        d, scores, accepted, least_norm = _first_pass(casts, order, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
     else:
         d, scores, accepted, least_norm = _skipped_pass(gemm, size.shape)
@@ -147,16 +153,17 @@ def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Ti
     fallbacks = scoring.choose_engines(route.engines, hazards | Hazard.WIDE_RANGE, suffices)
     codes = np.where(accepted, ACCEPTED, scoring.choose_engines(route.engines, hazards, suffices))
 
-    of_first, of_parts = guard.needs_per_tiny(gemm.k, options.routed_for)
     if route.guards_accepted and accepted.any():
         lost = scoring.too_wide(
-            (a, b), (cast_a.grid, cast_b.grid), bound.FP16_TINY, of_first, patient=True
+            (a, b), (cast_a.grid, cast_b.grid), bound.FP16_TINY, route.need_per_tiny, patient=True
         )
         codes = np.where(accepted & lost, fallbacks, codes)
     on_parts = np.isin(codes, [_engines.code_of(x) for x in route.engines if x.on_fp16_parts])
     if on_parts.any():
         scales = cast_twin.row_scales(a), cast_twin.row_scales(b)
-        lost = scoring.too_wide((a, b), scales, bound.SPLIT_TINY, of_parts, patient=False)
+        lost = scoring.too_wide(
+            (a, b), scales, bound.SPLIT_TINY, guard.SPLIT_NEED_PER_TINY, patient=False
+        )
         codes = np.where(on_parts & lost, fallbacks, codes)
     if route.guards_accepted and not problem.symmetric and a.shape[-2] == b.shape[-2]:
         images = scoring.recovered_images(cast_a, cast_b, codes != ACCEPTED)

@@ -10,7 +10,7 @@ import numpy as np
 from .._jit import build
 from .._model.bound import SHORT_K
 from .._model.options import parse
-from .._model.problem import ceil_div
+from .._model.problem import Layout, analyse, ceil_div
 from .._model.target import Target
 from .._planner import costs
 from .._program.builds import Epilogue
@@ -39,7 +39,10 @@ def tune(m: int, n: int, k: int, backend: str, progress: Callable[[int, int], No
     watch = Stopwatch(*(rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))))
     gpu = watch.gpu
     target = Target.of(gpu.capability, backend, gpu.sms, gpu.name)
-    modelled = costs.best_first_pass(target, m, n, k, 1)
+    problem = analyse(
+        {"A": Layout.dense((m, k), "float32"), "B": Layout.dense((k, n), "float32")}, None
+    )
+    modelled = costs.best_first_pass(problem, target, first_pass.shipped(target)).config
     if k <= SHORT_K or not watch.is_scored(options):
         return Tuned(target, {}, modelled)
 

@@ -12,19 +12,28 @@ from .._program.arguments import TileList
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
+from .._stages import first_pass, slices
 from .._stages.cast_twin import row_scales
 from .._stages.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
 from .engine import NO_HAZARD, Engine, Grade, Share
 
 _STEP = 2 * MMA_DEPTH  # of K in one stage
-_WIDTHS = (128, 64, 32)  # of Hopper's blocks: with few tiles, several blocks share each
+WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
+_MOST_PARTS = TILE // min(WIDTHS)
+SLOT_BYTES = 4 * TILE * TILE  # per tile and slice
 _STAGE_DEPTH = 2 * _STEP
 
 
 class SplitJob(NamedTuple):
     base: TensorCall
     list: TileList
-    begun: Ints  # how many tiles have been started
+    slices: slices.Slices
+    begun: Ints  # how many turns have been started
+
+
+def counters(tiles: int, slice_count: int) -> int:
+    """The words that it needs, which start at zero."""
+    return 1 + (tiles * _MOST_PARTS * slices.WARPS if slice_count > 1 else 0)
 
 
 def promotion(target: Target) -> int:
@@ -35,17 +44,17 @@ def promotion(target: Target) -> int:
 def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
     widest = Config(TILE, (1, 1), 6)
     threads, shared = widest.threads(target), widest.shared_bytes(target)
-    common = {
+    recipe = {
+        "name": "emitted",
         "family": "sm90",
+        "block": [TILE, TILE, _STAGE_DEPTH],
         "stages": widest.stages,
         "cluster": [1, 1, 1],
         "policy": "tsr::sm90::Split",
     }
-    recipes = [common | {"name": f"width_{x}", "block": [TILE, x, _STAGE_DEPTH]} for x in _WIDTHS]
-    widths = [f"width_{x}::Kernel" for x in _WIDTHS]
-    call = f"tsr::sm90::split<{', '.join(widths)}>(job, maps)"
+    call = "tsr::sm90::split<emitted::Kernel>(job, maps)"
     entry = builds.entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
-    return threads, shared, recipes, builds.fits(widths[0], shared) + entry
+    return threads, shared, [recipe], builds.fits("emitted::Kernel", shared) + entry
 
 
 def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
@@ -68,7 +77,12 @@ def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
 def kernel(target: Target, epilogue: Epilogue) -> Kernel:
     threads, shared, recipes, body = (_on_hopper if target.family == "sm90" else _on_ampere)(target)
     name = f"split_{target.family}"
-    source = builds.Source([f"{name}.cuh"], [SplitJob], {"PROMOTION": promotion(target)})
+    constants = {
+        "PROMOTION": promotion(target),
+        "MOST_PARTS": _MOST_PARTS,
+        **first_pass.constants(epilogue),
+    }
+    source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
     build = builds.fused(name, target, source, body, epilogue, recipes)
     return Kernel(build, "split", threads, shared)
 
@@ -76,12 +90,13 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
 def _step(work: Work, share: Share) -> Step:
     assert share.parts
     (a, b), target = share.parts, work.target
-    job = SplitJob(TensorCall(work.call, a, b), share.tiles, share.counter)
-    split = kernel(target, work.epilogue)
+    sliced = slices.Slices(*share.slicing, share.to.address, share.counter + 4)
+    job = SplitJob(TensorCall(work.call, a, b), share.tiles, sliced, share.counter)
+    split, items = kernel(target, work.epilogue), work.product.tiles * sliced.slices
     if target.family == "sm80":
-        return persistent(target, split, work.product.tiles, 1, job)
-    maps = tensor_map(a, TILE), *(tensor_map(b, width) for width in _WIDTHS)
-    return persistent(target, split, work.product.tiles * TILE // min(_WIDTHS), 1, job, maps)
+        return persistent(target, split, items, 1, job)
+    maps = tensor_map(a, TILE), *(tensor_map(b, width) for width in WIDTHS)
+    return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
 
 
 def _parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

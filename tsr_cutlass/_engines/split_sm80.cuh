@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm80.cuh"
+#include "split.cuh"
 
 namespace tsr::sm80 {
 
@@ -41,13 +42,21 @@ struct Split {
   static TSR_DEVICE void run(SplitJob const& job) {
     await_previous_kernel();
     admit_next_kernel();
-    for (int turn = blockIdx.x; turn < *job.list.length; turn += gridDim.x) {
+    for (int turn = blockIdx.x; turn < *job.list.length * job.slices.slices; turn += gridDim.x) {
+      // Afresh each time, so that they take no registers in the mainloop.
+      auto slice = [&] { return afresh(turn) / *job.list.length; };
+      auto listed = [&] { return afresh(turn) % *job.list.length; };
       auto corner = [&] {
-        Tile const at = tile_at(job, job.list.indices[turn]);
+        Tile const at = tile_at(job, job.list.indices[listed()]);
         return Tile{at.batch, at.row * kTile, at.column * kTile};
       };
-      Base::template run_block<false>(
-          job, corner, [](Base& gemm, Sums& sums, auto&&...) { multiply(gemm, sums); });
+      Sums sums;
+      Base::multiply(job, corner(), 2 * slice() * job.slices.depth,
+                     blocks_of(depth_of(job.slices, slice(), job.k), Base::kDepth / 2), sums,
+                     [&](Base& gemm) { multiply(gemm, sums); });
+      if (job.slices.slices == 1 || add_slices<Base::kThreads, Sums::kElements>(
+                                        job, listed(), slice(), 0, Sums::kElements / 4, sums))
+        Base::template finish<false>(job, corner(), sums, [](int) { return float2{}; });
       __syncthreads();
     }
   }

@@ -2,35 +2,64 @@
 #pragma once
 
 #include "sm90.cuh"
+#include "split.cuh"
 
 namespace tsr::sm90 {
 
-// It walks its list. A narrow block takes part of a tile.
+// It walks its list, once for each slice of K.
 struct Split {
   using Job = SplitJob;
   static constexpr bool kCheckpoints = false;
+  struct Spare {};
   static_assert(2 * kPromotion == kDepth);
 
-  template <class Block, class Cluster>
+  // Where the last wave has few tiles, narrower blocks share each. Every entry still sums in the
+  // same order. A tile's slices must all be shared alike.
+  struct Waves {
+    int tiles, whole, rest, shift;  // the rest are in 2^shift parts
+
+    TSR_DEVICE explicit Waves(Job const& job) : tiles(uniform(__ldca(job.list.length))) {
+      static_assert(kMostParts == 4);
+      int const items = tiles * job.slices.slices;
+      rest = unsigned(items) % gridDim.x, whole = items - rest;
+      shift =
+          whole && job.slices.slices > 1 ? 0 : (4 * rest <= gridDim.x) + (2 * rest <= gridDim.x);
+    }
+  };
+
   static TSR_DEVICE int turns(Job const& job) {
-    return uniform(*job.list.length) * (kTile / size<1>(Block{}));
+    Waves const waves(job);
+    return waves.whole + (waves.rest << waves.shift);
   }
 
-  template <class Block, class Cluster>
-  static TSR_DEVICE Tile corner(Job const& job, int turn) {
-    constexpr int kWidth = size<1>(Block{}), kParts = kTile / kWidth;
-    Tile const at = tile_at(job, uniform(job.list.indices[turn / kParts]));
-    return {at.batch, at.row * kTile, (at.column * kParts + turn % kParts) * kWidth};
+  static TSR_DEVICE int least_width(Job const&) { return kTile / kMostParts; }
+
+  // Its number is the tile's place in the list.
+  template <class Cluster>
+  static TSR_DEVICE Order order(Job const& job, int turn) {
+    Waves const waves(job);
+    int listed = turn, slice = 0, part = 0, width = kTile;
+    if (int const past = turn - waves.whole; past >= 0) {
+      listed = waves.whole + (past >> waves.shift);
+      part = past & (1 << waves.shift) - 1, width >>= waves.shift;
+    }
+    if (job.slices.slices > 1) slice = listed / waves.tiles, listed %= waves.tiles;
+    Tile const at = tile_at(job, uniform(job.list.indices[listed]));
+    return {{at.batch, at.row * kTile, at.column * kTile + part * width},
+            width,
+            slice * (job.slices.depth / kPromotion),
+            blocks_of(depth_of(job.slices, slice, job.k), kPromotion),
+            slice,
+            listed};
   }
 
-  static TSR_DEVICE int blocks(Job const&) { return gridDim.x; }
+  static TSR_DEVICE void on_the_side(Job const&, int, Spare&) {}
 
   // The blocks of a wave share panels through L2, but only while they are at the same depth. So
   // each waits for the rest to begin. The wait is bounded, since they may not all be running.
-  template <int Width>
   static TSR_DEVICE void before_loading(Job const& job, int turn, int stages) {
     constexpr int kLeastStages = 256, kCyclesPerStage = 64;  // a stage takes about 800
-    if (Width != kTile || stages < kLeastStages) return;
+    if (stages < kLeastStages || job.slices.slices > 1) return;
     int const wave_end = min(turn - blockIdx.x + gridDim.x, *job.list.length);
     int64_t const deadline = clock64() + int64_t(stages) * kCyclesPerStage;
     atomicAdd(job.begun, 1);
@@ -43,10 +72,8 @@ struct Split {
   //
   // The two warpgroups take turns, so that one multiplies while the other adds. Left alone they can
   // fall into step, which costs a fifth of the speed.
-  template <int Width, class Pipeline, class State, class Accumulator, class Multiply,
-            class Restart>
-  static TSR_DEVICE void multiply(Pipeline& pipeline, State read, Accumulator& total, int stages,
-                                  Multiply multiply, Restart restart, float2*) {
+  template <int Width, class Feed, class Accumulator>
+  static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages) {
     constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
     int const half = own_half();
     auto await_turn = [&] {
@@ -57,27 +84,25 @@ struct Split {
                    : "memory");
     };
     if (half) pass_turn();
-    State release = read;
-    Accumulator part, inner;
-    clear(total), clear(inner);
+    Tensor part = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(part);
+    clear(inner);
     CUTLASS_PRAGMA_NO_UNROLL
     for (; stages > 0; stages -= kInnerStages) {
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int left = min(stages, kInnerStages); left > 0; --left, ++release) {
-        restart();
-        pipeline.consumer_wait(read);
+      for (int left = min(stages, kInnerStages); left > 0; --left, ++feed.read) {
+        feed.pipeline.consumer_wait(feed.read);
         await_turn();
         warpgroup_fence_operand(part);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < 4; ++k) multiply(part, read, k, k ^ 1);
-        multiply(part, read, 0, 0), multiply(part, read, 2, 2);
+        for (int k = 0; k < 4; ++k) feed.template multiply<Width>(part, k, k ^ 1, k > 0);
+        feed.template multiply<Width>(part, 0, 0, true);
+        feed.template multiply<Width>(part, 2, 2, true);
         warpgroup_commit_batch();
         if (!(half && left == 1 && stages <= kInnerStages)) pass_turn();  // none after the last
-        ++read;
         warpgroup_wait<0>();
         warpgroup_fence_operand(part);
-        pipeline.consumer_release(release);
+        feed.pipeline.consumer_release(feed.read);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < size(part); ++i) inner(i) += part(i);
       }
@@ -85,23 +110,24 @@ struct Split {
       for (int i = 0; i < size(part); ++i) promote(total(i), inner(i));
     }
   }
+
+  template <class Cluster, class Feed, class Accumulator>
+  static TSR_DEVICE void multiply(Job const& job, Turn& turn, Feed& feed, Accumulator& total) {
+    Order const& order = *turn.order;
+    clear(total);
+    with_width(uniform(order.width), std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
+               [&](auto width) { multiply_slice<width>(feed, total, uniform(order.stages)); });
+    turn.complete = job.slices.slices == 1 ||
+                    add_slices<kConsumers, kTile / 2>(job, order.number, order.slice,
+                                                      order.corner.column % kTile / order.width,
+                                                      order.width / 8, total);
+  }
 };
 
-// With fewer tiles than SMs, narrower blocks share each tile. Every entry still sums in the same
-// order, which dividing K would not allow.
-template <class Whole, class Half, class Quarter>
+template <class Kernel>
 TSR_DEVICE void split(SplitJob const& job, Maps const& maps) {
   begin_kernel();
-  int const count = uniform(*job.list.length);
-  int const depth = job.a.pitch;
-  if (count == 0) return;
-  if (4 * count <= gridDim.x) {
-    run<Quarter>(job, maps.a, maps.b[2], depth);
-  } else if (2 * count <= gridDim.x) {
-    run<Half>(job, maps.a, maps.b[1], depth);
-  } else {
-    run<Whole>(job, maps.a, maps.b[0], depth);
-  }
+  if (*job.list.length) run<Kernel, Split>(job, maps);
 }
 
 }  // namespace tsr::sm90

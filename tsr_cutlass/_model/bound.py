@@ -28,10 +28,7 @@ DOMINANT_SIGMAS = 3.0  # where one entry dominates a tile, its error does not av
 UNDITHERED = 2.0**-25
 
 # Accumulation. Tensor Cores truncate at each instruction.
-SEGMENT = 512  # depth between two checkpoints of the accumulator
-# The first segment in the upper half of a tile's rows. Out of step, one half keeps the Tensor Cores
-# busy while the other takes a checkpoint. A shorter segment loses less, so the bound still holds.
-EARLY_SEGMENT = SEGMENT // 2
+SEGMENT = 512  # the longest depth between two checkpoints of the accumulator
 MMA_DEPTH = 16  # depth of one instruction
 # What one instruction can lose, relative to its largest addend. Hopper cuts each of the 16 products
 # to 25 bits below that, and then drops two more bits of their sum.

@@ -3,14 +3,16 @@
 Its rates are those of one SM of an H100. Only their ratios matter.
 """
 
-import math
+from collections.abc import Iterable
 
 from .._engines import split
+from .._model import summation
 from .._model.bound import TILE
 from .._model.problem import Problem, ceil_div
+from .._model.sizes import max, min
 from .._model.target import Target
 from .._stages import first_pass
-from .._stages.first_pass import Config
+from .._stages.first_pass import Config, Schedule
 
 _FP16_RATE = {"sm90": 5.7e12, "sm80": 2.8e12}  # FLOP/s
 _L2_RATE = 60e9  # bytes/s
@@ -19,52 +21,110 @@ _STORE_RATE = 2 * MEMORY_RATE  # of a block's result, while other SMs are still 
 _LATENCY = 1e-6  # of a load that misses L2
 _SCORED_LAUNCHES = 16e-6  # over those of the direct route
 _CAST_BYTES = 4 + 2  # per entry: read and written
-_DEEPEST_ACCEPTED = 24000  # past this K the accumulation term flags even Gaussian tiles
+_IDLE_COLUMNS = 16  # what else a stage costs, so that narrow blocks are less efficient
+_DIVIDED_TILE = {1: 1.0, 2: 0.6, 4: 0.4}  # the split engine's time for a part of a tile
 
-# Hopper's split engine divides tiles among blocks when they would fill half of the SMs or fewer.
-_DIVIDED_BELOW_WAVES = 0.5
-_DIVIDED_OVERHEAD = 1.2
-_LEAST_WAVES = 0.4
+# With M and N this large, K alone decides the order of a sum. So a row's bits do not depend on M.
+UNSLICED_SIDE = 1024
+_LEAST_SLICE = 1024  # of K
+# The workspace limit leaves 0.4 bytes for each entry of A and B, and 1 MiB. The cast's statistics
+# and its padding may take half, and the sums of slices the rest.
+_ENTRIES_PER_SPARE_BYTE, _SPARE_BYTES = 5, 1 << 19
 
 
-def of_first_pass(config: Config, target: Target, m: int, n: int, k: int, batch: int) -> float:
+def _of_adding(slices: int, nbytes: int) -> float:
+    """Each block stores its slice, and then one loads them all."""
+    return (slices + 1) * (nbytes / _L2_RATE) + 2 * _LATENCY if slices > 1 else 0.0
+
+
+def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) -> float:
     """Waves of blocks, each bound by the Tensor Cores, by L2, or by the depth of its prefetch."""
-    blocks, depth = config.grid(m, n, batch), config.depth(target)
+    depth, (down, across) = config.depth(target), config.cluster
     together = min(config.blocks_per_sm(target), ceil_div(blocks, target.sms))
-    down, across = config.cluster
-    fetching = 2 * depth * (TILE / across + config.width / down) / _L2_RATE
-    multiplying = 2 * TILE * config.width * depth / _FP16_RATE[target.family]
+    fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
+    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / _FP16_RATE[target.family]
     waiting = _LATENCY / (config.stages - 1)
     stage = max(together * max(multiplying, fetching), waiting)
-    storing = 4 * TILE * config.width / _STORE_RATE
+    storing = 4 * TILE * width / _STORE_RATE
     waves = ceil_div(blocks, target.sms * together)
     return waves * (ceil_div(k, depth) * stage + storing + _LATENCY)
 
 
+def _of_sliced(
+    config: Config, target: Target, width: int, blocks: int, k: int, slices: int
+) -> float:
+    seconds = _of_blocks(config, target, width, blocks * slices, ceil_div(k, slices))
+    return seconds + _of_adding(slices, first_pass.slot_bytes(config.width))
+
+
+def of_first_pass(chosen: Schedule, target: Target) -> float:
+    config, width, order, patches, _ = chosen
+    blocks = patches * config.cluster[0] * config.cluster[1]
+    return _of_sliced(config, target, width, blocks, order.k, order.slices)
+
+
+def _room_for_slices(problem: Problem, target: Target, borrowed: int = 0) -> int:
+    """In bytes. Zero where K is not sliced."""
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    large = min(problem.m, problem.n) >= UNSLICED_SIDE
+    if large or k < 2 * _LEAST_SLICE or target.family == "numpy":
+        return 0
+    return max(k * (in_a * m + in_b * n) // _ENTRIES_PER_SPARE_BYTE + _SPARE_BYTES, borrowed)
+
+
+def _slice_counts(places: int, blocks: int, k: int, room: int, slot_bytes: int) -> list[int]:
+    """One, and those that nearly fill a wave or two."""
+    if not room or blocks > places:
+        return [1]
+    most = max(1, min(k // _LEAST_SLICE, room // (blocks * slot_bytes)))
+    return [1, *(min(waves * places // blocks, most) for waves in (1, 2))]
+
+
 def best_first_pass(
-    target: Target, m: int, n: int, k: int, batch: int, only_narrow: bool = False
-) -> Config:
-    configs = first_pass.shipped(target, only_narrow)
-    return min(configs, key=lambda config: of_first_pass(config, target, m, n, k, batch))
+    problem: Problem, target: Target, configs: Iterable[Config], borrowed: int = 0
+) -> Schedule:
+    """`borrowed` is the bytes of another buffer that the sums of slices may use."""
+    k, room, choices = problem.extents[2], _room_for_slices(problem, target, borrowed), []
+    for config in configs:
+        places = target.sms * config.blocks_per_sm(target)
+        for width in config.widths(target):
+            if problem.halved and width & (width - 1):  # its patches must make up squares
+                continue
+            blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
+            for slices in _slice_counts(
+                places, blocks, k, room, first_pass.slot_bytes(config.width)
+            ):
+                seconds = _of_sliced(config, target, width, blocks, k, slices)
+                choices.append((seconds, config, width, slices))
+    _, config, width, slices = min(choices, key=lambda choice: choice[0])
+    order = summation.choose(k, target.truncation, slices)
+    return first_pass.schedule(problem, target, config, width, order)
 
 
-def _of_split(problem: Problem, target: Target) -> float:
-    waves = problem.tile_count / target.sms
-    if target.family == "sm90" and waves <= _DIVIDED_BELOW_WAVES:
-        waves = max(_LEAST_WAVES, _DIVIDED_OVERHEAD * waves)
-    else:
-        waves = math.ceil(waves)
-    flops = split.ENGINE.cost * 2 * TILE * TILE * problem.extents[2]
-    return waves * (flops / _FP16_RATE[target.family] + 2 * _LATENCY)
+def _of_split(problem: Problem, target: Target, slices: int) -> float:
+    """As split_sm90.cuh divides the last wave."""
+    whole, rest = divmod(problem.tile_count * slices, target.sms)
+    parts = 1
+    if rest and target.family == "sm90" and not (whole and slices > 1):
+        parts = max(x for x in _DIVIDED_TILE if x * rest <= target.sms)
+    flops = split.ENGINE.cost * 2 * TILE * TILE * problem.extents[2] / slices
+    waves = whole + bool(rest) * _DIVIDED_TILE[parts]
+    seconds = waves * (flops / _FP16_RATE[target.family] + 2 * _LATENCY)
+    return seconds + _of_adding(slices, split.SLOT_BYTES // parts)
 
 
-def of_scored(problem: Problem, target: Target, config: Config | None) -> float:
-    """On data that the first pass, if there is one, accepts where it can."""
+def best_split_slices(problem: Problem, target: Target) -> int:
+    """For a product whose every tile it takes."""
+    k, room = problem.extents[2], _room_for_slices(problem, target)
+    counts = _slice_counts(target.sms, problem.tile_count, k, room, split.SLOT_BYTES)
+    return min(counts, key=lambda slices: _of_split(problem, target, slices)) if counts[1:] else 1
+
+
+def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
+    """On data that the first pass, if there is one, accepts."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     to_cast = k * (in_a * m + (0 if problem.prepared else in_b * n))
     seconds = _SCORED_LAUNCHES + _CAST_BYTES * to_cast / (target.sms * MEMORY_RATE)
-    if config:
-        seconds += of_first_pass(config, target, m, n, k, problem.count)
-    if not config or k > _DEEPEST_ACCEPTED:
-        seconds += _of_split(problem, target)
-    return seconds
+    if chosen:
+        return seconds + of_first_pass(chosen, target)
+    return seconds + _of_split(problem, target, best_split_slices(problem, target))

@@ -4,17 +4,19 @@ import itertools
 from typing import NamedTuple
 
 from .. import _engines
-from .._engines import Engine
+from .._engines import Engine, split
 from .._engines.engine import Share, Slicing
 from .._model import bound
-from .._model.problem import Problem, ceil_div
+from .._model.problem import Problem, ceil_div, round_up
+from .._model.sizes import max
+from .._model.summation import even_depth
 from .._program.arguments import NORM_BYTES
-from .._program.memory import Workspace
+from .._program.memory import ALIGNMENT, Workspace
 from .._program.steps import Step
 from .._program.work import Work
-from .._scoring import audit, guard, score
+from .._scoring import assign, audit, guard, score
 from .._stages import cast, finish, first_pass, sums
-from .._stages.first_pass import Config
+from .._stages.first_pass import Schedule
 
 
 class _Side(NamedTuple):
@@ -31,7 +33,6 @@ class _Counters(NamedTuple):
     """One word each, as the jobs describe them."""
 
     hopeless: int
-    summed: int
     redo: int
     finished: int
     flagged: int
@@ -44,10 +45,14 @@ class _Buffers(NamedTuple):
     flags: int  # the words that start at zero: marks, counts and counters
     flag_count: int
     counters: _Counters
+    first_pass_counters: int
+    split_counters: int
     engine_counters: int  # by code
+    first_pass_slots: int
+    split_slots: int
     lists: guard.Lists
     norms: int
-    sums: int
+    sums: sums.TileSums
     scores: int
     engines: int
     fallbacks: int
@@ -56,7 +61,8 @@ class _Buffers(NamedTuple):
 
 class Scored(NamedTuple):
     cast: str  # its mode
-    first_pass: Config | None  # None when no tile can be accepted
+    first_pass: Schedule | None  # None when no tile can be accepted
+    split_slicing: Slicing
     piloted: bool
     engines: tuple[Engine, ...]  # by cost
     recovers: bool
@@ -68,6 +74,10 @@ class Scored(NamedTuple):
         """Whether high and low parts are made after the first pass."""
         wanted = self.recovers and any(engine.on_fp16_parts for engine in self.engines)
         return wanted and self.first_pass is not None
+
+    @property
+    def need_per_tiny(self) -> float:
+        return guard.need_per_tiny(self.first_pass.summation) if self.first_pass else 0.0
 
     def workspace_bytes(self, problem: Problem) -> int:
         workspace = Workspace(0)
@@ -102,16 +112,36 @@ def _storage(
     return first, parts
 
 
+def room_of_low_parts(problem: Problem) -> int:
+    """The bytes that A's cast leaves free for them, which the first pass may use until then."""
+    (m, _, k), (matrices, _) = problem.extents, problem.distinct
+    return 2 * matrices * m * cast.pitch_of(k, 1)
+
+
+def _slots(route: Scored, problem: Problem, a: _Side, workspace: Workspace) -> tuple[int, int]:
+    """Where the sums of the first pass wait, and those of the split engine."""
+    slices, room = route.split_slicing.slices, room_of_low_parts(problem)
+    of_first = route.first_pass.slot_bytes if route.first_pass else 0
+    of_split = problem.tile_count * slices * split.SLOT_BYTES if slices > 1 else 0
+    borrows = route.makes_parts and of_first <= room - ALIGNMENT
+    nbytes = of_split if borrows else max(of_first, of_split)
+    own = workspace.take("partial sums", nbytes) if nbytes else 0
+    return a.first.data + round_up(room, ALIGNMENT) if borrows else own, own
+
+
 def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Workspace) -> _Buffers:
     (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
     codes = len(_engines.names())
     panels_a, panels_b = in_a * ceil_div(m, bound.TILE), in_b * ceil_div(n, bound.TILE)
     per_row = bound.TILE if route.makes_parts else 0
     lengths = [panels_a * per_row, panels_b * per_row, panels_a, panels_a, panels_b, panels_b]
+    lengths += [route.first_pass.counters if route.first_pass else 0]
+    lengths += [split.counters(tiles, route.split_slicing.slices)]
     lengths += [codes, codes, *[1] * len(_Counters._fields)]
     flags = workspace.take("flags", 4 * sum(lengths))
     starts = [flags + 4 * words for words in itertools.accumulate(lengths[:-1], initial=0)]
-    tiny_a, tiny_b, redo_a, needed_a, redo_b, needed_b, engine_counters, listed, *counters = starts
+    tiny_a, tiny_b, redo_a, needed_a, redo_b, needed_b, *starts = starts
+    first_pass_counters, split_counters, engine_counters, listed, *counters = starts
 
     a = _Side(*_storage(route, "A", (in_a, m, k), tiny_a, workspace, workspace), redo_a, needed_a)
     if problem.halved:  # B is A, which is cast once
@@ -122,16 +152,20 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
         b = _Side(
             *_storage(route, "B", (in_b, n, k), tiny_b, workspace, home), redo_b, needed_b, prepared
         )
+    summarised = panels_a + panels_b if route.guards_accepted else 0
     return _Buffers(
         a,
         b,
         flags,
         sum(lengths),
         _Counters(*counters),
+        first_pass_counters,
+        split_counters,
         engine_counters,
+        *_slots(route, problem, a, workspace),
         guard.Lists(workspace.take("lists", 4 * len(_engines.TABLE) * tiles), listed),
         workspace.take("norms", NORM_BYTES * tiles),
-        workspace.take("sums", cast.SUMS_BYTES * tiles) if route.first_pass else 0,
+        sums.place(workspace, problem, summarised) if route.first_pass else sums.TileSums(),
         workspace.take("scores", 8 * tiles),
         workspace.take("engines", tiles),
         workspace.take("fallbacks", tiles),
@@ -159,32 +193,50 @@ def _first_steps(
     )
     steps = cast.steps(work.target, route.cast, job)
     if route.first_pass:
-        need, _ = guard.needs_per_tiny(work.product.k, work.target)
         summing = sums.SumsJob(
             work.product,
             *first,
-            buffers.sums if scores else 0,
-            buffers.doubted,
-            counters.summed,
-            need,
+            buffers.sums if scores else sums.TileSums(),
+            sums.squares(work.problem),
+            even_depth(work.product.k, buffers.sums.chunks),
+            route.need_per_tiny,
         )
-        steps.append(first_pass.step(work, route.first_pass, summing, pilots.hopeless))
+        waiting = buffers.first_pass_slots, buffers.first_pass_counters
+        steps.append(first_pass.step(work, route.first_pass, summing, pilots.hopeless, *waiting))
     return steps
 
 
 def _score_step(route: Scored, work: Work, buffers: _Buffers, judged: score.Judged) -> Step:
     counters = buffers.counters
+    if not route.first_pass:
+        assigning = assign.AssignJob(
+            work.product,
+            judged.a,
+            judged.b,
+            buffers.scores,
+            buffers.engines,
+            buffers.fallbacks,
+            buffers.lists.of(route.engines[0], work.product.tiles),
+            counters.flagged,
+            guard.SPLIT_NEED_PER_TINY,
+            assign.by_hazards(route.engines),
+        )
+        return assign.step(guard.kernel(work.target).build, assigning)
+    order = route.first_pass.summation
     job = score.ScoreJob(
         judged,
         score.Ladder.of(route.engines, route.insists),
+        buffers.sums,
         buffers.scores,
         buffers.fallbacks,
         counters.hopeless if route.piloted else 0,
         buffers.doubted,
         counters.flagged,
         counters.needed,
-        work.target.truncation,
-        guard.may_accept(work.options, work.product.k, work.target),
+        order.loss,
+        order.drift,
+        order.pieces,
+        guard.may_accept(work.options, order),
     )
     return score.step(work, job)
 
@@ -204,10 +256,9 @@ def _guard_steps(
                 work.target, cast.CastJob(work.gemm, parts.a, b, padded_k, counters.needed)
             )
         )
-    of_first, of_parts = guard.needs_per_tiny(work.product.k, work.target)
     job = guard.GuardJob(
         work.product,
-        (guard.Cast(*first, of_first), guard.Cast(*parts, of_parts)),
+        (guard.Cast(*first, route.need_per_tiny), guard.Cast(*parts, guard.SPLIT_NEED_PER_TINY)),
         buffers.doubted,
         buffers.engines,
         buffers.fallbacks,
@@ -229,9 +280,7 @@ def _steps(
     if not (route.recovers or wants_report):
         return steps
 
-    judged = score.Judged(
-        work.gemm, score.tolerance(work), *parts, buffers.norms, buffers.sums, buffers.engines
-    )
+    judged = score.Judged(work.gemm, score.tolerance(work), *parts, buffers.norms, buffers.engines)
     steps.append(_score_step(route, work, buffers, judged))
     unfinished, whole_k = [], Slicing(1, work.product.k)
     if route.recovers:
@@ -240,6 +289,11 @@ def _steps(
             tiles = buffers.lists.of(engine, work.product.tiles)
             counter = buffers.engine_counters + 4 * _engines.code_of(engine)
             share = Share(tiles, work.raw, whole_k, None, (parts.a.base, parts.b.base), counter)
+            if engine is split.ENGINE:
+                to = work.raw._replace(address=buffers.split_slots)
+                share = share._replace(
+                    to=to, slicing=route.split_slicing, counter=buffers.split_counters
+                )
             steps.append(engine.step(work, share))
             if not engine.on_fp16_parts:
                 unfinished.append(tiles)

@@ -1,26 +1,32 @@
 """How the scored route would compute a product."""
 
 from .._engines import Engine
+from .._engines.engine import Slicing
+from .._model import summation
 from .._model.bound import TILE
 from .._model.options import Options
-from .._model.problem import Problem
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import min
 from .._model.target import Target
 from .._program.builds import Epilogue
+from .._program.memory import ALIGNMENT
 from .._stages import first_pass
-from .._stages.first_pass import Config
+from .._stages.first_pass import Config, Schedule
 from . import costs
-from .scored import Scored
+from .scored import Scored, room_of_low_parts
 
 PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
 
 
-def _first_pass(problem: Problem, options: Options, target: Target, tuned: Config | None) -> Config:
+def _first_pass(
+    problem: Problem, options: Options, target: Target, tuned: Config | None
+) -> Schedule:
     if target.family == "numpy":  # which has no blocks to choose among
-        return first_pass.shipped(target)[0]
+        order = summation.choose(problem.extents[2], target.truncation)
+        return Schedule(first_pass.shipped(target)[0], TILE, order, 0, 0)
     only_narrow = first_pass.needs_narrow(Epilogue.of(options, problem.arithmetic))
-    if tuned and not only_narrow:
-        return tuned
-    return costs.best_first_pass(target, *problem.extents, problem.count, only_narrow)
+    configs = (tuned,) if tuned and not only_narrow else first_pass.shipped(target, only_narrow)
+    return costs.best_first_pass(problem, target, configs, room_of_low_parts(problem) - ALIGNMENT)
 
 
 def choose(
@@ -38,9 +44,11 @@ def choose(
     # The pilots judge by the tolerance, and a wrong guess must cost little.
     cheap_recovery = recovers and not insists and any(x.on_fp16_parts for x in engines)
     piloted = large and min(m, n) >= TILE and options.has_tolerance and cheap_recovery
+    depth = summation.even_depth(k, costs.best_split_slices(problem, target))
     return Scored(
         cast=options.cast_mode,
         first_pass=None if options.recovers_all else _first_pass(problem, options, target, tuned),
+        split_slicing=Slicing(ceil_div(k, depth), depth),
         piloted=piloted and target.family != "numpy",
         engines=engines,
         recovers=recovers,

@@ -24,6 +24,18 @@ TSR_DEVICE double column_norm(Product const& call, Matrix const& x, int rows, in
   return sqrt(sum);
 }
 
+// The same for a panel that was cast, from its statistics.
+TSR_DEVICE double column_norm(Product const& call, Operand const& x, int panel, int k) {
+  double const unit = x.units[panel];
+  return unit * unit * sqrtf(unpack_stats(stats_of(x, panel, call.k)[k]).x);
+}
+
+TSR_DEVICE double recorded_norm(Judged const& call, Tile tile) {
+  float const unit_a = call.a.units[panel_of(call, call.a, tile.batch, tile.row)];
+  float const unit_b = call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
+  return Norms(call, recorded_squares(call, tile), unit_a, unit_b).result;
+}
+
 TSR_DEVICE void audit(AuditJob const& call) {
   using Reduce = cub::BlockReduce<double, kUtilityThreads>;
   __shared__ typename Reduce::TempStorage storage[2];
@@ -50,11 +62,15 @@ TSR_DEVICE void audit(AuditJob const& call) {
     size += column_norm(call, call.exact_a, call.m, tile.batch, tile.row, k) *
             column_norm(call, call.exact_b, call.n, tile.batch, tile.column, k);
   }
+  for (int k = t; visited && k < call.k; k += kUtilityThreads) {
+    size += column_norm(call, call.a, panel_of(call, call.a, tile.batch, tile.row), k) *
+            column_norm(call, call.b, panel_of(call, call.b, tile.batch, tile.column), k);
+  }
   squares = Reduce(storage[0]).Sum(squares), size = Reduce(storage[1]).Sum(size);
   if (t != 0) return;
 
-  double const norm = visited ? Norms(call, tile).result : sqrt(squares);
-  size = with_c(call, visited ? size_of(call, tile) : fabs(call.alpha) * size, norm);
+  double const norm = visited ? recorded_norm(call, tile) : sqrt(squares);
+  size = with_c(call, fabs(call.alpha) * size, norm);
   double lost = 0;
   if (call.tolerance.rounds_to_fp32) {
     // An FP64 sum is still stored as float32, and each addition may round to a subnormal step.

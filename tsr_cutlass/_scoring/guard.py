@@ -7,6 +7,8 @@ from .._engines import Engine
 from .._model import bound
 from .._model.options import Options
 from .._model.problem import ceil_div
+from .._model.sizes import max, min
+from .._model.summation import Summation
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Bytes, Float, Int, Ints, Length
@@ -14,7 +16,7 @@ from .._program.arguments import Product, TileList
 from .._program.steps import Kernel, Step
 from .._stages import in_place
 from .._stages.cast import Operand
-from . import score
+from . import assign, score
 
 # Summing all of S costs as much as the split engine. So where more than one in LITTLE of a row's
 # values is tiny, and the tile is likely to fail, the guard gives up after that share of K.
@@ -23,6 +25,7 @@ LEAST_STAGES = 2
 _ROW_BYTES = 4096  # for the rows' scales and needs, and the list of doubts
 _BLOCKS_PER_SM = 2
 _MARGIN = 0.97  # S is summed from BF16 values, which may have been rounded up
+SPLIT_NEED_PER_TINY = bound.SPLIT_STEP / (_MARGIN * bound.SPLIT_UNDERFLOW)
 
 
 class Lists(NamedTuple):
@@ -45,7 +48,7 @@ class Cast(NamedTuple):
 class GuardJob(NamedTuple):
     base: Product
     casts: Annotated[tuple[Cast, ...], Length(2)]  # the first pass's, and the high and low parts
-    doubted: Bytes  # as the sums left it
+    doubted: Bytes  # as scoring left it
     engines: Bytes
     fallbacks: Bytes
     lists: Lists
@@ -54,32 +57,33 @@ class GuardJob(NamedTuple):
     is_complex: Int
 
 
-def first_pass_share(k: int, target: Target) -> float:
-    """What an accepted entry's floor leaves for tiny values. Too deep a sum leaves nothing."""
-    truncation = ceil_div(k, bound.MMA_DEPTH) * target.truncation
-    return _MARGIN * (bound.ACCEPTED_ENTRY_FLOOR - bound.CAST_ROUNDING - truncation)
+def first_pass_share(order: Summation) -> float:
+    """What an accepted entry's floor leaves for tiny values. Too many pieces leave nothing."""
+    return _MARGIN * (bound.ACCEPTED_ENTRY_FLOOR - bound.CAST_ROUNDING - order.worst_loss)
 
 
-def may_accept(options: Options, k: int, target: Target) -> bool:
-    return not options.guards_accepted or first_pass_share(k, target) > 0
+def may_accept(options: Options, order: Summation) -> bool:
+    return not options.guards_accepted or first_pass_share(order) > 0
 
 
-def needs_per_tiny(k: int, target: Target) -> tuple[float, float]:
-    """In the first pass, and in the split engine."""
-    share = first_pass_share(k, target)
-    first = bound.FP16_STEP / share if share > 0 else 0.0
-    return first, bound.SPLIT_STEP / (_MARGIN * bound.SPLIT_UNDERFLOW)
+def need_per_tiny(order: Summation) -> float:
+    """In the first pass."""
+    share = first_pass_share(order)
+    return bound.FP16_STEP / share if share > 0 else 0.0
 
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    constants = {"LITTLE": LITTLE, "LEAST_STAGES": LEAST_STAGES}
+    constants = {"LITTLE": LITTLE, "LEAST_STAGES": LEAST_STAGES, **assign.CONSTANTS}
     shared = in_place.feed_bytes(1) + _ROW_BYTES
     body = "using Kernel = tsr::guarding::Guard;\n" + builds.fits("Kernel", shared)
     body += builds.entry(
         "guard", f"{in_place.THREADS}, {_BLOCKS_PER_SM}", GuardJob, "Kernel::run(job)"
     )
-    build = builds.plain("guard", target, score.source(["guard.cuh"], GuardJob, constants), body)
+    source = score.source(["guard.cuh", "assign.cuh"], GuardJob, constants)
+    build = builds.plain(
+        "guard", target, source._replace(structs=[GuardJob, assign.AssignJob]), body
+    )
     return Kernel(build, "guard", in_place.THREADS, shared)
 
 

@@ -2,6 +2,7 @@
 // twins.py has the same arithmetic in true units.
 #pragma once
 
+#include "summary.cuh"
 #include "tolerance.cuh"
 
 namespace tsr::scoring {
@@ -36,29 +37,82 @@ struct ByInstability {
   }
 };
 
-TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, int panel_a, int panel_b) {
-  double sum[kSums];
+// What the cast has recorded of one of a tile's panels.
+struct Panel {
+  int number;
+  float unit;
+  int commonest, not_finite;
+
+  TSR_DEVICE Panel(Product const& call, Operand const& x, int batch, int place)
+      : number(panel_of(call, x, batch, place)),
+        unit(x.units[number]),
+        commonest(x.surveys[number].commonest),
+        not_finite(x.surveys[number].not_finite) {}
+};
+
+// What the first pass has recorded of a tile. kScoreLanes neighbouring lanes gather it together.
+struct Recorded {
+  struct alignas(16) Chunk {
+    float sums[kSums];
+  } total = {};
+  float2 squares;
+  bool share_a_key = false, doubted = false;
+
+  // Unless it `reads`, it has arbitrary ordinary values.
+  TSR_DEVICE Recorded(ScoreJob const& call, Tile tile, Panel a, Panel b, bool reads) {
+    int const lane = threadIdx.x % kScoreLanes, index = index_of(call, tile);
+    Summary of_a = {}, of_b = {};
+    if (auto const* summaries = static_cast<Summary const*>(call.sums.summaries);
+        summaries && reads)
+      of_a = summaries[a.number], of_b = summaries[call.a.matrices * call.a.panels + b.number];
+    if (reads) share_a_key = call.sums.share_a_key[index];
+    Chunk const* chunks =
+        reinterpret_cast<Chunk const*>(call.sums.data) + int64_t(index) * call.sums.chunks;
+    if (reads && lane < call.sums.chunks) total = chunks[lane];
+    squares = recorded_squares<kScoreLanes>(call, tile, lane, reads);
+#pragma unroll 2
+    for (int i = lane + kScoreLanes; reads && i < call.sums.chunks; i += kScoreLanes) {
+      Chunk const chunk = chunks[i];
 #pragma unroll
-  for (int n = 0; n < kSums; ++n) sum[n] = call.sums[int64_t(index_of(call, tile)) * kSums + n];
-  double const root_a = call.a.units[panel_a], root_b = call.b.units[panel_b];
-  double const scale_a = root_a * root_a, scale_b = root_b * root_b;
-  // Rows that share a key err together, as one row of their joint size would.
-  double const peak = call.a.surveys[panel_a].commonest * sum[kRowPeak] +
-                      call.b.surveys[panel_b].commonest * sum[kColumnPeak];
-  Norms const norms(call, tile);
-  double const alpha = fabs(call.alpha), unit = alpha * scale_a * scale_b, size = unit * sum[kSize];
-  double const loss = call.truncation * blocks_of(min(call.k, kSegment), kMmaDepth);
+      for (int n = 0; n < kSums; ++n) total.sums[n] += chunk.sums[n];
+    }
+    auto gather = [&](float& x) {
+#pragma unroll
+      for (int lanes = 1; lanes < kScoreLanes; lanes *= 2)
+        x += __shfl_xor_sync(kWholeWarp, x, lanes);
+      if (!reads) x = 1;
+    };
+    gather(squares.x), gather(squares.y);
+#pragma unroll
+    for (float& sum : total.sums) gather(sum);
+    doubted = !samples_clear(of_a, of_b, call.k);
+  }
+};
+
+// `size` becomes a bound on the tile's norm in |alpha|*|A|*|B|.
+TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, Panel a, Panel b,
+                                Recorded const& recorded, double& size) {
+  auto const& sum = recorded.total.sums;
+  Norms const norms(call, recorded.squares, a.unit, b.unit);
+  double const scale_a = double(a.unit) * a.unit, scale_b = double(b.unit) * b.unit;
+  // A row and a column with one key err together, which can double their entry's variance. Rows
+  // that share a key err as one row of their joint size would.
+  float const together = recorded.share_a_key ? 2 : 1, variance = together * sum[kVariance];
+  float const peak = together * (a.commonest * sum[kRowPeak] + b.commonest * sum[kColumnPeak]);
+  double const alpha = fabs(call.alpha), unit = alpha * scale_a * scale_b;
+  size = unit * sum[kSize];
   TileStats t;
   t.norm = norms.result, t.entries = entries_of(call, tile);
-  t.a_norm = scale_a * sqrt(sum[kRowSquares]), t.b_norm = scale_b * sqrt(sum[kColumnSquares]);
-  t.rounding = unit * sqrt(sum[kVariance]);
-  t.dominant = unit * sqrt(fmin(peak, sum[kVariance])) * kDominantSigmas;
-  t.drift = alpha * loss * sqrt(double(blocks_of(call.k, kSegment))) * norms.checkpoints;
-  double const spread = unit * sqrt(fmax(call.k * sum[kSquares] - sum[kSize] * sum[kSize], 0.));
-  t.products = loss * fmin(size / 2, kMeanReach * size + kReachDeviation * spread);
+  t.a_norm = scale_a * sqrtf(sum[kRowSquares]), t.b_norm = scale_b * sqrtf(sum[kColumnSquares]);
+  t.rounding = unit * sqrtf(variance);
+  t.dominant = unit * sqrtf(fminf(peak, variance)) * kDominantSigmas;
+  t.drift = alpha * call.drift * norms.checkpoints;
+  double const excess = double(call.k) * sum[kSquares] - double(sum[kSize]) * sum[kSize];
+  double const spread = unit * sqrt(fmax(excess, 0.));
+  t.products = call.loss * fmin(size / 2, kMeanReach * size + kReachDeviation * spread);
   t.underflow = unit * sum[kLost];
   t.narrowing = call.tolerance.wide ? kNarrowing * size : 0;
-  t.output = kOutputRounding * (alpha * norms.checkpoints + t.norm);
+  t.output = kOutputRounding * (alpha * sqrtf(call.pieces) * norms.checkpoints + t.norm);
   if (!call.tolerance.wide && size > 0) t.output += kSubnormal * fmax(alpha, 1.) * sqrt(t.entries);
   double const truncation = t.drift + t.products;
   t.error = hypot(t.rounding, truncation) + t.dominant + t.underflow + t.narrowing + t.output;
@@ -78,41 +132,48 @@ TSR_DEVICE int choose_engine(ScoreJob const& call, unsigned hazards, double size
   return call.ladder.last_resort;
 }
 
+// Its blocks start on the SMs that the first pass leaves idle, by when the cast is complete. Most
+// of its time would go on fetching its instructions, so it runs through them once while it waits.
 template <class Judge>
 TSR_DEVICE void score(ScoreJob const& call) {
-  begin_kernel();
-  int const index = blockIdx.x * kScoreThreads + threadIdx.x;
-  if (index >= call.tiles) return;
+  admit_next_kernel();
+  int const thread = blockIdx.x * kScoreThreads + threadIdx.x;
+  int const index = min(thread / kScoreLanes, call.tiles - 1);
   Tile const tile = tile_at(call, index);
-  if (is_mirrored(call, tile.row, tile.column)) {
-    call.scores[index] = 0, call.engines[index] = kFp16Engine;
-    return;
-  }
-  int const panel_a = panel_of(call, call.a, tile.batch, tile.row);
-  int const panel_b = panel_of(call, call.b, tile.batch, tile.column);
-  bool const finite = !(call.a.surveys[panel_a].not_finite | call.b.surveys[panel_b].not_finite);
+  Panel const a(call, call.a, tile.batch, tile.row), b(call, call.b, tile.batch, tile.column);
+  bool const finite = !(a.not_finite | b.not_finite),
+             mirrored = is_mirrored(call, tile.row, tile.column);
+  bool const skipped = skips_first_pass(call.hopeless);
 
-  Verdict verdict = {nan(""), false};
-  double size = 0, least_norm = 0;
-  if (call.sums && !skips_first_pass(call.hopeless)) {
-    TileStats const stats = tile_stats(call, tile, panel_a, panel_b);
-    verdict = Judge::judge(call, stats);
+#pragma unroll 1
+  for (int rehearsing = afresh(1); rehearsing >= 0; rehearsing = afresh(rehearsing) - 1) {
+    if (!rehearsing) await_previous_kernel();
+    Recorded const recorded(call, tile, a, b, !rehearsing && !skipped && !mirrored);
+    double size;
+    TileStats const stats = tile_stats(call, tile, a, b, recorded, size);
+    Verdict verdict = Judge::judge(call, stats);
     verdict.accepted |= isinf(call.tolerance.tau);
     verdict.accepted &= call.may_accept && (finite || !call.tolerance.wide);
-    least_norm = fmax(stats.norm - stats.error, 0.);
-    size = with_c(call, size_of(call, tile), least_norm);
-  }
+    double const least_norm = fmax(stats.norm - stats.error, 0.);
+    if (skipped) verdict = {nan(""), false};
+    if (mirrored) verdict = {0, true};
 
-  auto choose = [&](unsigned hazards) {
-    return choose_engine(call, hazards | (finite ? 0 : kNotFinite), size, least_norm,
-                         entries_of(call, tile));
-  };
-  int const engine = verdict.accepted ? kFp16Engine : choose(0);
-  call.scores[index] = verdict.score, call.engines[index] = engine;
-  call.fallbacks[index] = choose(kWideRange);
-  if (engine != kFp16Engine || (call.doubted && call.doubted[index])) *call.flagged = 1;
-  if (engine != kFp16Engine && row_of(engine).on_fp16_parts)
-    call.a.marks[panel_a] = call.b.marks[panel_b] = *call.marked = 1;
+    auto choose = [&](unsigned hazards) {
+      return choose_engine(call, hazards | (finite ? 0 : kNotFinite),
+                           with_c(call, size, least_norm), least_norm, stats.entries);
+    };
+    int const engine = verdict.accepted ? kFp16Engine : choose(0);
+    int const fallback = choose(kWideRange);
+    // The vote keeps the compiler from leaving the arithmetic out of the rehearsal.
+    bool const flags = __any_sync(kWholeWarp, engine != kFp16Engine || recorded.doubted);
+    if (rehearsing || thread != index * kScoreLanes) continue;
+    call.scores[index] = verdict.score;
+    call.engines[index] = engine, call.fallbacks[index] = fallback;
+    if (call.doubted) call.doubted[index] = recorded.doubted;
+    if (flags) *call.flagged = 1;
+    if (engine != kFp16Engine && row_of(engine).on_fp16_parts)
+      call.a.marks[a.number] = call.b.marks[b.number] = *call.marked = 1;
+  }
 }
 
 }  // namespace tsr::scoring

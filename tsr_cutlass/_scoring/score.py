@@ -8,16 +8,16 @@ from .._engines.engine import EVERY_HAZARD, Engine
 from .._model.problem import ceil_div
 from .._model.target import Target
 from .._program import builds, lowering
-from .._program.abi import Bytes, Double, Doubles, Floats, Int, Ints, Unsigned
+from .._program.abi import Bytes, Double, Doubles, Int, Ints, Unsigned
 from .._program.arguments import Gemm, NormSlots
 from .._program.steps import Kernel, Step
 from .._program.work import Work
 from .._stages.cast import CONSTANTS, Operand
+from .._stages.sums import TileSums
 from ..epilogues._graph import Graph
 
-# One for each tile. Blocks ask for shared memory that they do not use. Or else, starting early,
-# they would all crowd onto the first SM that the first pass leaves.
-THREADS = 64
+THREADS = 128
+_LANES = 4  # for each tile
 
 
 class Tolerance(NamedTuple):
@@ -36,7 +36,6 @@ class Judged(NamedTuple):
     a: Operand
     b: Operand
     norms: NormSlots = 0
-    sums: Floats = 0  # per tile: see stats.cuh. Null with no first pass
     engines: Bytes = 0  # per tile
 
 
@@ -56,13 +55,16 @@ class Ladder(NamedTuple):
 class ScoreJob(NamedTuple):
     base: Judged  # whose operands' marks ask for low parts
     ladder: Ladder
+    sums: TileSums
     scores: Doubles
     fallbacks: Bytes  # per tile: its engine if the guard finds its range too wide
     hopeless: Ints  # the pilots' count, or null
-    doubted: Bytes  # as the sums left it
+    doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
     flagged: Ints  # the guard has work: some tile is not accepted, or is doubted
     marked: Ints  # some panel needs low parts
-    truncation: Double  # what one Tensor Core instruction can lose
+    loss: Double  # these three are the Summation's
+    drift: Double
+    pieces: Int
     may_accept: Int
 
 
@@ -91,17 +93,16 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
         lowered = lowering.score(judge)
     else:
         lowered = lowering.Lowered(f"using Judge = tsr::scoring::By{judge.capitalize()};\n", ())
-    constants = {"SCORE_THREADS": THREADS}
+    constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES}
     code = source(["score.cuh", "operations.cuh"], ScoreJob, constants)
     body = builds.entry("score", f"{THREADS}, 1", ScoreJob, "tsr::scoring::score<Judge>(job)")
     return Kernel(
         builds.plain("score", target, code, body, lowered),
         "score",
         THREADS,
-        target.shared_bytes // 2,
     )
 
 
 def step(work: Work, job: ScoreJob) -> Step:
-    blocks = ceil_div(work.product.tiles, THREADS)
+    blocks = ceil_div(work.product.tiles * _LANES, THREADS)
     return Step(kernel(work.target, work.options.score), (blocks, 1), job)

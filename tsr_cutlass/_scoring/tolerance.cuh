@@ -15,13 +15,6 @@ TSR_DEVICE double budget(Judged const& call, double norm, double entries) {
   return call.tolerance.tau * norm + call.tolerance.atol * sqrt(entries);
 }
 
-// A bound on the tile's norm in |alpha|*|A|*|B|.
-TSR_DEVICE double size_of(Judged const& call, Tile tile) {
-  double const unit = double(call.a.units[panel_of(call, call.a, tile.batch, tile.row)]) *
-                      call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
-  return fabs(call.alpha) * unit * unit * call.sums[int64_t(index_of(call, tile)) * kSums + kSize];
-}
-
 // From the norm of |alpha|*|A|*|B| to that of |alpha|*|A|*|B| + |beta*C|.
 TSR_DEVICE double with_c(Judged const& call, double size, double norm) {
   return call.c.data ? 2 * size + norm : size;
@@ -36,28 +29,35 @@ TSR_DEVICE bool meets(Judged const& call, int engine, double size, double norm, 
          (size * grade + lost) * (1 + call.tolerance.tau) <= budget(call, norm, entries);
 }
 
-// What the norm visitor recorded for a tile, in true units.
+// Sums what the norm visitor recorded for a tile: the slots of every `Lanes`-th strip from `lane`
+// on.
+template <int Lanes = 1>
+TSR_DEVICE float2 recorded_squares(Judged const& call, Tile tile, int lane = 0, bool reads = true) {
+  int const rows = reads ? blocks_of(extent(call.m, tile.row), kStripRows) : 0;
+  int const columns = blocks_of(extent(call.n, tile.column), kStepColumns);
+  float2 const* slots =
+      call.norms + int64_t(index_of(call, tile)) * kStepsInTile + lane * kStepsAcross;
+  float2 sums = {};
+#pragma unroll
+  for (int i = 0; i < kStepsInTile / Lanes; ++i) {
+    int const row = i / kStepsAcross * Lanes, column = i % kStepsAcross;
+    bool const written = row + lane < rows && column < columns;
+    float2 const part = written ? slots[row * kStepsAcross + column] : float2{};
+    sums.x += part.x, sums.y += part.y;
+  }
+  return sums;
+}
+
+// The same in true units, given those of the tile's panels.
 struct Norms {
   double result, checkpoints;
 
-  TSR_DEVICE Norms(Judged const& call, Tile tile) {
-    int const rows = blocks_of(extent(call.m, tile.row), kStripRows);
-    int const columns = blocks_of(extent(call.n, tile.column), kStepColumns);
-    float2 const* slots = call.norms + int64_t(index_of(call, tile)) * kStepsInTile;
-    float2 sums = {};
-#pragma unroll
-    for (int slot = 0; slot < kStepsInTile; ++slot) {
-      bool const written = slot / kStepsAcross < rows && slot % kStepsAcross < columns;
-      float2 const part = written ? slots[slot] : float2{};
-      sums.x += part.x, sums.y += part.y;
-    }
-    if (sums.x < 0x1p-126f) sums.x = 0;  // squares this small may have been rounded up
-    float const unit_a = call.a.units[panel_of(call, call.a, tile.batch, tile.row)];
-    float const unit_b = call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
+  TSR_DEVICE Norms(Judged const& call, float2 squares, float unit_a, float unit_b) {
+    if (squares.x < 0x1p-126f) squares.x = 0;  // squares this small may have been rounded up
     double const unit = double(unit_a) * unit_b;
-    result = sqrtf(sums.x) *
+    result = sqrtf(squares.x) *
              wide_power_of_two(-norm_exponent(call.alpha, unit_a, unit_b, call.tolerance.wide));
-    checkpoints = sqrtf(sums.y) * unit * unit;
+    checkpoints = sqrtf(squares.y) * unit * unit;
   }
 };
 

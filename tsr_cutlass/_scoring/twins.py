@@ -11,6 +11,7 @@ from .._model import bound
 from .._model.bound import TILE
 from .._model.options import Options
 from .._model.problem import ceil_div
+from .._model.summation import Summation
 from .._model.tiles import per_panel, per_tile, tile_entries, tile_norms
 from .._stages import in_place
 from .._stages.cast_twin import Cast
@@ -41,12 +42,11 @@ def _share_a_key(a: Cast, b: Cast) -> np.ndarray:
 
 
 def tile_stats(
-    a: Cast, b: Cast, d: np.ndarray, squares: np.ndarray, alpha: float, truncation: float
+    a: Cast, b: Cast, d: np.ndarray, squares: np.ndarray, alpha: float, order: Summation
 ) -> TileStats:
     """The terms of the error bound, given the first pass's alpha*P + beta*C."""
     k, alpha, wide = a.half.shape[-1], abs(alpha), d.dtype == np.float64
     norm, size, entries = tile_norms(d), alpha * magnitude(a.x, b.x), tile_entries(*d.shape[-2:])
-    loss = truncation * ceil_div(min(k, bound.SEGMENT), bound.MMA_DEPTH)
     subnormal = 0 if wide else bound.SUBNORMAL * max(alpha, 1) * np.sqrt(entries) * (size > 0)
     spread = alpha * np.sqrt(np.fmax(k * a.x @ b.x.mT - magnitude(a.x, b.x) ** 2, 0))
     # Rows that share a key err together. So do a row and a column, by up to twice the variance.
@@ -54,12 +54,13 @@ def tile_stats(
     peak = (_commonest(a) * a.w) @ b.x.mT + a.x @ (_commonest(b) * b.w).mT
     rounding = alpha * np.sqrt(together * variance)
     dominant = alpha * np.sqrt(together * np.minimum(peak, variance)) * bound.DOMINANT_SIGMAS
-    drift = alpha * loss * np.sqrt(ceil_div(k, bound.SEGMENT) * squares)
-    products = loss * np.fmin(size / 2, bound.MEAN_REACH * size + bound.REACH_DEVIATION * spread)
+    drift = alpha * order.drift * np.sqrt(squares)
+    reach = np.fmin(size / 2, bound.MEAN_REACH * size + bound.REACH_DEVIATION * spread)
+    products = order.loss * reach
     rest = (
         alpha * underflow(a, b),
         wide * bound.NARROWING * size,
-        bound.OUTPUT_ROUNDING * (alpha * np.sqrt(squares) + norm) + subnormal,
+        bound.OUTPUT_ROUNDING * (alpha * np.sqrt(order.pieces * squares) + norm) + subnormal,
     )
     error = np.hypot(rounding, drift + products) + dominant + sum(rest)
     terms = error, rounding, dominant, drift, products, *rest

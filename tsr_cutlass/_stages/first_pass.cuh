@@ -1,53 +1,112 @@
 // What the first passes of both backends share.
 #pragma once
 
+#include "slices.cuh"
 #include "sums.cuh"
 
 namespace tsr {
 
-// The depth of the first checkpoint in the upper (0) or the lower (1) half of a tile's rows.
-TSR_DEVICE int first_segment(int half) { return half ? kSegment : kEarlySegment; }
+// The depth of a piece's first segment, in the upper (0) or the lower (1) half of a tile's rows.
+TSR_DEVICE int first_segment(FirstPassJob const& job, int half) {
+  return half ? job.segment : job.early_segment;
+}
 
-// The result in patches of Height x Width, each the work of one block or cluster.
-template <int Height, int Width>
-struct Patches {
-  // A triangle is walked in squares, which may hold several patches.
-  static constexpr int kSquare = Height > Width ? Height : Width;
-  static constexpr int kDown = kSquare / Height, kAcross = kSquare / Width;
-
-  static TSR_DEVICE int count(FirstPassJob const& job) {
-    int const side = blocks_of(job.m, kSquare);
-    return job.batch.size * (job.halved ? side * (side + 1) / 2 * kDown * kAcross
-                                        : blocks_of(job.m, Height) * blocks_of(job.n, Width));
+// The corner of a patch of the result, which is the work of one block or cluster.
+template <int Height>
+TSR_DEVICE Tile patch_at(FirstPassJob const& job, int number, int width) {
+  if (!job.halved) {
+    Tile const at = rasterize(number, blocks_of(job.m, Height), job.patches_across,
+                              blocks_of(job.raster, Height / kTile));
+    return {at.batch, at.row * Height, at.column * width};
   }
+  // A triangle is walked in squares, which may hold several patches. Folded in two, it is a
+  // rectangle: each row has a long row of it, then a short one.
+  int const square = max(Height, width), down = square / Height, held = down * (square / width);
+  int const side = blocks_of(job.m, square), odd = side % 2, patch = number % held;
+  Tile const at = rasterize(number / held, (side + 1) / 2, side + 1 - odd,
+                            blocks_of(job.raster, square / kTile));
+  int const length = side - at.row;
+  int const row = at.column < length ? length - 1 : at.row - odd;
+  int const column = at.column < length ? at.column : at.column - length;
+  return {at.batch, row * square + patch % down * Height, column * square + patch / down * width};
+}
 
-  static TSR_DEVICE Tile corner(FirstPassJob const& job, int turn) {
-    if (!job.halved) {
-      Tile const at = rasterize(turn, blocks_of(job.m, Height), blocks_of(job.n, Width),
-                                blocks_of(job.raster, Height / kTile));
-      return {at.batch, at.row * Height, at.column * Width};
-    }
-    // Folded in two, the triangle is a rectangle: each row has a long row of it, then a short one.
-    int const side = blocks_of(job.m, kSquare), odd = side % 2, patch = turn % (kDown * kAcross);
-    Tile const at = rasterize(turn / (kDown * kAcross), (side + 1) / 2, side + 1 - odd,
-                              blocks_of(job.raster, kSquare / kTile));
-    int const length = side - at.row;
-    int const row = at.column < length ? length - 1 : at.row - odd;
-    int const column = at.column < length ? at.column : at.column - length;
-    return {at.batch, row * kSquare + patch % kDown * Height,
-            column * kSquare + patch / kDown * Width};
-  }
+// A turn is one slice of one patch. Those of a slice are neighbours, since they share panels.
+struct SliceOfPatch {
+  int slice, patch;
 };
 
-// The grid ends in blocks that sum the cast's statistics for scoring. They run on the SMs that the
-// last wave leaves idle. A kernel of their own could not, since it would have to await this one.
-template <int Threads>
-TSR_DEVICE bool sums_instead(FirstPassJob const& job) {
-  extern __shared__ __align__(1024) char memory[];
-  if (blockIdx.x < job.multiplying) return false;
-  begin_kernel();
-  summing::sum_over_k<Threads>(job.summing, *reinterpret_cast<summing::Shared<Threads>*>(memory));
-  return true;
+TSR_DEVICE SliceOfPatch slice_of_patch(FirstPassJob const& job, int turn) {
+  int const slice = job.slices.slices == 1 ? 0 : turn / job.patches;
+  return {slice, turn - slice * job.patches};
 }
+
+// Adds up a thread's pieces of K, and then its slices, outside the Tensor Cores. `sums` has the
+// latest piece. `squares` has the checkpoints', and `Place::of(i)` says which of them takes sum i.
+template <int Threads, int Count, int Squares, class Sums, class Place>
+struct Pieces {
+  static_assert(Squares <= 4 * kSquareQuads);
+  FirstPassJob const& job;
+  Sums& sums;
+  float (&squares)[Squares];
+
+  // A slice's slot also holds its earlier pieces. With one slice, each block of the grid has a
+  // slot.
+  TSR_DEVICE Slot<Threads> slot(int number) const {
+    return {job.slices, int64_t(number) * (kSquareQuads + Count / 4)};
+  }
+
+  TSR_DEVICE void keep(int number) const {
+    slot(number).template store<Count>(sums, Count / 4, kSquareQuads);
+  }
+
+  // Rounding the total loses a share of it, as a segment does of its running sum. So it is one more
+  // checkpoint, with a smaller weight.
+  TSR_DEVICE void add(int number) const {
+    auto take = [&](int i, float kept) {
+      float const weighted = (sums[i] += kept) * job.total_weight;
+      squares[Place::of(i)] = fmaf(weighted, weighted, squares[Place::of(i)]);
+    };
+    slot(number).template load<Count>(take, Count / 4, kSquareQuads);
+  }
+
+  // Calls multiply(begin, depth) for each piece of the turn that `turn()` gives, which must replace
+  // `sums`. Returns whether they then hold all of K. The block is number `rank` of `Blocks` in its
+  // patch.
+  template <int Blocks, class Turn, class Multiply>
+  TSR_DEVICE bool sum(Turn turn, int rank, Multiply multiply) const {
+    bool const sliced = job.slices.slices > 1;
+    auto block = [&] { return turn().patch * Blocks + rank; };
+    auto own = [&] {
+      return sliced ? turn().slice * job.patches * Blocks + block()
+                    : blockIdx.y * job.multiplying + blockIdx.x;
+    };
+#pragma unroll
+    for (float& square : squares) square = 0;
+#pragma unroll 1
+    for (int done = 0;; done += job.piece) {
+      auto left = [&] { return depth_of(job.slices, turn().slice, job.k) - done; };
+      multiply(turn().slice * job.slices.depth + done, min(left(), job.piece));
+      if (done) add(own());
+      bool const ends = left() <= job.piece;
+      if (ends && !sliced) return true;
+      keep(own());
+      if (ends) break;
+    }
+    slot(own()).template store<Squares>(squares);
+    if (!arrives_last<Threads>(job.slices, block())) return false;
+#pragma unroll
+    for (float& square : squares) square = 0;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] = 0;
+#pragma unroll 1
+    for (int slice = 0; slice < job.slices.slices; ++slice) {
+      int const number = slice * job.patches * Blocks + block();
+      slot(number).template load<Squares>([&](int i, float kept) { squares[i] += kept; });
+      add(number);
+    }
+    return true;
+  }
+};
 
 }  // namespace tsr

@@ -5,22 +5,29 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._model.bound import TILE
-from .._model.problem import ceil_div, round_up
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import max, min
+from .._model.summation import Summation
 from .._model.target import Target
 from .._program import builds
-from .._program.abi import Int, Ints
-from .._program.arguments import Call, Panels, Product
+from .._program.abi import Float, Int, Ints
+from .._program.arguments import Call, Panels
 from .._program.builds import Epilogue
-from .._program.steps import Kernel, Step, TensorMap
+from .._program.steps import Kernel, Step, TiledMap
 from .._program.work import Work
-from . import sums
+from . import slices, sums
 
 MAPS_ARGUMENT = ", TSR_ARGUMENT(tsr::sm90::Maps) maps"
 _REGISTERS_PER_SM = 65536
 _REGISTERS_PER_THREAD = {"sm90": 168, "sm80": 256}
 _STAGE_DEPTH = {"sm90": 64, "sm80": 32}
 _HOPPER_THREADS = 384  # one warpgroup loads, and two multiply
-_HOPPER_STAGING_BYTES = 32 * 1024  # strips.cuh for eight warps, and the pipeline's barriers
+_HOPPER_STAGING_BYTES = 35 * 1024  # all but the stages: see Scratch, in sm90.cuh
+# Hopper's blocks may be narrower than their build, to fill the last wave. None of these reaches
+# into three tiles.
+_HOPPER_WIDTHS = {256: (256, 192, 160), 128: (128, 96, 64)}
+_SQUARE_QUADS = 4  # at the start of a slot, for each thread's squares of checkpoints
+_MOST_STEPS_UNROLLED = 6  # of an epilogue's graph, whose code is then repeated eight times
 _MOST_ARRAYS_WHEN_WIDE = 2  # an epilogue's operands and extra outputs each take registers
 
 
@@ -35,14 +42,22 @@ class TensorCall(NamedTuple):
 class FirstPassJob(NamedTuple):
     base: TensorCall
     summing: sums.SumsJob
+    slices: slices.Slices
     hopeless: Ints  # the pilots' count, or null
+    piece: Int  # these four are the Summation's
+    segment: Int
+    early_segment: Int
+    total_weight: Float
+    width: Int  # of a block
+    patches: Int
+    patches_across: Int
     multiplying: Int  # blocks along the grid's x. Any others do the sums
     raster: Int  # rows of tiles that are walked together
 
 
 @dataclass(frozen=True)
 class Config:
-    """A block is 128 x `width`, and a band is `raster` rows of tiles. Tuning files store these."""
+    """A block is up to 128 x `width`, and a band `raster` rows of tiles. Tuning stores these."""
 
     width: int
     cluster: tuple[int, int]
@@ -69,26 +84,74 @@ class Config:
         registers = self.threads(target) * _REGISTERS_PER_THREAD[target.family]
         return min(_REGISTERS_PER_SM // registers, target.shared_bytes // self.shared_bytes(target))
 
-    def grid(self, m: int, n: int, batch: int) -> int:
-        """The number of blocks, counting those that only fill up a cluster."""
-        down, across = self.cluster
-        return batch * round_up(ceil_div(m, TILE), down) * round_up(ceil_div(n, self.width), across)
+    def widths(self, target: Target) -> tuple[int, ...]:
+        return _HOPPER_WIDTHS[self.width] if target.family == "sm90" else (self.width,)
+
+    def patches(self, problem: Problem, width: int) -> int:
+        """Each is the work of one cluster, as `patch_at` lays them out."""
+        (m, n, _), (down, across) = problem.extents, self.cluster
+        if not problem.halved:
+            return problem.count * ceil_div(m, TILE * down) * ceil_div(n, width * across)
+        short, square = sorted((TILE * down, width * across))
+        side = ceil_div(m, square)
+        return problem.count * side * (side + 1) // 2 * (square // short)
 
 
-def _clusters(config: Config, product: Product) -> int:
-    """As `Patches` counts them."""
-    (down, across), batch = config.cluster, product.batch.size
-    if not product.halved:
-        return config.grid(product.m, product.n, batch) // (down * across)
-    short, square = sorted((TILE * down, config.width * across))
-    side = ceil_div(product.m, square)
-    return batch * side * (side + 1) // 2 * (square // short)
+class Schedule(NamedTuple):
+    """How the first pass takes one product."""
+
+    config: Config
+    width: int  # of its blocks
+    summation: Summation
+    patches: int
+    clusters: int  # that take turns at the patches' slices
+
+    @property
+    def _blocks_in_cluster(self) -> int:
+        return self.config.cluster[0] * self.config.cluster[1]
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of all the sums that wait in memory: see slices.cuh."""
+        order = self.summation
+        if order.pieces == 1:
+            return 0
+        slots = self.patches * order.slices if order.slices > 1 else self.clusters
+        return slots * self._blocks_in_cluster * slot_bytes(self.config.width)
+
+    @property
+    def counters(self) -> int:
+        """The words that it needs, which start at zero."""
+        blocks = self.patches * self._blocks_in_cluster
+        return blocks * slices.WARPS if self.summation.slices > 1 else 0
+
+
+def slot_bytes(width: int) -> int:
+    return 4 * TILE * width + 16 * _SQUARE_QUADS * 32 * slices.WARPS
+
+
+def schedule(
+    problem: Problem, target: Target, config: Config, width: int, order: Summation
+) -> Schedule:
+    """Blocks are persistent on Hopper, and wherever each needs a slot for its pieces."""
+    patches = config.patches(problem, width)
+    clusters, (down, across) = patches * order.slices, config.cluster
+    if target.family == "sm90" or order.pieces > order.slices:
+        resident = target.sms * config.blocks_per_sm(target) // (down * across)
+        clusters = max(1, min(clusters, resident))
+    return Schedule(config, width, order, patches, clusters)
 
 
 def needs_narrow(epilogue: Epilogue) -> bool:
     """Whether the epilogue needs more registers than a wide block has left."""
     arrays = len(epilogue.graph.operands) + len(epilogue.graph.outputs)
     return epilogue.real == "float64" or arrays > _MOST_ARRAYS_WHEN_WIDE
+
+
+def constants(epilogue: Epilogue) -> dict[str, float]:
+    """Of any kernel that ends in strips.cuh."""
+    light = not needs_narrow(epilogue) and len(epilogue.graph.steps) <= _MOST_STEPS_UNROLLED
+    return {"UNROLLS_EPILOGUE": int(light), **slices.CONSTANTS}
 
 
 def shipped(target: Target, only_narrow: bool = False) -> tuple[Config, ...]:
@@ -125,7 +188,7 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
     if target.family == "sm90":
         recipe |= {"cluster": [*config.cluster, 1], "policy": "tsr::sm90::FirstPass"}
         cluster = "" if config.cluster == (1, 1) else f"__cluster_dims__{(*config.cluster, 1)} "
-        call = "tsr::sm90::first_pass<emitted::Kernel>(job, maps)"
+        call = "tsr::sm90::run<emitted::Kernel, tsr::sm90::FirstPass>(job, maps)"
         body = builds.fits("emitted::Kernel", shared)
         body += builds.entry(f"{cluster}first_pass", bounds, FirstPassJob, call, MAPS_ARGUMENT)
     else:
@@ -133,31 +196,49 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
         body = "using Kernel = tsr::sm80::FirstPass<emitted::Kernel, emitted::Tree>;\n"
         body += builds.fits("Kernel", shared)
         body += builds.entry("first_pass", bounds, FirstPassJob, "Kernel::run(job)")
-    body += f"static_assert(sizeof(tsr::summing::Shared<{threads}>) <= {shared});\n"
-    source = builds.Source([f"first_pass_{target.family}.cuh"], [FirstPassJob], sums.CONSTANTS)
+    widths = ", ".join(map(str, config.widths(target)))
+    header = f"#include <utility>\nusing FirstPassWidths = std::integer_sequence<int, {widths}>;\n"
+    source = builds.Source(
+        ["widths.cuh", f"first_pass_{target.family}.cuh"],
+        [FirstPassJob],
+        {**sums.CONSTANTS, **constants(epilogue), "SQUARE_QUADS": _SQUARE_QUADS},
+        (("widths.cuh", header),),
+    )
     name = f"first_pass_{target.family}_128x{config.width}"
     build = builds.fused(name, target, source, body, epilogue, [recipe])
     return Kernel(build, "first_pass", threads, shared)
 
 
-def tensor_map(x: Panels, box_rows: int) -> TensorMap:
-    return TensorMap(x.data, x.matrices, x.rows, x.pitch, box_rows)
+def tensor_map(x: Panels, box_rows: int) -> TiledMap:
+    extents, strides = (x.pitch, x.rows, x.matrices), (2 * x.pitch, 2 * x.pitch * x.rows)
+    return TiledMap(x.data, "float16", extents, strides, (_STAGE_DEPTH["sm90"], box_rows, 1))
 
 
-def step(work: Work, config: Config, summing: sums.SumsJob, hopeless: int) -> Step:
+def step(
+    work: Work, chosen: Schedule, summing: sums.SumsJob, hopeless: int, slots: int, counters: int
+) -> Step:
     """The sums are left out if their address is null."""
+    config, width, order, patches, clusters = chosen
     a, b = summing.a.base, summing.b.base
-    target, product, (down, across) = work.target, work.product, config.cluster
-    clusters = _clusters(config, product)
-    maps: tuple[TensorMap, ...] = ()
-    if target.family == "sm90":  # persistent, and the blocks of a cluster share their loads
-        clusters = max(1, min(clusters, target.sms // (down * across)))
-        maps = tensor_map(a, TILE // across), tensor_map(b, config.width // down)
-    call = TensorCall(work.call, a, b)
-    job = FirstPassJob(call, summing, hopeless, clusters * down, min(config.raster, a.panels))
-    clusters += (
-        ceil_div(min(summing.squares, target.sms * config.blocks_per_sm(target)), down * across)
-        if summing.sums
-        else 0
+    target, (down, across) = work.target, config.cluster
+    job = FirstPassJob(
+        TensorCall(work.call, a, b),
+        summing,
+        slices.Slices(order.slices, order.slice_depth, slots, counters),
+        hopeless,
+        order.piece,
+        order.segment,
+        order.early_segment,
+        order.total_weight,
+        width,
+        patches,
+        ceil_div(work.product.n, width * across),
+        clusters * down,
+        min(config.raster, a.panels),
     )
-    return Step(kernel(target, work.epilogue, config), (clusters * down, across), job, maps)
+    built = kernel(target, work.epilogue, config)
+    if target.family == "sm90":  # the blocks of a cluster share their loads
+        maps = tensor_map(a, TILE // across), tensor_map(b, width // down)
+        return Step(built, (job.multiplying, across), job, maps)
+    items = summing.squares * summing.sums.chunks
+    return Step(built, (job.multiplying + ceil_div(items, built.threads // 32), 1), job)

@@ -1,4 +1,4 @@
-// The first pass on mma.sync. Each block of the grid takes one block of the result.
+// The first pass on mma.sync.
 #pragma once
 
 #include "first_pass.cuh"
@@ -14,16 +14,21 @@ struct FirstPass {
   using Sums = typename Base::Sums;
   using Fragments = typename Base::Fragments;
   static constexpr int kWidth = Base::kWidth, kDepth = Base::kDepth, kGroups = Base::kGroups;
-  static constexpr int kStrips = Base::kStrips;
+  static constexpr int kStrips = Base::kStrips, kThreads = Base::kThreads;
+
+  struct SquarePlace {
+    static constexpr TSR_DEVICE int of(int i) { return i / 4 % kStrips * 2 + i % 4 / 2; }
+  };
 
   // Fragments are read one group ahead, so that the barrier hides behind the last group's MMAs.
-  static TSR_DEVICE void multiply(Base& gemm, Sums& sums, float2 (&squares)[kStrips], int stages,
-                                  int half) {
+  static TSR_DEVICE void multiply(FirstPassJob const& job, Base& gemm, Sums& sums,
+                                  float (&squares)[2 * kStrips], int stages) {
     static_assert(2 * Warp::Shape::kM == kTile, "a warp's rows are half of a tile's");
     Fragments fragments[2];
     gemm.read(fragments[0], 0);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int left = first_segment(half) / kDepth; stages > 0; left = kSegment / kDepth) {
+    for (int left = first_segment(job, Base::warp_down()) / kDepth; stages > 0;
+         left = job.segment / kDepth) {
       left = min(stages, left), stages -= left;
       CUTLASS_PRAGMA_NO_UNROLL
       for (; left > 0; --left) {
@@ -36,22 +41,52 @@ struct FirstPass {
         }
       }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Sums::kElements; ++i) {
-        float& sum = i % 4 < 2 ? squares[i / 4 % kStrips].x : squares[i / 4 % kStrips].y;
-        sum = fmaf(sums[i], sums[i], sum);
-      }
+      for (int i = 0; i < Sums::kElements; ++i)
+        squares[SquarePlace::of(i)] = fmaf(sums[i], sums[i], squares[SquarePlace::of(i)]);
     }
   }
 
+  // The grid ends in blocks that sum the cast's statistics for scoring. They begin on the SMs that
+  // the last wave leaves idle. A kernel of their own could not, since it would have to await this.
+  static TSR_DEVICE void sum_statistics(FirstPassJob const& job) {
+    constexpr int kWarps = kThreads / 32;
+    static_assert(kWarps * sizeof(summing::Scratch) <= sizeof(SharedStorage));
+    int const warp = cutlass::canonical_warp_idx_sync();
+    int const number = (blockIdx.x - job.multiplying) * kWarps + warp;
+    int const warps = (gridDim.x - job.multiplying) * kWarps;
+    auto& scratch = reinterpret_cast<summing::Scratch*>(&Base::shared())[warp];
+    summing::summarise_panels(job.summing, number, warps);
+    summing::compare_keys(job.summing, number, warps, scratch);
+    summing::sum_over_k(job.summing, number, warps, scratch);
+  }
+
   static TSR_DEVICE void run(FirstPassJob const& job) {
-    if (sums_instead<Base::kThreads>(job)) return;
     await_previous_kernel();
     admit_next_kernel();
     if (skips_first_pass(job.hopeless)) return;
-    auto corner = [&] { return Patches<kTile, kWidth>::corner(job, blockIdx.x); };
-    if (corner().row >= job.m) return;
-    Base::template run_block<true>(job, corner,
-                                   [](auto&&... arguments) { multiply(arguments...); });
+    if (blockIdx.x >= job.multiplying) return sum_statistics(job);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int turn = blockIdx.x; turn < job.patches * job.slices.slices; turn += job.multiplying) {
+      // Afresh each time, so that it takes no registers in the mainloop.
+      auto own = [&] { return slice_of_patch(job, afresh(turn)); };
+      auto corner = [&] { return patch_at<kTile>(job, own().patch, kWidth); };
+      if (corner().row >= job.m) continue;
+      Sums sums;
+      float squares[2 * kStrips];
+      Pieces<kThreads, Sums::kElements, 2 * kStrips, Sums, SquarePlace> const pieces{job, sums,
+                                                                                     squares};
+      bool const complete = pieces.template sum<1>(own, 0, [&](int begin, int depth) {
+        int const stages = blocks_of(depth, kDepth);
+        Base::multiply(job, corner(), begin, stages, sums,
+                       [&](Base& gemm) { multiply(job, gemm, sums, squares, stages); });
+      });
+      if (complete) {
+        Base::template finish<true>(job, corner(), sums, [&](int strip) {
+          return float2{squares[2 * strip], squares[2 * strip + 1]};
+        });
+      }
+      __syncthreads();
+    }
   }
 };
 

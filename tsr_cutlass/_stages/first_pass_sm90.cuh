@@ -6,72 +6,102 @@
 
 namespace tsr::sm90 {
 
-// It walks all tiles in raster order, a cluster at a time.
+// It walks all patches in raster order, a cluster at a time.
 struct FirstPass {
   using Job = FirstPassJob;
   static constexpr bool kCheckpoints = true;
+  using Spare = summing::Scratch;
 
-  template <class Block, class Cluster>
-  using Walk = Patches<kTile * size<0>(Cluster{}), size<1>(Block{}) * size<1>(Cluster{})>;
-
-  template <class Block, class Cluster>
   static TSR_DEVICE int turns(Job const& job) {
-    return uniform(skips_first_pass(job.hopeless)) ? 0 : Walk<Block, Cluster>::count(job);
+    return uniform(skips_first_pass(job.hopeless)) ? 0 : job.patches * job.slices.slices;
   }
 
-  template <class Block, class Cluster>
-  static TSR_DEVICE Tile corner(Job const& job, int turn) {
-    constexpr int kDown = size<0>(Cluster{}), kWidth = size<1>(Block{});
-    Tile const at = Walk<Block, Cluster>::corner(job, turn);
-    return {at.batch, at.row + int(blockIdx.x % kDown) * kTile,
-            at.column + int(blockIdx.y) * kWidth};
+  static TSR_DEVICE int least_width(Job const& job) { return job.width; }
+
+  template <class Cluster>
+  static TSR_DEVICE Order order(Job const& job, int turn) {
+    constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
+    auto const [slice, patch] = slice_of_patch(job, turn);
+    Tile corner = patch_at<kTile * kDown>(job, patch, job.width * kAcross);
+    corner.row += blockIdx.x % kDown * kTile, corner.column += blockIdx.y * job.width;
+    int const first = slice * (job.slices.depth / kDepth);
+    return {corner, job.width, first, blocks_of(depth_of(job.slices, slice, job.k), kDepth),
+            slice,  patch};
   }
 
-  static TSR_DEVICE int blocks(Job const& job) { return job.multiplying; }
-
-  template <int Width>
   static TSR_DEVICE void before_loading(Job const&, int, int) {}
 
-  template <int Width, class Pipeline, class State, class Accumulator, class Multiply,
-            class Restart>
-  static TSR_DEVICE void multiply(Pipeline& pipeline, State read, Accumulator& sums, int stages,
-                                  Multiply multiply, Restart, float2* squares) {
-    for (int tile = 0; tile < Width / kTile; ++tile) squares[tile] = {};
-    State release = read;
+  // The spare warps sum the cast's statistics for scoring, in issue slots that nothing else wants.
+  static TSR_DEVICE void on_the_side(Job const& job, int warp, Spare& scratch) {
+    if (!job.summing.sums.data || !turns(job)) return;
+    int const blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (warp == kSpareWarps - 1) {
+      summing::summarise_panels(job.summing, block, blocks);
+      summing::compare_keys(job.summing, block, blocks, scratch);
+    }
+    summing::sum_over_k(job.summing, warp * blocks + block, kSpareWarps * blocks, scratch);
+  }
+
+  // Each step of the epilogue has its own squares, since a tile may end after any of them.
+  struct SquarePlace {
+    static constexpr TSR_DEVICE int of(int i) { return i / kStripRows * 2 + i % 4 / 2; }
+  };
+
+  template <int Width, class Feed, class Accumulator, int Squares>
+  static TSR_DEVICE void multiply_piece(Job const& job, Feed& feed, Accumulator& sums,
+                                        float (&squares)[Squares], int stages) {
+    auto release = feed.read;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int length = first_segment(own_half()) / kDepth; stages > 0;
-         stages -= length, length = kSegment / kDepth) {
+    for (int length = first_segment(job, own_half()) / kDepth; stages > 0;
+         stages -= length, length = job.segment / kDepth) {
       warpgroup_fence_operand(sums);
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < min(stages, length); ++i, ++read) {
-        pipeline.consumer_wait(read);
+      for (int i = 0; i < min(stages, length); ++i, ++feed.read) {
+        feed.pipeline.consumer_wait(feed.read);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < kDepth / kMmaDepth; ++k) multiply(sums, read, k, k);
+        for (int k = 0; k < kDepth / kMmaDepth; ++k)
+          feed.template multiply<Width>(sums, k, k, true);
         warpgroup_commit_batch();
         if (i > 0) {
           warpgroup_wait<1>();
-          pipeline.consumer_release(release);
+          feed.pipeline.consumer_release(release);
           ++release;
         }
       }
       warpgroup_wait<0>();
       warpgroup_fence_operand(sums);
-      pipeline.consumer_release(release);
+      feed.pipeline.consumer_release(release);
       ++release;
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < size(sums); ++i) {
-        float& sum = i % 4 < 2 ? squares[i / 64].x : squares[i / 64].y;
-        sum = fmaf(sums(i), sums(i), sum);
-      }
+      for (int i = 0; i < Width / 2; ++i)
+        squares[SquarePlace::of(i)] = fmaf(sums(i), sums(i), squares[SquarePlace::of(i)]);
+    }
+  }
+
+  template <class Cluster, class Feed, class Accumulator>
+  static TSR_DEVICE void multiply(Job const& job, Turn& turn, Feed& feed, Accumulator& sums) {
+    constexpr int kWidest = Feed::kWidest, kSteps = kWidest / kStepColumns;
+    float squares[2 * kSteps];
+    Pieces<kConsumers, kWidest / 2, 2 * kSteps, Accumulator, SquarePlace> const pieces{job, sums,
+                                                                                       squares};
+    auto own = [&] { return SliceOfPatch{turn.order->slice, turn.order->number}; };
+    turn.complete =
+        pieces.template sum<size(Cluster{})>(own, block_rank_in_cluster(), [&](int, int depth) {
+          clear(sums);
+          with_width(job.width, FirstPassWidths{}, [&](auto width) {
+            multiply_piece<width>(job, feed, sums, squares, blocks_of(depth, kDepth));
+          });
+        });
+    int const in_first = steps_to_next_tile(turn.order->corner.column);
+    turn.squares[0] = turn.squares[1] = {};
+    CUTLASS_PRAGMA_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if (step * kStepColumns >= job.width) continue;
+      auto add = [&](float2& to) { to.x += squares[2 * step], to.y += squares[2 * step + 1]; };
+      step < in_first ? add(turn.squares[0]) : add(turn.squares[1]);
     }
   }
 };
-
-template <class Kernel>
-TSR_DEVICE void first_pass(FirstPassJob const& job, Maps const& maps) {
-  if (sums_instead<Kernel::MaxThreadsPerBlock>(job)) return;
-  run<Kernel>(job, maps.a, maps.b[0], job.k);
-}
 
 }  // namespace tsr::sm90

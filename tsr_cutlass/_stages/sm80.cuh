@@ -34,7 +34,7 @@ struct Frame : Mma {
 
   union SharedStorage {
     typename Mma::SharedStorage mainloop;
-    Staging warps[kThreads / 32];
+    Staging<Warp::Shape::kM, Warp::Shape::kN> warps[kThreads / 32];
   };
 
   struct Fragments {
@@ -46,21 +46,33 @@ struct Frame : Mma {
   typename Mma::IteratorB from_b;
   int to_fetch;
 
-  template <class Iterator>
-  static TSR_DEVICE Iterator iterate(Product const& call, Panels const& x, int batch, int row,
-                                     bool is_b) {
-    int const pitch = x.pitch, rows = x.rows - row;
-    auto* data = static_cast<cutlass::half_t*>(x.data);
-    return Iterator(typename Iterator::Layout(pitch),
-                    data + (int64_t(matrix_of(call, x, batch)) * x.rows + row) * pitch,
-                    is_b ? cutlass::MatrixCoord(pitch, rows) : cutlass::MatrixCoord(rows, pitch),
-                    threadIdx.x, {0, 0});
+  static TSR_DEVICE SharedStorage& shared() {
+    extern __shared__ __align__(1024) char memory[];
+    return *reinterpret_cast<SharedStorage*>(memory);
   }
 
-  TSR_DEVICE Frame(TensorCall const& call, SharedStorage& shared, Tile at, int warp, int stages)
-      : Mma(shared.mainloop, threadIdx.x, warp, threadIdx.x % 32),
-        from_a(iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, false)),
-        from_b(iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, true)),
+  // A warp's place among those of its block.
+  static TSR_DEVICE int warp_down() {
+    return cutlass::canonical_warp_idx_sync() % Mma::WarpCount::kM;
+  }
+
+  template <class Iterator>
+  static TSR_DEVICE Iterator iterate(Product const& call, Panels const& x, int batch, int row,
+                                     int begin, int stages, bool is_b) {
+    int const pitch = x.pitch, rows = x.rows - row, depth = stages * kDepth;
+    auto* data = static_cast<cutlass::half_t*>(x.data) + begin;
+    return Iterator(typename Iterator::Layout(pitch),
+                    data + (int64_t(matrix_of(call, x, batch)) * x.rows + row) * pitch,
+                    is_b ? cutlass::MatrixCoord(depth, rows) : cutlass::MatrixCoord(rows, depth),
+                    afresh(threadIdx.x), {0, 0});
+  }
+
+  TSR_DEVICE Frame(TensorCall const& call, Tile at, int begin, int stages, int thread)
+      : Mma(shared().mainloop, thread, __shfl_sync(kWholeWarp, thread / 32, 0), thread % 32),
+        from_a(
+            iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, begin, stages, false)),
+        from_b(iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, begin, stages,
+                                                true)),
         to_fetch(stages) {
     this->prologue(from_a, from_b, to_fetch);
     this->gmem_wait();
@@ -92,27 +104,30 @@ struct Frame : Mma {
     mask_past_the_end();
   }
 
-  // Computes the block at `corner()`. `multiply(gemm, sums, squares, stages, half)` is the loop
-  // over K, for a warp in that half of the rows.
-  template <bool Checkpoints, class Corner, class Multiply>
-  static TSR_DEVICE void run_block(TensorCall const& call, Corner corner, Multiply multiply) {
-    extern __shared__ __align__(1024) char memory[];
-    auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-    int const warp = cutlass::canonical_warp_idx_sync(), stages = call.a.pitch / kDepth;
-    Tile at = corner();
-    Sums sums;
+  // Replaces `sums` by those of the block at `at`, over `stages` from the stored value `begin` on.
+  // `loop(gemm)` is the loop over them.
+  template <class Loop>
+  static TSR_DEVICE void multiply(TensorCall const& call, Tile at, int begin, int stages,
+                                  Sums& sums, Loop loop) {
     sums.clear();
-    float2 squares[kStrips] = {};
-    Frame gemm(call, shared, at, warp, stages);
-    multiply(gemm, sums, squares, stages, warp % Mma::WarpCount::kM);
+    Frame gemm(call, at, begin, stages, unsigned(afresh(threadIdx.x)) % kThreads);
+    loop(gemm);
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();
-    at = corner();  // again, so that it takes no registers in the mainloop
+  }
+
+  template <bool Checkpoints, class Squares>
+  static TSR_DEVICE void finish(TensorCall const& call, Tile at, Sums const& sums,
+                                Squares squares) {
+    constexpr int kSteps = Warp::Shape::kN / kStepColumns;
+    int const warp = cutlass::canonical_warp_idx_sync();
     at.row += warp % Mma::WarpCount::kM * Warp::Shape::kM;
     at.column += warp / Mma::WarpCount::kM * Warp::Shape::kN;
-    finish_strips<Tree, Checkpoints, kStrips, 1, Warp::Shape::kN / kStepColumns>(
-        call, at, squares, shared.warps[warp],
-        [&](int strip, int block, int i) { return sums[(block * kStrips + strip) * 4 + i]; });
+    fetch_scales(call, at, shared().warps[warp]);
+    finish_strips<Tree, Checkpoints, kStrips, 1, kSteps>(
+        call, at, kSteps, shared().warps[warp],
+        [&](int strip, int block, int i) { return sums[(block * kStrips + strip) * 4 + i]; },
+        squares);
   }
 };
 

@@ -4,10 +4,12 @@
 // Each tag carries a policy, which is what sets the first pass and the split engine apart:
 //   Job             the kernel's argument, a TensorCall
 //   kCheckpoints    whether `multiply` leaves the squares of checkpoints
-//   turns, corner   which blocks of the result there are, and where each lies
-//   blocks          how many blocks along the grid's x take turns at them
+//   turns           how many there are. The clusters of the grid take them in rotation
+//   order           a turn's part of the result, and of K
+//   least_width     of any turn
 //   before_loading  what the loading warp does first, in each turn
-//   multiply        the loop over K
+//   multiply        the loop over K, which fills in a Turn
+//   on_the_side     what the spare warps of the loading warpgroup do meanwhile, each with a Spare
 #pragma once
 
 #include "cutlass/cutlass.h"
@@ -16,6 +18,7 @@
 #include "cutlass/epilogue/collective/collective_builder.hpp"
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
 #include "strips.cuh"
+#include "wgmma.cuh"
 
 namespace tsr::sm90 {
 
@@ -29,25 +32,70 @@ template <class Policy>
 struct SchedulerTag {};
 
 constexpr int kConsumers = 256;
-constexpr int kDepth = 64;  // of a stage: one 128-byte swizzle
+constexpr int kSpareWarps = 2;  // of the loading warpgroup, which CUTLASS's kernel has hooks for
+constexpr int kDepth = 64;      // of a stage: one 128-byte swizzle
 
 // Tells the compiler that a warp's lanes agree, so that it keeps what follows in uniform registers.
 TSR_DEVICE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
 
 // The half of a tile's rows that this warpgroup computes.
-TSR_DEVICE int own_half() { return uniform(threadIdx.x % kConsumers / 128); }
+TSR_DEVICE int own_half() { return uniform(own_thread() % kConsumers / 128); }
 
-// The split engine has one map of B for each of its widths.
+// The strip of them that this warp does.
+TSR_DEVICE int own_warp() { return uniform(own_thread() % kConsumers / 32); }
+
+// Each map of B has boxes twice as high as the one before, from the policy's least width up.
 struct Maps {
   TmaDescriptor a, b[3];
 };
 static_assert(offsetof(Maps, b) == kMapBytes && sizeof(Maps) == kMapsPerKernel * kMapBytes);
 
+// What a block does in one turn. The loading warp, which has the time, works it out for the others.
+struct alignas(16) Order {
+  Tile corner;
+  int width;  // up to the emitted kernel's
+  int first_stage, stages;
+  int slice, number;  // of K, and the policy's own for that part of the result
+};
+
+// What a multiplying thread knows of the turn that it is taking.
+struct Turn {
+  Order const* order;
+  bool complete;      // its sums hold all of K, so the epilogue runs
+  float2 squares[2];  // per tile that it reaches into: the checkpoints', in the thread's two rows
+};
+
+TSR_DEVICE Tile own_corner(Turn const& turn) {
+  Tile const corner = turn.order->corner;
+  return {uniform(corner.batch), uniform(corner.row) + own_warp() * kStripRows,
+          uniform(corner.column)};
+}
+
+// The loading warp can be a turn ahead for each stage, and one more, while an epilogue runs.
+constexpr int kOrders = 8;
+
+template <class Policy, int Widest>
+struct alignas(1024) Scratch {  // the mainloop's stages follow, and must stay aligned
+  Staging<kStripRows, Widest> warps[kConsumers / 32];
+  typename Policy::Spare spares[kSpareWarps];
+  Order orders[kOrders];
+};
+
+// Calls act(Int<width>{}), since a wgmma's width is part of the instruction.
+template <int First, int... Others, class Act>
+TSR_DEVICE void with_width(int width, std::integer_sequence<int, First, Others...>, Act act) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (width != First) return with_width(width, std::integer_sequence<int, Others...>{}, act);
+  }
+  act(Int<First>{});
+}
+
 // What the three parts share. Each thread has its own, in registers.
 struct Context {
   TensorCall const* call;
-  TmaDescriptor const *a, *b;
-  float2* squares;  // per tile of the block: the checkpoints' squares in the thread's two rows
+  Maps const* maps;
+  Turn* turn;
+  void* scratch;
 
   template <class Policy>
   TSR_DEVICE auto const& job() const {
@@ -55,18 +103,17 @@ struct Context {
   }
 };
 
-// Passes only the turn, as the tile's M index: the split engine has no registers for coordinates.
+// Passes only the turn, as the tile's M index. The mainloop counts the stages itself.
 template <class Policy, class Block, class Cluster>
 struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   using Params = Context;
   static constexpr int kDown = size<0>(Cluster{});
-  Context const& context;
   int turns;
 
-  TSR_DEVICE explicit Scheduler(Context const& context) : context(context) {
+  TSR_DEVICE explicit Scheduler(Context const& context) {
     await_previous_kernel();
     admit_next_kernel();
-    turns = Policy::template turns<Block, Cluster>(context.job<Policy>());
+    turns = Policy::turns(context.job<Policy>());
   }
 
   TSR_DEVICE WorkTileInfo work(int turn) const { return {turn, 0, 0, turn < turns}; }
@@ -75,14 +122,42 @@ struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
 
   template <class... Unused>
   TSR_DEVICE auto fetch_next_work(WorkTileInfo done, Unused&&...) {
-    return make_tuple(work(done.M_idx + Policy::blocks(context.job<Policy>()) / kDown), true);
+    return make_tuple(work(done.M_idx + gridDim.x / kDown), true);
+  }
+
+  template <class... Unused>
+  static TSR_DEVICE int get_work_k_tile_count(Unused...) {
+    return 0;
   }
 
   template <class Accumulator>
   static TSR_DEVICE void fixup(Context const&, WorkTileInfo const&, Accumulator&, int, int) {}
-  static TSR_DEVICE bool compute_epilogue(WorkTileInfo const&, Context const&) { return true; }
-  static TSR_DEVICE bool requires_separate_reduction(Context const&) { return false; }
+
+  static TSR_DEVICE bool compute_epilogue(WorkTileInfo const&, Context const& context) {
+    return context.turn->complete;
+  }
+
+  // All that this decides is that the epilogue's spare warp need not await the first turn's loads.
+  static TSR_DEVICE bool requires_separate_reduction(Context const&) { return true; }
 };
+
+// A multiplying warpgroup's view of the pipeline. `a` and `b` are its stages' descriptors.
+template <int Widest, class Pipeline, class State, class A, class B>
+struct Feed {
+  static constexpr int kWidest = Widest;
+  Pipeline& pipeline;
+  State& read;
+  A a;
+  B b;
+
+  // Multiplies those runs of 16 in the stage at `read`, into the first Width columns of `sums`.
+  template <int Width, class Accumulator>
+  TSR_DEVICE void multiply(Accumulator& sums, int of_a, int of_b, bool adds) const {
+    wgmma<Width>(sums, a(_, 0, of_a, read.index()), b(_, 0, of_b, read.index()), adds);
+  }
+};
+
+constexpr int kRowBytes = kDepth * sizeof(half_t);  // of either operand, in a stage
 
 // CUTLASS's TMA and wgmma mainloop, run in segments. Its tensor maps come from cuda-python, and
 // each operand has a batch index of its own, so that a broadcast matrix is cast only once.
@@ -93,17 +168,26 @@ struct Mainloop : Stock {
   using typename Stock::TensorStorage;
   using typename Stock::TileShape;
   using Cluster = typename Stock::DispatchPolicy::ClusterShape;
-  static constexpr int kWidth = size<1>(TileShape{});
+  static constexpr int kWidest = size<1>(TileShape{});
   static constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
   static_assert(size<2>(TileShape{}) == kDepth);
 
+  static_assert(Stock::DispatchPolicy::Stages + 2 <= kOrders);
+
+  PipelineState state = {};  // of this thread, whether it loads or multiplies
+  unsigned taken = 0;        // turns
+
+  static TSR_DEVICE auto& scratch(Context const& context) {
+    return *static_cast<Scratch<Policy, kWidest>*>(context.scratch);
+  }
+
   struct Arguments {};
   struct Params : Context {
-    uint32_t tma_transaction_bytes = Stock::TmaTransactionBytes;
+    uint32_t tma_transaction_bytes;  // of a stage of the least width
   };
 
   static TSR_DEVICE void prefetch_tma_descriptors(Context const& context) {
-    prefetch_tma_descriptor(context.a), prefetch_tma_descriptor(context.b);
+    prefetch_tma_descriptor(&context.maps->a), prefetch_tma_descriptor(context.maps->b);
   }
 
   // The kernel takes only the shapes of these.
@@ -118,11 +202,12 @@ struct Mainloop : Stock {
   }
 
   // Each block of a cluster fetches its share of a panel, for all the blocks that read it.
-  template <int Rows, int Sharers>
-  static TSR_DEVICE void fetch(TmaDescriptor const* map, uint64_t* barrier, cutlass::half_t* stage,
-                               int share, uint16_t mask, int k, int row, int matrix) {
+  template <int Sharers>
+  static TSR_DEVICE void load_box(TmaDescriptor const* map, uint64_t* barrier,
+                                  cutlass::half_t* stage, int share, uint16_t mask, int k, int row,
+                                  int rows, int matrix) {
     constexpr auto kHint = uint64_t(TMA::CacheHintSm90::EVICT_NORMAL);
-    int const first = share * (Rows / Sharers);
+    int const first = share * (rows / Sharers);
     if constexpr (Sharers == 1) {
       SM90_TMA_LOAD_3D::copy(map, barrier, kHint, stage, k, row, matrix);
     } else {
@@ -132,48 +217,69 @@ struct Mainloop : Stock {
   }
 
   template <class Inputs, class Coord, class Iterator>
-  TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState write,
-                       Inputs const&, Coord const& turn, Iterator, int stages, int lane,
-                       uint32_t rank, TensorStorage& shared) {
+  TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState,
+                       Inputs const&, Coord const& turn, Iterator, int, int lane, uint32_t rank,
+                       TensorStorage& shared) {
     auto const& call = context.job<Policy>();
-    Tile const at = Policy::template corner<TileShape, Cluster>(call, get<0>(turn));
+    Order const order = Policy::template order<Cluster>(call, get<0>(turn));
+    if (lane == 0)
+      scratch(context).orders[taken % kOrders] = order;  // the first stage publishes it
+    Tile const at = order.corner;
+    int const width = order.width, stages = order.stages;
     int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
-    int const x = rank % kDown, y = rank / kDown;
+    int const x = rank % kDown, y = rank / kDown, least = Policy::least_width(call);
+    TmaDescriptor const* const map_b = context.maps->b + __clz(least) - __clz(width);
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
-    if (lane == 0) Policy::template before_loading<kWidth>(call, get<0>(turn), stages);
+    if (lane == 0) Policy::before_loading(call, get<0>(turn), stages);
+    PipelineState write = for_loading();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; lane == 0 && i < stages; ++i, ++write) {
-      int const k = i * kDepth;
+      int const k = (order.first_stage + i) * kDepth;
       pipeline.producer_acquire(write);
+      if (width != least) pipeline.producer_expect_transaction(write, (width - least) * kRowBytes);
       uint64_t* barrier = pipeline.producer_get_barrier(write);
-      fetch<kTile, kAcross>(context.a, barrier,
-                            shared.smem_A.data() + write.index() * kTile * kDepth, y, same_row, k,
-                            at.row, a);
-      fetch<kWidth, kDown>(context.b, barrier,
-                           shared.smem_B.data() + write.index() * kWidth * kDepth, x, same_column,
-                           k, at.column, b);
+      load_box<kAcross>(&context.maps->a, barrier,
+                        shared.smem_A.data() + write.index() * kTile * kDepth, y, same_row, k,
+                        at.row, kTile, a);
+      load_box<kDown>(map_b, barrier, shared.smem_B.data() + write.index() * kWidest * kDepth, x,
+                      same_column, k, at.column, width, b);
     }
+    state.advance(stages), ++taken;
     __syncwarp();
   }
 
+  // The stages begin empty, so loading is one phase ahead.
+  TSR_DEVICE PipelineState for_loading() const {
+    return {state.index(), state.phase() ^ 1, state.count()};
+  }
+
+  TSR_DEVICE void load_tail(MainloopPipeline pipeline, PipelineState) {
+    Stock::load_tail(pipeline, for_loading());
+  }
+
+  // The kernel calls this on one of the spare warps. Ending it here frees the kernel's registers.
+  template <class... Unused>
+  TSR_DEVICE void load_auxiliary(Context const& context, Unused&&...) {
+    Policy::on_the_side(context.job<Policy>(), 0, scratch(context).spares[0]);
+    asm volatile("exit;");
+    __builtin_unreachable();
+  }
+
   template <class Accumulator>
-  TSR_DEVICE void mma(MainloopPipeline pipeline, PipelineState read, Accumulator& result,
-                      int stages, int thread, TensorStorage& shared, Context const& context) {
-    typename Stock::TiledMma mma;
-    auto slice = mma.get_slice(uniform(thread / 128) * 128);
+  TSR_DEVICE void mma(MainloopPipeline pipeline, PipelineState, Accumulator& result, int, int,
+                      TensorStorage& shared, Context const& context) {
+    auto slice = typename Stock::TiledMma().get_slice(own_half() * 128);
     Tensor a = slice.make_fragment_A(slice.partition_A(
         make_tensor(make_smem_ptr(shared.smem_A.data()), typename Stock::SmemLayoutA{})));
     Tensor b = slice.make_fragment_B(slice.partition_B(
         make_tensor(make_smem_ptr(shared.smem_B.data()), typename Stock::SmemLayoutB{})));
-    auto multiply = [&](Accumulator& sums, PipelineState stage, int of_a, int of_b) {
-      cute::gemm(mma, a(_, _, of_a, stage.index()), b(_, _, of_b, stage.index()), sums);
-      mma.accumulate_ = GMMA::ScaleOut::One;
-    };
-    auto restart = [&] { mma.accumulate_ = GMMA::ScaleOut::Zero; };
-    restart();
-    Policy::template multiply<kWidth>(pipeline, read, result, stages, multiply, restart,
-                                      context.squares);
+    Feed<kWidest, MainloopPipeline, PipelineState, decltype(a), decltype(b)> feed{pipeline, state,
+                                                                                  a, b};
+    pipeline.consumer_wait(state);
+    context.turn->order = scratch(context).orders + taken++ % kOrders;
+    fetch_scales(*context.call, own_corner(*context.turn), scratch(context).warps[own_warp()]);
+    Policy::template multiply<Cluster>(context.job<Policy>(), *context.turn, feed, result);
   }
 
   TSR_DEVICE void mma_tail(MainloopPipeline, PipelineState, int) {}
@@ -181,7 +287,7 @@ struct Mainloop : Stock {
 
 // Hands each warp's 16 rows to the visitor tree. CUTLASS's own epilogue stores by TMA, which needs
 // rows of the result to be 16-byte aligned; this one takes any strides and any `out`.
-template <class Policy, class Cluster, class Tree>
+template <class Policy, int Widest, class Tree>
 struct Epilogue {
   using Params = Context;
   using ElementC = void;
@@ -196,9 +302,7 @@ struct Epilogue {
   static constexpr bool RequiresTransactionBytes = false;
 
   struct Arguments {};
-  struct alignas(1024) TensorStorage {  // the mainloop's stages follow, and must stay aligned
-    Staging warps[kConsumers / 32];
-  };
+  using TensorStorage = Scratch<Policy, Widest>;
 
   Context const& context;
 
@@ -206,40 +310,43 @@ struct Epilogue {
 
   template <class Problem, class Block, class Coord, class Accumulator, class Mma>
   TSR_DEVICE auto store(LoadPipeline, LoadPipelineState loads, StorePipeline,
-                        StorePipelineState stores, Problem, Block, Coord turn,
-                        Accumulator const& sums, Mma, int, TensorStorage& shared, int) {
-    constexpr int kWidth = size<1>(Block{}), kStrip = kWidth < kTile ? kWidth : kTile;
-    int const warp = uniform(threadIdx.x % kConsumers / 32);
-    Tile corner = Policy::template corner<Block, Cluster>(context.job<Policy>(), get<0>(turn));
-    corner.row += warp * kStripRows;
-    finish_strips<Tree, Policy::kCheckpoints, 1, kWidth / kStrip, kStrip / kStepColumns>(
-        *context.call, corner, context.squares, shared.warps[warp],
-        [&](int strip, int block, int i) { return sums(strip * kStrip / 2 + block * 4 + i); });
+                        StorePipelineState stores, Problem, Block, Coord, Accumulator const& sums,
+                        Mma, int, TensorStorage& shared, int) {
+    Turn const& turn = *context.turn;
+    constexpr int kAcross = Policy::kCheckpoints ? 2 : 1;  // the split engine stays within a tile
+    finish_strips<Tree, Policy::kCheckpoints, 1, kAcross, Widest / kStepColumns>(
+        *context.call, own_corner(turn), uniform(turn.order->width) / kStepColumns,
+        shared.warps[own_warp()], [&](int, int block, int i) { return sums(block * 4 + i); },
+        [&](int strip) { return turn.squares[strip]; });
     return make_tuple(loads, stores);
   }
 
-  // Nothing is loaded or stored by TMA.
+  // Nothing is loaded or stored by TMA, which leaves the other spare warp free.
   static TSR_DEVICE void prefetch_tma_descriptors(Context const&) {}
-  TSR_DEVICE bool is_producer_load_needed() const { return false; }
+  TSR_DEVICE bool is_producer_load_needed() const { return true; }
   template <class... Unused>
   TSR_DEVICE LoadPipelineState load(Unused&&...) {
     return {};
   }
   template <class... Unused>
-  TSR_DEVICE void load_tail(Unused&&...) {}
+  TSR_DEVICE void load_tail(Unused&&...) {
+    Policy::on_the_side(context.job<Policy>(), 1,
+                        static_cast<TensorStorage*>(context.scratch)->spares[1]);
+  }
   template <class... Unused>
   TSR_DEVICE void store_tail(Unused&&...) {}
 };
 
-template <class Kernel>
-TSR_DEVICE void run(TensorCall const& call, TmaDescriptor const& a, TmaDescriptor const& b,
-                    int depth) {
+template <class Kernel, class Policy>
+TSR_DEVICE void run(typename Policy::Job const& job, Maps const& maps) {
   extern __shared__ __align__(1024) char memory[];
-  float2 squares[2] = {};
-  Context const context{&call, &a, &b, squares};
+  Turn turn = {};
+  auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
+  Context const context{&job, &maps, &turn, &shared.tensors.epilogue};
+  uint32_t const stage_bytes = (kTile + Policy::least_width(job)) * kRowBytes;
   typename Kernel::Params const params{cutlass::gemm::GemmUniversalMode::kBatched,
-                                       {call.m, call.n, depth, call.batch.size},
-                                       {context},
+                                       {job.m, job.n, job.k, job.batch.size},
+                                       {context, stage_bytes},
                                        context,
                                        {},
                                        context};
@@ -247,6 +354,11 @@ TSR_DEVICE void run(TensorCall const& call, TmaDescriptor const& a, TmaDescripto
 }
 
 }  // namespace tsr::sm90
+
+template <int Stages, class Cluster, class Schedule>
+struct cutlass::gemm::kernel::detail::HasAuxiliaryLoad<
+    cutlass::gemm::MainloopSm90TmaGmmaWarpSpecialized<Stages, Cluster, Schedule>>
+    : cute::true_type {};
 
 template <class A, class LayoutA, int AlignA, class B, class LayoutB, int AlignB, class Block,
           class Cluster, class Stages, class Policy>
@@ -264,7 +376,7 @@ template <class Block, class Cluster, class Tile, class Compute, class C, class 
 struct cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Block, Cluster, Tile, float, Compute, C,
     LayoutC, AlignC, D, LayoutD, AlignD, tsr::sm90::EpilogueTag<Policy>, Tree> {
-  using CollectiveOp = tsr::sm90::Epilogue<Policy, Cluster, Tree>;
+  using CollectiveOp = tsr::sm90::Epilogue<Policy, cute::size<1>(Block{}), Tree>;
 };
 
 template <class Policy, class Block, class Cluster, uint32_t Stages>

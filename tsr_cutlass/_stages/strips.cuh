@@ -1,72 +1,105 @@
 // Hands accumulators to the visitor tree, strip by strip. Every FP16 kernel ends here.
 #pragma once
 
+#include "fetch.cuh"
 #include "visit.cuh"
 
 namespace tsr {
 
-constexpr int kStagingPitch = kStepColumns + 8;  // keeps a half-warp's pairs in distinct banks
-
-// One warp's scratch.
+// One warp's scratch, for a part of the result of at most Rows x Columns.
+template <int Rows, int Columns>
 struct alignas(16) Staging {
-  float values[kStripRows][kStagingPitch];
-  float row_roots[kTile / 2], column_roots[2 * kTile], column_units[2];
+  static_assert(Rows <= kTile && Columns <= 2 * kTile);
+  float values[kStripRows][kStepColumns];  // see `swizzled`
+  float row_roots[Rows], column_roots[Columns], row_unit, column_units[2];
 };
 
-// Fetches all the scales of a warp's part at once. Later, each load would wait behind the stores.
-// Returns the unit of its rows.
+// Keeps the pairs that a half-warp stores, in four rows, in distinct banks.
+TSR_DEVICE int swizzled(int row, int column) { return column ^ row % 4 * 8; }
+
+// Starts to fetch all the scales of a warp's part. Later, each load would wait behind the stores.
 template <int Rows, int Columns>
-TSR_DEVICE float stage_scales(TensorCall const& call, Tile corner, Staging& staging) {
-  static_assert(Rows <= kTile / 2 && Columns <= 2 * kTile, "see Staging");
-  int const lane = threadIdx.x % 32;
-  int64_t const panel_a = panel_of(call, call.a, corner.batch, corner.row / kTile);
+TSR_DEVICE void fetch_scales(TensorCall const& call, Tile corner, Staging<Rows, Columns>& staging) {
+  if (corner.row >= call.m || corner.column >= call.n) return;
+  int const lane = own_lane(), tile = unsigned(corner.column) / kTile;
+  int64_t const first_a = panel_of(call, call.a, corner.batch, 0);
   int64_t const first_b = panel_of(call, call.b, corner.batch, 0);
-  float2 of_rows = {};
-  float4 of_columns[2] = {};
-  float unit_b = 0;
-  float const unit_a = call.a.units[panel_a];
-  if (2 * lane < Rows) {
-    of_rows =
-        reinterpret_cast<float2 const*>(call.a.roots + panel_a * kTile + corner.row % kTile)[lane];
-  }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    int const across = i * kTile + 4 * lane, column = corner.column + across;
-    if (across >= Columns || column >= call.n) continue;
-    of_columns[i] = *reinterpret_cast<float4 const*>(call.b.roots + first_b * kTile + column);
-  }
-  if (lane < 2 && corner.column + lane * kTile < call.n) {
-    unit_b = call.b.units[first_b + corner.column / kTile + lane];
-  }
   __syncwarp();
-  reinterpret_cast<float2*>(staging.row_roots)[lane] = of_rows;
+  if (4 * lane < Rows)
+    fetch<16>(staging.row_roots + 4 * lane, call.a.roots + first_a * kTile + corner.row + 4 * lane);
 #pragma unroll
-  for (int i = 0; i * kTile < Columns; ++i) {
-    reinterpret_cast<float4*>(staging.column_roots + i * kTile)[lane] = of_columns[i];
+  for (int across = 0; across < Columns; across += kTile) {
+    int const own = across + 4 * lane, column = corner.column + own;
+    if (own < Columns && column < call.n)
+      fetch<16>(staging.column_roots + own, call.b.roots + first_b * kTile + column);
   }
-  if (lane < 2) staging.column_units[lane] = unit_b;
-  __syncwarp();
-  return unit_a;
+  if (lane == 0) fetch<4>(&staging.row_unit, call.a.units + first_a + unsigned(corner.row) / kTile);
+  if (lane < 2 && tile + lane < call.tiles_across)
+    fetch<4>(staging.column_units + lane, call.b.units + first_b + tile + lane);
+  commit_fetches();
 }
 
-// An MMA leaves a thread pairs of columns in two rows. Passing them through shared memory gives it
-// one column instead, so that every load and store of the tree is coalesced at any alignment.
-//
-// A warp's part of the result starts at `corner`, and is Down x Across strips of `Steps` steps.
-// `accumulator(strip, block, i)` is value i of a strip's 16 x 8 block, and `squares` holds the sums
-// of squared checkpoints in the thread's two rows of each strip.
-template <class Tree, bool Checkpoints, int Down, int Across, int Steps, class Accumulator>
-TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, float2 const* squares,
-                              Staging& staging, Accumulator accumulator) {
-  if (corner.row >= call.m || corner.column >= call.n) return;
-  int const lane = threadIdx.x % 32;
-  float const unit =
-      stage_scales<Down * kStripRows, Across * Steps * kStepColumns>(call, corner, staging);
+TSR_DEVICE int steps_to_next_tile(int column) {
+  return (kTile - unsigned(column) % kTile) / kStepColumns;
+}
 
-  auto finish = [&](int number, int row, int column, bool whole) {
-    Strip strip(call, corner.batch, row, column, Steps, whole);
+// Calls act(Int<index>{}), since registers need constant indices.
+template <int Begin, int End, class Act>
+TSR_DEVICE void with_index(int index, Act act) {
+  if constexpr (End - Begin == 1) {
+    act(cute::Int<Begin>{});
+  } else if (constexpr int kMiddle = (Begin + End) / 2; index < kMiddle) {
+    with_index<Begin, kMiddle>(index, act);
+  } else {
+    with_index<kMiddle, End>(index, act);
+  }
+}
+
+// Most calls are: see Strip.
+TSR_DEVICE bool is_plain(Call const& call) {
+  return call.alpha == 1 && !call.c.data && call.out.column_stride == 1 &&
+         call.out.row_stride == int(call.out.row_stride);
+}
+
+// A warp's part of the result starts at `corner`, and its scales are being fetched. It is `Down`
+// strips high and `steps` wide, of at most `Steps`, and reaches into at most `Across` tiles. A
+// strip ends where its tile does. `accumulator(down, block, i)` is value i of a 16 x 8 block, and
+// `squares(strip)` gives the sums of squared checkpoints in the thread's two rows.
+template <class Tree, bool Checkpoints, int Down, int Across, int Steps, class Scratch,
+          class Accumulator, class Squares>
+TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Scratch& staging,
+                              Accumulator accumulator, Squares squares) {
+  if (corner.row >= call.m || corner.column >= call.n) return;
+  int const lane = own_lane();
+
+  // An MMA leaves a thread pairs of columns in two rows. Passing them through shared memory gives
+  // it one column instead, so that every load and store of the tree is coalesced at any alignment.
+  auto put = [&](auto index) {
+    constexpr int kDown = index / Steps, kFirstBlock = index % Steps * 4;
+    __syncwarp();
+#pragma unroll
+    for (int pair = 0; pair < 8; ++pair) {
+      int const block = pair / 2, lower = pair % 2;
+      int const column = swizzled(lane / 4, block * 8) + lane % 4 * 2;
+      *reinterpret_cast<float2*>(&staging.values[lane / 4 + 8 * lower][column]) = {
+          accumulator(kDown, kFirstBlock + block, 2 * lower),
+          accumulator(kDown, kFirstBlock + block, 2 * lower + 1)};
+    }
+  };
+  auto take = [&] {
+    cutlass::Array<float, kStripRows> values;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i) values[i] = staging.values[i][swizzled(i, lane)];
+    return values;
+  };
+
+  auto strip_at = [&](int number, int first, int count, bool whole) {
+    Strip strip(call, corner.batch, corner.row + number % Down * kStripRows,
+                corner.column + first * kStepColumns, count, whole);
     strip.row_roots = staging.row_roots + number % Down * kStripRows;
-    strip.column_roots = staging.column_roots + number / Down * Steps * kStepColumns;
+    strip.column_roots = staging.column_roots + first * kStepColumns;
+    float const unit = staging.row_unit;
     int const exponent =
         norm_exponent(call.alpha, unit, staging.column_units[number / Down], sizeof(Real) == 8);
     strip.norm_factor =
@@ -74,42 +107,60 @@ TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, float2 const*
     if constexpr (Checkpoints) {
       float2 own = {};
       cute::for_each(cute::make_seq<Down * Across>{}, [&](auto i) {
-        float2 const candidate = squares[i];
+        float2 const candidate = squares(i);
         if (i == number) own = candidate;
       });
       float const upper = weight_of(strip.row_roots[lane / 4], unit);
       float const lower = weight_of(strip.row_roots[lane / 4 + 8], unit);
       strip.checkpoints = own.x * upper * upper + own.y * lower * lower;
     }
+    return strip;
+  };
 
-    float* const pairs = &staging.values[lane / 4][lane % 4 * 2];
-    visit_strip<Tree>(strip, [&](int step) {
-      __syncwarp();
-      // Registers need constant indices.
-      cute::for_each(cute::make_seq<Down * Across * Steps * 8>{}, [&](auto pair) {
-        constexpr int kPair = decltype(pair)::value, kStrip = kPair / 8 / Steps;
-        constexpr int kBlock = kPair / 2 % (4 * Steps), kHalf = kPair % 2;
-        float2 const values = {accumulator(kStrip, kBlock, 2 * kHalf),
-                               accumulator(kStrip, kBlock, 2 * kHalf + 1)};
-        if (kPair / 8 != number * Steps + step) return;
-        *reinterpret_cast<float2*>(pairs + 8 * kHalf * kStagingPitch + kBlock % 4 * 8) = values;
-      });
-      __syncwarp();
-      cutlass::Array<float, kStripRows> values;
-#pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] = staging.values[i][lane];
-      return values;
+  auto finish_in_a_loop = [&](int number, int first, int count, bool whole) {
+    visit_strip<Tree>(strip_at(number, first, count, whole), [&](int step) {
+      with_index<0, Down * Steps>(number % Down * Steps + first + step, put);
+      return take();
     });
   };
 
+  // With two warps to a scheduler, nothing hides a branch or a trip through shared memory. So the
+  // usual case has its steps written out, and each starts the next one's trip.
+  constexpr bool kMayUnroll = kUnrollsEpilogue && Down == 1;
+  auto finish_unrolled = [&](int number, int first, int count) {
+    Strip strip = strip_at(number, first, count, true);
+    strip.plain = true;
+    walk_strip<Tree>(strip, [&](auto visit) {
+      cute::for_each(cute::make_seq<Steps>{}, [&](auto index) {
+        if (index < first || index >= first + count) return;
+        visit(index - first, [&] {
+          auto const values = take();
+          if constexpr (index + 1 < Steps) put(cute::Int<index + 1>{});
+          return values;
+        });
+      });
+    });
+  };
+
+  bool const unrolled = kMayUnroll && is_plain(call) && corner.row + kStripRows <= call.m &&
+                        corner.column + steps * kStepColumns <= call.n;
+  if (unrolled) put(cute::Int<0>{});
+  await_fetches<0>();
+  __syncwarp();
 #pragma unroll 1
   for (int number = 0; number < Down * Across; ++number) {
     int const row = corner.row + number % Down * kStripRows;
-    int const column = corner.column + number / Down * Steps * kStepColumns;
-    if (row + kStripRows <= call.m && column + Steps * kStepColumns <= call.n) {
-      finish(number, row, column, true);
+    int const in_first = Across == 1 ? steps : min(steps, steps_to_next_tile(corner.column));
+    int const first = number < Down ? 0 : in_first;
+    int const count = number < Down ? in_first : steps - in_first;
+    int const column = corner.column + first * kStepColumns;
+    if (count == 0) break;
+    if (unrolled) {
+      if constexpr (kMayUnroll) finish_unrolled(number, first, count);
+    } else if (row + kStripRows <= call.m && column + count * kStepColumns <= call.n) {
+      finish_in_a_loop(number, first, count, true);
     } else if (row < call.m && column < call.n) {
-      finish(number, row, column, false);
+      finish_in_a_loop(number, first, count, false);
     }
   }
 }

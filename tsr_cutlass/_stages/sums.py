@@ -1,27 +1,57 @@
-"""For each tile, sums over k of its panels' statistics, for scoring."""
+"""The part of scoring that needs only the cast. The first pass does it on the side."""
 
 from typing import NamedTuple
 
-from .._model.problem import ceil_div
-from .._program.abi import Bytes, Float, Floats, Ints
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import max, min
+from .._model.summation import even_depth
+from .._program.abi import Bytes, Float, Floats, Int, Memory
 from .._program.arguments import Product
+from .._program.memory import Workspace
 from . import cast
 from .cast import Operand
 
-SIDE = 4  # a block takes this many tiles down and across
-CONSTANTS = cast.CONSTANTS | {"SUMS_SIDE": SIDE}
+SIDE = 2  # a warp takes this many tiles down and across
+_SUMMARY_BYTES = 20
+CONSTANTS = cast.CONSTANTS | {"SUMS_SIDE": SIDE, "SUMMARY_BYTES": _SUMMARY_BYTES}
+
+_ITEMS = 528  # two for each of an H100's spare warps
+_LEAST_DEPTH = 256
+_MOST_CHUNKS = 64
+
+
+class TileSums(NamedTuple):
+    """All are null if nothing is scored."""
+
+    data: Floats = 0  # per tile and chunk of K: see Sum, in stats.cuh
+    share_a_key: Bytes = 0  # per tile: one of its rows and one of its columns do
+    summaries: Memory = 0  # of A's panels and then B's, or null: see summary.cuh
+    chunks: Int = 0
 
 
 class SumsJob(NamedTuple):
     base: Product
     a: Operand
     b: Operand
-    sums: Floats
-    doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
-    begun: Ints  # how many squares of tiles have been taken
+    sums: TileSums
+    squares: Int
+    chunk_depth: Int
     need_per_tiny: Float  # see guard.cuh
 
-    @property
-    def squares(self) -> int:
-        down, across = self.base.tiles_down, self.base.tiles_across
-        return self.base.batch.size * ceil_div(down, SIDE) * ceil_div(across, SIDE)
+
+def squares(problem: Problem) -> int:
+    down, across = problem.grid
+    return problem.count * ceil_div(down, SIDE) * ceil_div(across, SIDE)
+
+
+def place(workspace: Workspace, problem: Problem, summarised_panels: int) -> TileSums:
+    """With few squares of tiles, several warps take a chunk of each."""
+    k, tiles = problem.extents[2], problem.tile_count
+    wanted = max(1, min(_ITEMS // squares(problem), k // _LEAST_DEPTH, _MOST_CHUNKS))
+    chunks = ceil_div(k, even_depth(k, wanted))
+    return TileSums(
+        workspace.take("sums", cast.SUMS_BYTES * tiles * chunks),
+        workspace.take("shared keys", tiles),
+        workspace.take("summaries", _SUMMARY_BYTES * summarised_panels) if summarised_panels else 0,
+        chunks,
+    )

@@ -1,0 +1,73 @@
+"""K in slices and pieces, and blocks of each width."""
+
+import numpy as np
+import pytest
+from helpers import operands, run_checked
+from planning import planned
+
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._model import summation
+from tsr_cutlass._model.target import Target
+from tsr_cutlass._planner import costs
+from tsr_cutlass._runtime import driver
+from tsr_cutlass._stages import first_pass
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("scored")]
+
+
+def target_of(backend):
+    gpu = driver.gpu(0)
+    return Target.of(gpu.capability, backend, gpu.sms)
+
+
+@pytest.mark.parametrize(("slices", "piece"), [(1, 1024), (1, 320), (3, 320), (3, 128)])
+def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slices, piece):
+    target, k, results = target_of(gpu_backend), 900, []
+    order = summation.Summation(k, target.truncation, summation.even_depth(k, slices), piece, 128)
+    a, b = operands(300, 700, k)
+    b[:, 256:384] *= 64  # so that squares which went to the wrong tile would show
+    for config in first_pass.shipped(target):
+        for width in config.widths(target):
+            monkeypatch.setattr(
+                costs,
+                "best_first_pass",
+                lambda problem, *_, x=(config, width): first_pass.schedule(
+                    problem, target, *x, order
+                ),
+            )
+            d, report = Plan(backend=gpu_backend).run_with_report(a, b)
+            results.append((d, report.scores))
+    assert order.slices == slices
+    expected, report = run_checked(gpu_backend, a, b, engines={"fp16"})
+    for d, scores in results:
+        np.testing.assert_array_equal(d, expected)
+        np.testing.assert_allclose(scores, report.scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("tau", "engine"), [(2e-3, "fp16"), (0, "split"), (1e-5, "split")])
+def test_slices_repeat_their_bits_and_give_the_epilogue_the_whole_sum(gpu_backend, tau, engine):
+    shape = 260, 390, 40000
+    route = planned(Plan(tau), target_of(gpu_backend), *shape).route
+    assert (route.first_pass.summation if engine == "fp16" else route.split_slicing).slices > 1
+    a, b = operands(*shape)
+    a[200] = a[3]
+    d, _ = run_checked(gpu_backend, a, b, tau=tau, engines={engine})
+    np.testing.assert_array_equal(d[200], d[3])
+    plan = Plan(tau, epilogue=epilogues.relu, backend=gpu_backend)
+    for _ in range(3):
+        np.testing.assert_array_equal(plan.run(a, b), np.maximum(d, 0))
+
+
+def test_a_last_wave_of_narrow_blocks_changes_no_bits_of_the_split_engine(gpu_backend):
+    sms, plan = target_of(gpu_backend).sms, Plan(0, backend=gpu_backend)
+    a, b = operands(128 * (2 * sms), 128, 200)
+    whole, _ = run_checked(gpu_backend, a, b, tau=0, engines={"split"})
+    for tiles in sms + sms // 4, sms + sms // 2, sms // 4:
+        np.testing.assert_array_equal(plan.run(a[: 128 * tiles], b), whole[: 128 * tiles])
+
+
+@pytest.mark.parametrize("k", [32768, 50257, 131072, 524288])
+def test_deep_gaussian_data_is_accepted_on_hopper(gpu_backend, k):
+    if target_of(gpu_backend).capability < 90:
+        pytest.skip("Ampere and Ada lose twice as much")
+    run_checked(gpu_backend, *operands(128, 128, k), engines={"fp16"})

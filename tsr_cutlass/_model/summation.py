@@ -1,0 +1,97 @@
+"""The order in which the first pass sums K, and what its truncation can lose."""
+
+import math
+from typing import NamedTuple
+
+from . import bound
+from .problem import ceil_div, round_up
+from .sizes import max, min
+
+STEP = 64  # every depth here is a multiple of this, so that no kernel's stage straddles an end
+
+_SEGMENTS = tuple(bound.SEGMENT >> halvings for halvings in range(4))
+LONGEST_PIECE = 16384  # a chain this long leaves most of an accepted entry's floor
+_LEAST_PIECE = 2048  # below this, adding the pieces would cost about as much as making them
+# What `drift` and `products` may add up to on Gaussian data. With the cast's terms that makes a
+# score of 1.7e-3, which the default tau accepts.
+_GAUSSIAN_TRUNCATION = 1.2e-3
+_GAUSSIAN_REACH = 0.315  # `products`, over its loss and Z
+_CHECKPOINTS_PER_PIECE = 64  # that take as long as adding a piece does
+
+
+class Summation(NamedTuple):
+    """K is cut into slices, which different blocks sum, and each slice into pieces.
+
+    The Tensor Cores sum a piece from zero, with a checkpoint after each segment.
+    """
+
+    k: int
+    truncation: float  # what one instruction can lose
+    slice_depth: int
+    piece: int
+    segment: int
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.k, self.slice_depth)
+
+    @property
+    def pieces(self) -> int:
+        whole, rest = divmod(self.k, self.slice_depth)
+        return whole * ceil_div(self.slice_depth, self.piece) + ceil_div(rest, self.piece)
+
+    @property
+    def early_segment(self) -> int:
+        """A piece's first, in the upper half of a tile's rows.
+
+        Out of step, one half keeps the Tensor Cores busy while the other takes a checkpoint. A
+        shorter segment loses less, so the bound still holds.
+        """
+        return max(self.segment // 2, STEP)
+
+    @property
+    def loss(self) -> float:
+        """The share of its running sum that one segment can lose."""
+        return self.truncation * ceil_div(min(self.k, self.segment), bound.MMA_DEPTH)
+
+    @property
+    def total_weight(self) -> float:
+        """That of a sum of pieces among the checkpoints: what rounding it loses, over `loss`."""
+        return bound.FP32_ROUNDING / self.loss
+
+    @property
+    def drift(self) -> float:
+        """That term of the bound, over the root of the checkpoints' squares."""
+        return self.loss * (ceil_div(self.k, self.segment) + self.pieces - 1) ** 0.5
+
+    @property
+    def worst_loss(self) -> float:
+        """The share of an entry's |A|*|B| that all the additions can lose."""
+        chain = ceil_div(min(self.k, self.piece), bound.MMA_DEPTH)
+        return chain * self.truncation + (self.pieces - 1) * bound.FP32_ROUNDING
+
+
+def even_depth(k: int, parts: int) -> int:
+    """The depth that divides k into that many parts, or fewer."""
+    return round_up(ceil_div(k, parts), STEP)
+
+
+def _longest_piece(k: int, truncation: float, segment: int) -> int:
+    """That keeps Gaussian data within its allowance. Its running sums grow as a square root."""
+    per_depth = truncation / bound.MMA_DEPTH
+    left = _GAUSSIAN_TRUNCATION - per_depth * segment * _GAUSSIAN_REACH * k**0.5
+    return min(math.floor(2 * (max(left, 0) / per_depth) ** 2 / k), LONGEST_PIECE)
+
+
+def choose(k: int, truncation: float, slices: int = 1) -> Summation:
+    """The cheapest order in which Gaussian data is accepted, or else the most accurate."""
+    depth = even_depth(k, slices)
+    if _longest_piece(k, truncation, bound.SEGMENT) >= depth:
+        return Summation(k, truncation, depth, depth, bound.SEGMENT)
+    # Only a K this long leaves room in the workspace for pieces.
+    least = _LEAST_PIECE if k > LONGEST_PIECE else depth
+    longest = {x: _longest_piece(k, truncation, x) for x in _SEGMENTS}
+    pieces = {x: ceil_div(depth, max(longest[x], least)) for x in _SEGMENTS}
+    suited = [x for x in _SEGMENTS if longest[x] >= min(depth, least)] or [_SEGMENTS[-1]]
+    segment = min(suited, key=lambda x: depth / x + _CHECKPOINTS_PER_PIECE * pieces[x])
+    return Summation(k, truncation, depth, even_depth(depth, pieces[segment]), segment)

@@ -1,0 +1,62 @@
+// Sums that wait in memory: those of a slice of K, or of a slice's earlier pieces.
+//
+// Each warp leaves its slice's sums in a slot. The one that finishes last adds all the slices in
+// their order, and goes on to the epilogue. So bits repeat, and no block waits for another.
+#pragma once
+
+#include "fetch.cuh"
+
+namespace tsr {
+
+// How much of K a slice has.
+TSR_DEVICE int depth_of(Slices const& slices, int slice, int k) {
+  return min(slices.depth, k - slice * slices.depth);
+}
+
+// A thread's values in a slot, four at a time. `Threads` share the slot, and interleave.
+template <int Threads>
+struct Slot {
+  static constexpr int kLoadedAtOnce = 64;  // more would spill
+  float4* own;
+
+  TSR_DEVICE Slot(Slices const& slices, int64_t first_quad)
+      : own(reinterpret_cast<float4*>(slices.sums) + first_quad * Threads +
+            own_thread() % Threads) {}
+
+  // Stores the first `quads` fours of `values`, from the slot's quad `start` on.
+  template <int Count, class Values>
+  TSR_DEVICE void store(Values const& values, int quads = Count / 4, int start = 0) const {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      float4 const quad = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      if (i / 4 < quads) __stcg(own + (start + i / 4) * Threads, quad);
+    }
+  }
+
+  // Calls take(i, value) on what that stored, and on zeros for the rest.
+  template <int Count, class Take>
+  TSR_DEVICE void load(Take take, int quads = Count / 4, int start = 0) const {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      float4 const quad = i / 4 < quads ? __ldcg(own + (start + i / 4) * Threads) : float4{};
+      take(i, quad.x), take(i + 1, quad.y), take(i + 2, quad.z), take(i + 3, quad.w);
+      if ((i + 4) % kLoadedAtOnce == 0) __syncwarp();
+    }
+  }
+};
+
+// Run by a warp that has stored its slice of block `block`. If it is the last, it sees them all.
+template <int Threads>
+TSR_DEVICE bool arrives_last(Slices const& slices, int block) {
+  static_assert(Threads / 32 <= kSliceWarps);
+  int before = 0;
+  __threadfence();
+  __syncwarp();
+  if (own_lane() == 0)
+    before = atomicAdd(slices.arrived + block * kSliceWarps + own_thread() % Threads / 32, 1);
+  before = __shfl_sync(kWholeWarp, before, 0);
+  __threadfence();
+  return before == slices.slices - 1;
+}
+
+}  // namespace tsr

@@ -1,0 +1,39 @@
+// One wgmma on FP16 in shared memory, of any width that a block may have.
+#pragma once
+
+#include "cute/tensor.hpp"
+#include "common.cuh"
+
+namespace tsr::sm90 {
+
+// `a` and `b` each hold a descriptor. The product goes into the first Width columns of `sums`.
+template <int Width, class Accumulator, class A, class B>
+TSR_DEVICE void wgmma(Accumulator& sums, A const& a, B const& b, bool adds) {
+  using namespace cute;
+  if constexpr (Width == 160) {
+    // CuTe has this width only among its extended shapes, which would triple the time of a build.
+#define TSR_FOUR(i) "+f"(sums(i)), "+f"(sums(i + 1)), "+f"(sums(i + 2)), "+f"(sums(i + 3))
+#define TSR_SIXTEEN(i) TSR_FOUR(i), TSR_FOUR(i + 4), TSR_FOUR(i + 8), TSR_FOUR(i + 12)
+    asm volatile(
+        "{ .reg .pred adds; setp.ne.b32 adds, %82, 0; "
+        "wgmma.mma_async.sync.aligned.m64n160k16.f32.f16.f16 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, "
+        "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, "
+        "%35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, "
+        "%52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, "
+        "%69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79}, "
+        "%80, %81, adds, 1, 1, 0, 0; }"
+        : TSR_SIXTEEN(0), TSR_SIXTEEN(16), TSR_SIXTEEN(32), TSR_SIXTEEN(48), TSR_SIXTEEN(64)
+        : "l"(uint64_t(a(0))), "l"(uint64_t(b(0))), "r"(int(adds)));
+#undef TSR_SIXTEEN
+#undef TSR_FOUR
+  } else {
+    MMA_Atom<decltype(GMMA::ss_op_selector<half_t, half_t, float, Shape<_64, Int<Width>, _16>>())>
+        atom;
+    atom.accumulate_ = adds ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+    Tensor first = make_tensor(sums.data(), Int<Width / 2>{});
+    atom.call(first, a, b, first);
+  }
+}
+
+}  // namespace tsr::sm90
