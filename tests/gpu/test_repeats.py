@@ -1,6 +1,7 @@
 """Calls that are like an earlier one, which skip its checks and may be launched as graphs."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -92,6 +93,18 @@ def test_a_stream_that_gets_no_graph_is_launched_directly(torch, pair, graph_lau
     monkeypatch.setattr(graphs, "_attempts", itertools.count(graphs.MOST_GRAPHS))
     plan, (a, b) = Plan(), pair("planted")
     assert torch.equal(plan.run(a, b), plan.run(a, b)) and not graph_launches
+
+
+def test_a_thread_with_no_context_takes_known_and_new_shapes(torch, pair):
+    plan, (a, b) = Plan(), pair("gaussian")
+    tall = torch.cat([a, a])
+    heights = 1030, 1031, 1032, 1033
+    for rows in heights[:3]:
+        plan.run(tall[:rows], b)
+    with ThreadPoolExecutor(1) as pool:
+        found = list(pool.map(plan.run, [tall[:rows] for rows in heights[::-1]], [b] * 4))
+    for rows, d in zip(heights[::-1], found, strict=True):
+        assert_close(d, tall[:rows], b)
 
 
 def test_a_warm_call_is_captured_as_its_kernels(torch, pair, graph_launches):

@@ -58,20 +58,22 @@ class Cuda:
         if glance is None or not _are_ordinary(alpha, beta):
             return None
         device, stream, layouts, addresses = glance
+        if not driver.gpu(device).is_ordinary(stream):
+            return None
+        if weights and weights._stream not in (None, stream):
+            return None
         key = key_of(device, arrays, layouts, addresses, beta != 0, weights)
         planned = self._programs.find(key, addresses)
         if planned is None and addresses[0] != addresses[1]:  # or else it may be symmetric
             planned = self._programs.add(key, arrays, addresses)
-        if planned is None or not planned.executable.gpu.is_ordinary(stream):
-            return None
-        if weights and weights._stream not in (None, stream):
+        if planned is None:
             return None
         lifetimes.sweep()
         made = framework.allocate(planned.results, planned.workspace_bytes, addresses)
         if made is None:
             return None
         slots = *addresses, alpha, beta, *scalars.values()
-        planned.executable.run(planned.fitted, slots, stream, True)
+        planned.executable.run(planned.fitted, slots, stream, is_ordinary=True)
         return made[:-1]
 
     def run(self, request: Request) -> Outcome:

@@ -41,7 +41,7 @@ class Executable:
         self._is_long = len(steps) >= graphs.LEAST_STEPS
         self._nodes = [image.add(graphs.Node.of(step)) for step in steps if self._is_long]
 
-        self.gpu, self._lock = gpu, threading.Lock()
+        self._gpu, self._lock = gpu, threading.Lock()
         self._binding = Binding(image, "Q" * addresses + "d" * numbers + "Q")
         self._encoders = [tiled and Encoder(tiled, tape) for tiled in maps]
         self._map_bytes = self._binding.bytes[: len(maps) * MAP_BYTES]
@@ -59,7 +59,7 @@ class Executable:
     @functools.cached_property
     def _as_graph(self) -> tuple[graphs.Chain, list[Any]]:
         """Its functions are the primary context's, which may not have been current before."""
-        chain, parameters = graphs.chain(self.gpu, self._kernels, self._clusters), []
+        chain, parameters = graphs.chain(self._gpu, self._kernels, self._clusters), []
         for node, function, direct in zip(
             self._nodes, chain.functions, self._launches, strict=True
         ):
