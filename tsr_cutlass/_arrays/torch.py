@@ -174,8 +174,7 @@ class PyTorch(Framework):
         return array, array.data_ptr()
 
     def overwritten(self, array: Any) -> None:
-        if not array.is_inference():
-            torch.autograd.graph.increment_version(array)
+        torch.autograd.graph.increment_version(array)  # which skips an inference tensor
 
 
 FRAMEWORK = PyTorch()

@@ -31,9 +31,8 @@ class Executable:
         launch.load(self._kernels)
 
         maps = [tiled for step in steps for tiled in step.maps]
-        image.room(
-            (len(maps) + MAPS_PER_KERNEL) * MAP_BYTES
-        )  # a kernel may not use all that it takes
+        spare = MAPS_PER_KERNEL  # a kernel takes that many, even if it uses fewer
+        image.room((len(maps) + spare) * MAP_BYTES)
         for i, tiled in enumerate(maps):
             image.put(tiled.address if tiled else 0, i * MAP_BYTES)
         jobs = [image.add(step.job) for step in steps]
@@ -60,11 +59,9 @@ class Executable:
     def _as_graph(self) -> tuple[graphs.Chain, list[Any]]:
         """Its functions are the primary context's, which may not have been current before."""
         chain, parameters = graphs.chain(self._gpu, self._kernels, self._clusters), []
-        for node, function, direct in zip(
-            self._nodes, chain.functions, self._launches, strict=True
-        ):
+        for i, node in enumerate(self._nodes):
             parameters.append(own := cu.CUDA_KERNEL_NODE_PARAMS(_ptr=self._binding.address + node))
-            own.func, own.kernelParams = function, direct[-1]
+            own.func, own.kernelParams = chain.functions[i], self._arguments[i].ctypes.data
         return chain, parameters
 
     def fit(self, values: Sequence[Any]) -> Fitted:
