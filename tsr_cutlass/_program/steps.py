@@ -29,16 +29,6 @@ class TiledMap(NamedTuple):
     promotion: int = 128  # bytes that L2 fetches at once: 0, 64, 128 or 256
 
 
-class TensorMap(TiledMap):
-    """FP16 of shape (matrices, rows, pitch), in boxes of `box_rows` x 64."""
-
-    def __new__(
-        cls, address: int, matrices: int, rows: int, pitch: int, box_rows: int
-    ) -> "TensorMap":
-        dims, strides = (pitch, rows, matrices), (2 * pitch, 2 * pitch * rows)
-        return super().__new__(cls, address, "float16", dims, strides, (64, box_rows, 1))
-
-
 class Step(NamedTuple):
     """One launch."""
 
