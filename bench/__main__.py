@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,10 @@ def _measure(names: list[str], path: Path) -> dict[str, Any]:
     for name in names:
         where, heading = SECTIONS[name]
         module, function = where.split(".")
+        started = time.perf_counter()
         rows = list(getattr(importlib.import_module(f"bench.{module}"), function)())
-        print(f"\n{heading}\n\n{_means(name, rows)}{table(rows)}", end="", flush=True)
+        print(f"\n{heading} ({time.perf_counter() - started:.0f} s)\n")
+        print(f"{_means(name, rows)}{table(rows)}", end="", flush=True)
         results["sections"][name] = rows
         path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return results

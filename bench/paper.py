@@ -9,8 +9,9 @@ from tsr_cutlass import Plan
 from . import inputs
 from .candidates import ours
 from .inputs import Reference
+from .replays import race
 from .sweeps import first_pass
-from .timing import Row, race
+from .timing import Row
 
 
 def _row(claim: str, setting: str, measured: str, holds: bool) -> Row:

@@ -21,7 +21,7 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()  # the default one cannot be captured
 
 
-def _seconds(run: Callable[[], object], repeats: int = 1) -> float:
+def seconds_of(run: Callable[[], object], repeats: int = 1) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(repeats):
@@ -36,7 +36,7 @@ class _Replay:
         self._expected = candidate.run()
         self._check, self._error = candidate.check, candidate.check(self._expected)
         candidate.run()  # leaves a result's memory in the pool, so that the next call is warm
-        self._calls = min(math.ceil(SAMPLE_SECONDS / 2 / _seconds(candidate.run)), MOST_CALLS)
+        self._calls = min(math.ceil(SAMPLE_SECONDS / 2 / seconds_of(candidate.run)), MOST_CALLS)
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin()
         for _ in range(self._calls - 1):
@@ -44,11 +44,11 @@ class _Replay:
         self._result = candidate.run()
         self._graph.capture_end()
         self._graph.replay()
-        self._replays = math.ceil(SAMPLE_SECONDS / _seconds(self._graph.replay))
+        self._replays = math.ceil(SAMPLE_SECONDS / seconds_of(self._graph.replay))
 
     def sample(self) -> Timing:
         self._result.fill_(math.nan)
-        seconds = _seconds(self._graph.replay, self._replays)
+        seconds = seconds_of(self._graph.replay, self._replays)
         repeats_bits = torch.equal(self._result, self._expected)
         error = self._error if repeats_bits else self._check(self._result)
         time.sleep(REST * seconds * self._replays)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tsr_cutlass import Plan
 
-from . import candidates, inputs, real
+from . import candidates, inputs, real, replays
 from .candidates import CAST_FP16, DGEMM, FP16, SGEMM, TF32, cublas, ours, recovered
 from .inputs import Reference
 from .timing import Row, gflops, race
@@ -24,7 +24,10 @@ def sizes() -> Iterator[Row]:
         reference = Reference(*inputs.gaussian(n))
         field = {name: ours(reference, plan) for name, plan in plans.items()}
         field |= {name: cublas(reference, name) for name in (SGEMM, TF32, CAST_FP16, FP16, DGEMM)}
-        for name, timing in race(field | candidates.multi_pass(reference), rounds=5).items():
+        field |= candidates.multi_pass(reference)
+        # A peer's run on a rested card takes half a second, so only those that set targets have it.
+        field = {name: x._replace(is_peer=name in (SGEMM, TF32)) for name, x in field.items()}
+        for name, timing in race(field, rounds=3).items():
             yield {
                 "size": n,
                 "candidate": name,
@@ -58,7 +61,7 @@ def taus() -> Iterator[Row]:
             inner = np.quantile(scores, [0.95, 0.875, 0.7, 0.5, 0.3, 0.1, 0.02])
             steps = [2 * scores.max(), *inner, scores.min() / 10, 0]
             plans = {str(tau): Plan(tau, score=score) for tau in steps}
-            timings = race({key: ours(reference, plan) for key, plan in plans.items()}, rounds=3)
+            timings = replays.race({key: ours(reference, plan) for key, plan in plans.items()})
             for key, plan in plans.items():
                 yield {
                     "input": name,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 SAMPLE_SECONDS = 0.01
-ROUNDS = 9
+ROUNDS = 7
 PAUSE_SECONDS = 0.05  # before each sample, or the power limit would charge it for the one before
 REST_SECONDS = 0.3  # before a peer runs alone
 
@@ -27,17 +27,31 @@ class Timing(NamedTuple):
     error: float
 
 
-def _sample(candidate: Candidate, calls: int) -> Timing:
-    """Wall time per call, so a call that the host holds back pays for it."""
+def wall_time(candidate: Candidate, calls: int) -> tuple[float, Any]:
+    """Seconds per call, so a call that the host holds back pays for it, and the last result."""
     torch.cuda.synchronize()
-    time.sleep(PAUSE_SECONDS)
     started = time.perf_counter()
     for _ in range(calls):
         result = candidate.run()
     if hasattr(result, "block_until_ready"):  # JAX launches from another thread
         result.block_until_ready()
     torch.cuda.synchronize()
-    return Timing((time.perf_counter() - started) / calls, candidate.check(result))
+    return (time.perf_counter() - started) / calls, result
+
+
+def _sample(candidate: Candidate, calls: int) -> Timing:
+    torch.cuda.synchronize()
+    time.sleep(PAUSE_SECONDS)
+    seconds, result = wall_time(candidate, calls)
+    return Timing(seconds, candidate.check(result))
+
+
+def _calls_in_sample(candidate: Candidate) -> int:
+    """Also warms the candidate up, and its framework's pool."""
+    wall_time(candidate, 2)
+    if wall_time(candidate, 1)[0] > SAMPLE_SECONDS:
+        return 1
+    return round(SAMPLE_SECONDS / wall_time(candidate, 6)[0]) or 1
 
 
 def median(samples: list[Timing]) -> Timing:
@@ -46,12 +60,8 @@ def median(samples: list[Timing]) -> Timing:
 
 def race(candidates: Mapping[str, Candidate], rounds: int = ROUNDS) -> dict[str, Timing]:
     """Medians over shuffled rounds. A peer also runs alone on a rested card, and keeps its best."""
-    calls = {}
-    for name, candidate in candidates.items():
-        _sample(candidate, 1)
-        slow = _sample(candidate, 1).seconds > SAMPLE_SECONDS
-        _sample(candidate, 1 if slow else 6)
-        calls[name] = 1 if slow else round(SAMPLE_SECONDS / _sample(candidate, 6).seconds) or 1
+    calls = {name: _calls_in_sample(candidate) for name, candidate in candidates.items()}
+    time.sleep(REST_SECONDS)
     samples: dict[str, list[Timing]] = {name: [] for name in candidates}
     order = random.Random(0)
     for _ in range(rounds):
