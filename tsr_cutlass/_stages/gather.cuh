@@ -5,25 +5,56 @@
 
 namespace tsr {
 
+// Every `apart`-th slice from `first` on. Pairwise and then compensated, so that any number of
+// slices loses only a few last bits.
+TSR_DEVICE double sum_of_slices(GatherJob const& job, int entry, int first, int apart) {
+  double const* const from = static_cast<double const*>(job.parts.data) + entry;
+  double total = 0, rest = 0;
+  for (; first < job.slices; first += kGatherRun * apart) {
+    double run[kGatherRun];
+#pragma unroll
+    for (int i = 0; i < kGatherRun; ++i) {
+      int const slice = first + i * apart;
+      run[i] = slice < job.slices ? from[int64_t(slice) * job.entries] : 0;
+    }
+#pragma unroll
+    for (int half = kGatherRun / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int i = 0; i < half; ++i) run[i] += run[i + half];
+    }
+    rest += run[0];
+    promote(total, rest);
+    if (!isfinite(rest)) rest = 0;  // the total holds the inf or NaN
+  }
+  return total;
+}
+
+// A block takes a run of entries, and its threads share out the slices of each.
 template <class T>
-TSR_DEVICE void gather(GatherJob const& call) {
-  int const i = blockIdx.x * kGatherThreads + threadIdx.x;
-  if (i >= call.entries) return;
-  Tile const at = tile_at(i, call.m, call.n);
-  if (is_mirrored(call, at.row / kTile, at.column / kTile)) return;
-  double const* from = static_cast<double const*>(call.parts.data) + i;
+TSR_DEVICE void gather(GatherJob const& job, double (&sums)[kGatherThreads]) {
+  int const t = threadIdx.x, width = 1 << job.log_width;
+  int const entry = blockIdx.x * width + (t & (width - 1));
+  Tile const at = tile_at(entry, job.m, job.n);
+  bool const wanted = entry < job.entries && !is_mirrored(job, at.row / kTile, at.column / kTile);
+  T* const to = address<T>(job.raw, job.batch, at.batch, at.row, at.column);
+  begin_kernel();
   double total = 0;
-#pragma unroll 16
-  for (int slice = 0; slice < call.slices; ++slice) total += from[int64_t(slice) * call.entries];
-  total *= call.alpha;
-  if (call.c.data)
-    total += call.beta * *address<T>(call.c, call.batch, at.batch, at.row, at.column);
-  *address<T>(call.raw, call.batch, at.batch, at.row, at.column) = T(total);
+  if (wanted)
+    total = sum_of_slices(job, entry, t >> job.log_width, kGatherThreads >> job.log_width);
+  for (int half = kGatherThreads / 2; half >= width; half /= 2) {
+    if (t >= half && t < 2 * half) sums[t] = total;
+    __syncthreads();
+    if (t < half) total += sums[t + half];
+  }
+  if (!wanted || t >= width) return;
+  total *= job.alpha;
+  if (job.c.data) total += job.beta * *address<T>(job.c, job.batch, at.batch, at.row, at.column);
+  *to = T(total);
 }
 
 }  // namespace tsr
 
-TSR_KERNEL(gather, tsr::kGatherThreads)(TSR_ARGUMENT(tsr::GatherJob) call) {
-  tsr::begin_kernel();
-  call.raw.dtype == tsr::kFloat64 ? tsr::gather<double>(call) : tsr::gather<float>(call);
+TSR_KERNEL(gather, tsr::kGatherThreads)(TSR_ARGUMENT(tsr::GatherJob) job) {
+  __shared__ double sums[tsr::kGatherThreads];
+  job.raw.dtype == tsr::kFloat64 ? tsr::gather<double>(job, sums) : tsr::gather<float>(job, sums);
 }

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._model.problem import ceil_div
+from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Int
@@ -11,8 +12,11 @@ from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
 from .._program.work import Work
 
-THREADS = 128
-SECONDS = 3e-6  # of its launch, apart from the bytes that it moves
+THREADS = 256
+SECONDS = 2e-6  # of its launch, apart from the bytes that it moves
+_LOG_THREADS = THREADS.bit_length() - 1
+_RUN = 8  # slices that a thread has in flight
+_LINE = 16  # entries that fill a cache line
 
 
 class GatherJob(NamedTuple):
@@ -21,15 +25,20 @@ class GatherJob(NamedTuple):
     raw: Matrix
     slices: Int
     entries: Int  # in each: K is sliced only when the result is small
+    log_width: Int  # of the run of entries that a block takes
 
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    source = builds.Source(["gather.cuh"], [GatherJob], {"GATHER_THREADS": THREADS})
+    source = builds.Source(
+        ["gather.cuh"], [GatherJob], {"GATHER_THREADS": THREADS, "GATHER_RUN": _RUN}
+    )
     return Kernel(builds.plain("gather", target, source), "gather", THREADS)
 
 
 def step(work: Work, parts: Matrices, slices: int) -> Step:
     entries = work.product.batch.size * work.product.m * work.product.n
-    job = GatherJob(work.gemm, parts.struct(), work.raw.struct(), slices, entries)
-    return Step(kernel(work.target), (ceil_div(entries, THREADS), 1), job)
+    log_threads_per_entry = ((slices - 1) // _RUN).bit_length()
+    log_width = max(_LOG_THREADS - log_threads_per_entry, (min(entries, _LINE) - 1).bit_length())
+    job = GatherJob(work.gemm, parts.struct(), work.raw.struct(), slices, entries, log_width)
+    return Step(kernel(work.target), (ceil_div(entries, 1 << log_width), 1), job)
