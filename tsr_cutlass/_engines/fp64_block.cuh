@@ -1,0 +1,158 @@
+// One square block of the FP64 engine: a cp.async pipeline that feeds FP64 Tensor Cores.
+#pragma once
+
+#include "fp64_stage.cuh"
+
+namespace tsr::fp64 {
+
+constexpr int kStepsInChain = kFp64Chain / kDepth;
+
+// Adds a 16 x 8 x 16 product, in the order of K. Hopper needs 16 rows for its full rate.
+TSR_DEVICE void mma(double (&sums)[4], double const (&a)[8], double const (&b)[4]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, "
+      "{%4,%5,%6,%7,%8,%9,%10,%11}, {%12,%13,%14,%15}, {%0,%1,%2,%3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(a[4]), "d"(a[5]), "d"(a[6]), "d"(a[7]),
+        "d"(b[0]), "d"(b[1]), "d"(b[2]), "d"(b[3]));
+#else
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(sums[n % 2 * 2]), "+d"(sums[n % 2 * 2 + 1])
+        : "d"(a[n]), "d"(b[n / 2]));
+  }
+#endif
+}
+
+// `T` is the type of the operands. Warps stand 2 down by 4 across.
+template <class T, int Side, int Stages>
+struct Block {
+  static constexpr int kDown = Side / 2 / 16, kAcross = Side / 4 / 8;  // a warp's instructions
+  static constexpr int kPairs = 2 * kDown * kAcross;  // of neighbouring sums, in a thread
+  static constexpr int kSquareBytes = kSquare * sizeof(T),
+                       kOperandBytes = Side / kDepth * kSquareBytes;
+  static constexpr int kStageBytes = 2 * kOperandBytes;
+
+  struct SharedStorage {
+    char stages[Stages * kStageBytes];        // each has A, and then B
+    double2 totals[kPairs][kUtilityThreads];  // the registers hold only a chain's sums
+  };
+
+  RawJob const& job;
+  SharedStorage& shared;
+  double sums[kDown][kAcross][4] = {}, a[2][8], b[kAcross][4];
+  int a_offset, b_offset;  // of this thread's first entries, in a stage
+
+  TSR_DEVICE double* pair(int n) { return sums[n / 2 / kAcross][n / 2 % kAcross] + n % 2 * 2; }
+
+  // The entry `rows` below and `k` after the one at `first`.
+  TSR_DEVICE double entry(Matrix const& x, int first, int rows, int k) const {
+    int const offset =
+        (first ^ offset_in_square<T>(x, rows % kDepth, k)) + rows / kDepth * kSquareBytes;
+    return *reinterpret_cast<T const*>(shared.stages + offset);
+  }
+
+  TSR_DEVICE void load_a(int stage, int i) {
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+      a[i % 2][n] = entry(job.a, stage + a_offset, 16 * i + n % 2 * 8, n / 2 * 4);
+  }
+
+  TSR_DEVICE void load_b(int stage, int j) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) b[j][n] = entry(job.b, stage + b_offset, 8 * j, 4 * n);
+  }
+
+  static TSR_DEVICE void promote_finite(double& total, double& part) {
+    promote(total, part);
+    // The total keeps an inf or a NaN. An integer test spares the FP64 units, which mma shares.
+    constexpr int kExponent = 0x7ff00000;
+    if ((__double2hiint(total) & kExponent) == kExponent) part = 0;
+  }
+
+  TSR_DEVICE void end_chain() {
+#pragma unroll
+    for (int n = 0; n < kPairs; ++n) {
+      double2 totals = shared.totals[n][threadIdx.x];
+      promote_finite(totals.x, pair(n)[0]), promote_finite(totals.y, pair(n)[1]);
+      shared.totals[n][threadIdx.x] = totals;
+    }
+  }
+
+  // Starts with its first fragments loaded, and loads those of the next step. The barrier comes
+  // before the last instructions, so that they hide those loads. `stage` is an offset in bytes.
+  template <class Fetch>
+  TSR_DEVICE void step(int& stage, Fetch fetch) {
+    int const current = stage, previous = (stage ? stage : Stages * kStageBytes) - kStageBytes;
+    stage = stage == (Stages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+      bool const last = i + 1 == kDown;
+      if (last) await_fetches<Stages - 2>(), __syncthreads();
+      load_a(last ? stage : current, last ? 0 : i + 1);
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) {
+        mma(sums[i][j], a[i % 2], b[j]);
+        if (last) load_b(stage, j);
+        // Two warps share a Tensor Core. While one of them fetches, the other multiplies.
+        if (i == 0 && j == 0 && threadIdx.x < kUtilityThreads / 2) fetch(previous);
+        if (i == kDown / 2 - 1 && j == 1 && threadIdx.x >= kUtilityThreads / 2) fetch(previous);
+      }
+    }
+  }
+
+  TSR_DEVICE void multiply(Tile at, Slice slice) {
+    Fetcher<T, Side> from_a(job, job.a, at.batch, at.row, job.m, slice);
+    Fetcher<T, Side> from_b(job, job.b, at.batch, at.column, job.n, slice);
+    unsigned const stages = __cvta_generic_to_shared(shared.stages), t = afresh(threadIdx.x);
+    auto fetch = [&](int stage) {
+      from_a.fetch(job.a, stages + stage);
+      from_b.fetch(job.b, stages + stage + kOperandBytes);
+      commit_fetches();
+    };
+    int const steps = blocks_of(slice.end - slice.begin, kDepth);
+    __syncthreads();  // the block before this one may still be read
+#pragma unroll 1
+    for (int n = 0; n < Stages - 1; ++n) fetch(n * kStageBytes);
+#pragma unroll
+    for (int n = 0; n < kPairs; ++n) {
+      if (steps > kStepsInChain) shared.totals[n][t] = {};
+    }
+    a_offset = t / 32 % 2 * (kOperandBytes / 2) + offset_in_square<T>(job.a, t % 32 / 4, t % 4);
+    b_offset = (4 + t / 64) * (kOperandBytes / 4) + offset_in_square<T>(job.b, t % 32 / 4, t % 4);
+    await_fetches<Stages - 2>(), __syncthreads();
+    load_a(0, 0);
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) load_b(0, j);
+
+#pragma unroll 1
+    for (int left = steps, stage = 0, chain = 0; left > 0; --left, ++chain) {
+      if (chain == kStepsInChain) chain = 0, end_chain();
+      step(stage, fetch);
+    }
+    await_fetches<0>();
+  }
+
+  TSR_DEVICE void write(Tile at, Slice slice) {
+    unsigned const t = afresh(threadIdx.x);
+    int const row = t / 32 % 2 * (Side / 2) + t % 32 / 4, column = t / 64 * (Side / 4) + t % 4 * 2;
+    if (slice.end - slice.begin > kFp64Chain) {
+#pragma unroll
+      for (int n = 0; n < kPairs; ++n) {
+        double2 const totals = shared.totals[n][t];
+        pair(n)[0] += totals.x, pair(n)[1] += totals.y;
+      }
+    }
+    write_block(job, at, slice, [&](auto const& writer) {
+#pragma unroll
+      for (int n = 0; n < kPairs; ++n) {
+        double const values[] = {pair(n)[0], pair(n)[1]};
+        writer.write(row + n / 2 / kAcross * 16 + n % 2 * 8, column + n / 2 % kAcross * 8, values);
+      }
+    });
+  }
+};
+
+}  // namespace tsr::fp64
