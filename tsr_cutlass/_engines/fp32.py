@@ -1,4 +1,4 @@
-"""The IEEE FP32 engine: CUTLASS's grouped GEMM, and smaller blocks for products with few tiles."""
+"""The IEEE FP32 engine: CUTLASS's grouped GEMM, and kernels for small and thin products."""
 
 import itertools
 
@@ -12,6 +12,7 @@ from .._program import builds
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
+from . import fp32_vector
 from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
 
 INNER_SUM = 256  # the grouped GEMM restarts its sums at this depth
@@ -65,14 +66,18 @@ def _small(target: Target) -> dict[Block, Kernel]:
 
 def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
     layouts = itertools.product((True, False), repeat=2)
-    return [*_small(target).values(), *(_grouped(target, (a, b)) for a, b in layouts)]
+    vectors = fp32_vector.kernels(target, "float32", "float32").values()
+    return [*vectors, *_small(target).values(), *(_grouped(target, (a, b)) for a, b in layouts)]
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    return (*_SMALL, GROUPED) if options.recovery == "fp32" else tuple(_SMALL)
+    short = fp32_vector.BLOCK, *_SMALL
+    return (*short, GROUPED) if options.recovery == "fp32" else short
 
 
 def _step(work: Work, share: Share) -> Step:
+    if share.block == fp32_vector.BLOCK:
+        return fp32_vector.step(work, share)
     job, product, block = raw_job(work, share, work.sources), work.product, share.block
     if block in _SMALL:
         blocks = ceil_div(product.m, block.rows) * ceil_div(product.n, block.columns)
