@@ -17,13 +17,14 @@ from .timing import REST_SECONDS, Candidate, Row
 
 CALLS = 12
 STAGES = {
-    "cast": ("guess_", "cast_stochastic", "cast_split", "recast_"),
+    "cast": ("guess_", "cast_share_", "cast_stochastic", "cast_split", "recast_", "count_pilots"),
     "first pass": ("first_pass",),
-    "score": ("sums", "score"),
+    "score": ("score", "assign"),
     "guard": ("guard",),
     "low parts": ("cast_low",),
     "recover": ("split", "bf16", "fp32"),
     "mirror": ("mirror",),
+    "other": ("",),  # copies, and the adding up of slices
 }
 
 
@@ -49,7 +50,7 @@ def kernel_times(candidate: Candidate, rest: float = REST_SECONDS) -> dict[str, 
 def _stage_times(candidate: Candidate) -> dict[str, float]:
     times = dict.fromkeys(STAGES, 0.0)
     for name, microseconds in kernel_times(candidate).items():
-        (stage,) = (stage for stage, kernels in STAGES.items() if name.startswith(kernels))
+        stage = next(stage for stage, kernels in STAGES.items() if name.startswith(kernels))
         times[stage] += microseconds
     return times
 
