@@ -14,8 +14,9 @@ using Quarter = Block<T, kTile / 2, kQuarterStages>;
 template <class Block>
 TSR_DEVICE void take(RawJob const& job, int item, int row, int column) {
   extern __shared__ __align__(128) char memory[];
+  // A whole tile has no registers to spare for its place, so it looks that up twice.
   auto find = [&] {
-    ListedItem found(job, afresh(item));
+    ListedItem found(job, Block::kIsWhole ? afresh(item) : item);
     found.at.row += row, found.at.column += column;
     return found;
   };

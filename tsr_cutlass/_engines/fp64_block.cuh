@@ -8,7 +8,10 @@ namespace tsr::fp64 {
 constexpr int kStepsInChain = kFp64Chain / kDepth;
 
 // Adds a 16 x 8 x 16 product, in the order of K. Hopper needs 16 rows for its full rate.
-TSR_DEVICE void mma(double (&sums)[4], double const (&a)[8], double const (&b)[4]) {
+template <class T>
+TSR_DEVICE void mma(double (&sums)[4], T const (&x)[8], T const (&y)[4]) {
+  double const a[] = {x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]};
+  double const b[] = {y[0], y[1], y[2], y[3]};
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, "
@@ -30,6 +33,7 @@ TSR_DEVICE void mma(double (&sums)[4], double const (&a)[8], double const (&b)[4
 template <class T, int Side, int Stages>
 struct Block {
   static constexpr int kDown = Side / 2 / 16, kAcross = Side / 4 / 8;  // a warp's instructions
+  static constexpr bool kIsWhole = Side == kTile;
   static constexpr int kPairs = 2 * kDown * kAcross;  // of neighbouring sums, in a thread
   static constexpr int kSquareBytes = kSquare * sizeof(T),
                        kOperandBytes = Side / kDepth * kSquareBytes;
@@ -42,13 +46,14 @@ struct Block {
 
   RawJob const& job;
   SharedStorage& shared;
-  double sums[kDown][kAcross][4] = {}, a[2][8], b[kAcross][4];
-  int a_offset, b_offset;  // of this thread's first entries, in a stage
+  double sums[kDown][kAcross][4] = {};
+  T a[2][8], b[kAcross][4];  // widened only when their turn comes, which spares registers
+  int a_offset, b_offset;    // of this thread's first entries, in a stage
 
   TSR_DEVICE double* pair(int n) { return sums[n / 2 / kAcross][n / 2 % kAcross] + n % 2 * 2; }
 
   // The entry `rows` below and `k` after the one at `first`.
-  TSR_DEVICE double entry(Matrix const& x, int first, int rows, int k) const {
+  TSR_DEVICE T entry(Matrix const& x, int first, int rows, int k) const {
     int const offset =
         (first ^ offset_in_square<T>(x, rows % kDepth, k)) + rows / kDepth * kSquareBytes;
     return *reinterpret_cast<T const*>(shared.stages + offset);
@@ -107,15 +112,15 @@ struct Block {
     Fetcher<T, Side> from_a(job, job.a, at.batch, at.row, job.m, slice);
     Fetcher<T, Side> from_b(job, job.b, at.batch, at.column, job.n, slice);
     unsigned const stages = __cvta_generic_to_shared(shared.stages), t = afresh(threadIdx.x);
-    auto fetch = [&](int stage) {
-      from_a.fetch(job.a, stages + stage);
-      from_b.fetch(job.b, stages + stage + kOperandBytes);
+    auto fetch = [&](int stage, bool wanted = true) {
+      if (wanted) from_a.fetch(job.a, stages + stage);
+      if (wanted) from_b.fetch(job.b, stages + stage + kOperandBytes);
       commit_fetches();
     };
     int const steps = blocks_of(slice.end - slice.begin, kDepth);
     __syncthreads();  // the block before this one may still be read
 #pragma unroll 1
-    for (int n = 0; n < Stages - 1; ++n) fetch(n * kStageBytes);
+    for (int n = 0; n < Stages - 1; ++n) fetch(n * kStageBytes, n < steps);
 #pragma unroll
     for (int n = 0; n < kPairs; ++n) {
       if (steps > kStepsInChain) shared.totals[n][t] = {};
@@ -128,9 +133,11 @@ struct Block {
     for (int j = 0; j < kAcross; ++j) load_b(0, j);
 
 #pragma unroll 1
-    for (int left = steps, stage = 0, chain = 0; left > 0; --left, ++chain) {
-      if (chain == kStepsInChain) chain = 0, end_chain();
-      step(stage, fetch);
+    for (int left = steps, stage = 0; left > 0;) {
+#pragma unroll 1
+      for (int const end = max(left - kStepsInChain, 0); left > end; --left)
+        step(stage, [&](int free) { fetch(free, kIsWhole || left >= Stages); });
+      if (left > 0) end_chain();
     }
     await_fetches<0>();
   }
