@@ -1,4 +1,4 @@
-"""Products of a matrix and one vector or a few, which have a kernel of their own."""
+"""The kernel for a matrix times a few vectors, which takes small products too."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan
 
-SHAPES = [
+THIN = [
     (1, 1, 1),
     (1, 1, 70001),
     (1, 512, 512),
@@ -18,6 +18,7 @@ SHAPES = [
     (4, 40, 9000),
     (4, 20000, 3),
 ]
+SHAPES = [*THIN, (7, 9, 20000), (70, 132, 200)]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def stored(x, transposed, offset):
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}-{x.sms}")
 def test_they_take_that_kernel(target):
-    for m, n, k in SHAPES:
+    for m, n, k in SHAPES if target == H100 else THIN:
         for shape in (m, n, k), (n, m, k):
             assert launches(planned(Plan(), target, *shape).program)[0].startswith("short_vector")
 

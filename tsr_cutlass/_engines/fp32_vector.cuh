@@ -43,7 +43,8 @@ struct VectorBlock {
     X const* vectors[Vectors];
     Y const* lines[Lines];
 #pragma unroll
-    for (int i = 0; i < Vectors; ++i) vectors[i] = a + min(i, job.m - 1) * job.a.row_stride;
+    for (int i = 0; i < Vectors; ++i)
+      vectors[i] = a + min(at.row + i, job.m - 1) * job.a.row_stride;
 #pragma unroll
     for (int j = 0; j < Lines; ++j) {
       int const column = at.column + column_of(lane_in_n, j);
@@ -125,7 +126,10 @@ struct VectorBlock {
   TSR_DEVICE void run() {
     admit_next_kernel();
     Tile at = {0, 0, int(blockIdx.x)};
-    if (job.batch.size > 1) at = tile_at(blockIdx.x, 1, job.blocks_across);
+    if (gridDim.x > job.blocks_across) {  // blocks that read the same lines then run together
+      Tile const turned = tile_at(blockIdx.x, job.blocks_across, blocks_of(job.m, Vectors));
+      at = {turned.batch, turned.column * Vectors, turned.row};
+    }
     at.column *= Lines * lanes_in_n;
     Slice const slice(job, blockIdx.y);
     accumulate(at, slice);

@@ -1,8 +1,12 @@
-"""The FP32 engine's matrix-vector product, for one vector or a few, on either side."""
+"""The FP32 engine's product of a matrix and a few vectors, on either side.
+
+It starts sooner than any other kernel, so it takes small products too, a few rows at a time.
+"""
 
 import math
 from typing import NamedTuple
 
+from .._model.bound import SHORT_K
 from .._model.problem import Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
@@ -16,21 +20,25 @@ from .engine import Block, Estimate, RawJob, Share, raw_job, transposed
 from .slicing import divided, undivided
 
 THREADS = 256
-MOST_VECTORS = 4
+MOST_VECTORS = 4  # in a block
 _LOG_THREADS = THREADS.bit_length() - 1
 _LINES = 4  # of the matrix for each thread, which then loads the vectors that much less often
 _CPP = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 
-_RATE = 23e9  # bytes/s in one SM of an H100
-_BLOCK_SECONDS = 0.3e-6  # of an SM's time, however little the block reads
+# In one SM of an H100.
+_MEMORY_RATE = 23e9  # bytes/s
+_PRODUCT_RATE = 33e9  # products/s, from L2
+_ENTRY_SECONDS = 0.85e-9  # to add up the lanes' sums for one entry, and write it
+_VECTOR_SECONDS = 0.28e-6  # for each vector of a block, however little it reads
+_MOST_PRODUCTS = 2**26  # past these, Tensor Cores always take more vectors sooner
+
 _STRIP = 16  # lines: fewer that lie side by side would waste much of each fetch
 _LEAST_SLICED = 2**16  # entries in a strip: a block reads fewer sooner than slices are gathered
 _LEAST_SLICE = 2**13  # entries of a strip
 _BLOCKS_PER_SM = 4
 _LEAST_FILL = 0.7  # of the SMs: longer runs of memory repay leaving the others idle
-# The least and the most lanes across the matrix's lines. Lines that lie side by side need a sector
-# of 32 bytes between them, and gain nothing past a warp. The others are best with two warps each.
-_LOG_LANES, _LOG_LANES_PACKED, _LOG_LANES_ALONG_K = (3, 5), (1, 5), (0, 2)
+_LOG_WARP, _LOG_SECTOR = 5, 3  # in float32 values
+_LOG_TERMS = 6  # of a lane, which make light of adding up the lanes' sums
 
 
 class VectorJob(NamedTuple):
@@ -72,16 +80,18 @@ def kernels(target: Target, vectors: str, matrix: str) -> dict[_Form, Kernel]:
 
 def _estimate(problem: Problem, target: Target) -> Estimate | None:
     m, n, k = problem.extents
-    if min(m, n) > MOST_VECTORS:
+    vectors, lines = problem.count * min(m, n), max(m, n)
+    if min(m, n) > MOST_VECTORS and (k <= SHORT_K or vectors * lines * k > _MOST_PRODUCTS):
         return None
-    lines, slicing, seconds = max(m, n), undivided(problem), 0.0
-    strips, in_strip = problem.count * ceil_div(lines, _STRIP), k * min(m + n, _STRIP)
+    panels, slicing = problem.count * ceil_div(min(m, n), MOST_VECTORS), undivided(problem)
+    strips, in_strip, gathering = panels * ceil_div(lines, _STRIP), k * min(m + n, _STRIP), 0.0
     if strips < target.sms and in_strip > _LEAST_SLICED:
-        to_fill_gpu = _BLOCKS_PER_SM * target.sms // (problem.count * ceil_div(lines, 4 * _STRIP))
+        to_fill_gpu = _BLOCKS_PER_SM * target.sms // (panels * ceil_div(lines, 4 * _STRIP))
         slicing = divided(problem, min(to_fill_gpu, in_strip // _LEAST_SLICE))
-        seconds = gather.SECONDS
-    moving = 4 * problem.count * (k * (m + n) + m * n) / _RATE
-    return Estimate(seconds + max(moving, problem.count * _BLOCK_SECONDS) / target.sms, slicing)
+        gathering = gather.SECONDS
+    moving = 4 * problem.count * (k * (m + n) + m * n) / _MEMORY_RATE
+    working = vectors * (lines * (k / _PRODUCT_RATE + _ENTRY_SECONDS) + _VECTOR_SECONDS)
+    return Estimate(gathering + max(moving, working) / target.sms, slicing)
 
 
 BLOCK = Block(MOST_VECTORS, _STRIP, _BLOCKS_PER_SM, rate=0, estimate=_estimate)
@@ -89,6 +99,10 @@ BLOCK = Block(MOST_VECTORS, _STRIP, _BLOCKS_PER_SM, rate=0, estimate=_estimate)
 
 def _log_up(x: int) -> int:
     return (max(x, 1) - 1).bit_length()
+
+
+def _log_down(x: int) -> int:
+    return max(x, 1).bit_length() - 1
 
 
 def _can_pack(problem: Problem, x: Matrices) -> bool:
@@ -100,16 +114,21 @@ def _can_pack(problem: Problem, x: Matrices) -> bool:
 
 
 def _log_lanes_in_n(target: Target, job: RawJob, form: _Form, along_k: bool) -> int:
-    """As many as suit the layout and leave a block for most SMs, or more if K is short."""
+    """How a block's threads stand: this many across the matrix's lines, and the others along K."""
     product = job.base.base
-    groups = ceil_div(product.n, form.lines)
-    filling = product.batch.size * job.slices * groups // math.ceil(_LEAST_FILL * target.sms)
-    least, most = (
-        _LOG_LANES_ALONG_K if along_k else _LOG_LANES_PACKED if form.packed else _LOG_LANES
-    )
-    log_lanes = min(max(filling, 1).bit_length() - 1, most)
-    idle_in_k = _LOG_THREADS - _log_up(ceil_div(min(job.slice_depth, product.k), form.depth))
-    return min(max(log_lanes, least, idle_in_k), _log_up(groups), _LOG_THREADS)
+    groups, depth = ceil_div(product.n, form.lines), min(job.slice_depth, product.k)
+    in_all = product.batch.size * ceil_div(product.m, form.vectors) * job.slices * groups
+    filling = _log_down(in_all // math.ceil(_LEAST_FILL * target.sms))
+    if along_k:
+        # Two warps to a line, or as few as a sector's worth where K is short and blocks are many.
+        suits_depth = _LOG_THREADS - max(_log_up(depth) - _LOG_TERMS, _LOG_SECTOR)
+        of_many = min(_log_down(in_all // (2 * target.sms)), suits_depth)
+        wanted = max(min(filling, _LOG_THREADS - _LOG_WARP - 1), of_many)
+    else:  # lines lie side by side, and are read a sector at least, and a warp at most, at a time
+        sector = _LOG_SECTOR - (_log_up(form.lines) if form.packed else 0)
+        wanted = max(min(filling, _LOG_WARP), sector)
+    idle_in_k = _LOG_THREADS - _log_up(ceil_div(depth, form.depth))
+    return min(max(wanted, idle_in_k), _log_up(groups))
 
 
 def step(work: Work, share: Share) -> Step:
@@ -122,5 +141,5 @@ def step(work: Work, share: Share) -> Step:
     log_lanes = _log_lanes_in_n(work.target, job, form, matrix.along_rows)
     across = ceil_div(n, form.lines << log_lanes)
     kernel = kernels(work.target, vectors.dtype, matrix.dtype)[form]
-    grid = work.product.batch.size * across, job.slices
+    grid = work.product.batch.size * ceil_div(m, form.vectors) * across, job.slices
     return Step(kernel, grid, VectorJob(job, _LOG_THREADS - log_lanes, across))
