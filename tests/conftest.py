@@ -51,6 +51,11 @@ def gpu_backend(request):
     return usable(request.param)
 
 
+@pytest.fixture
+def sm90():
+    return usable("sm90")
+
+
 PLACES = [
     "numpy-host",
     "numpy-torch",

@@ -68,7 +68,7 @@ def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkey
         new = dataclasses.replace(_engines.fp32.ENGINE, name="new", blocks=lambda *_: fastest)
         new = dataclasses.replace(new, step=_engines.fp64.ENGINE.step, **changes)
         monkeypatch.setattr(_engines, "TABLE", (*table, new))
-        return planned(plan, H100, 200, 200, 32, dtype=dtype).route.engine.name
+        return planned(plan, H100, 200, 200, 16, dtype=dtype).route.engine.name
 
     assert chosen(Plan()) == "new"
     assert chosen(Plan(), copes_with=Hazard.WIDE_RANGE) == "fp32"

@@ -61,9 +61,7 @@ class Tiled(NamedTuple):
 
 
 def _direct(route: Direct, gemm: Gemm) -> Tiled:
-    (slices, depth), twin = route.slicing, route.engine.twin
-    parts = (np.s_[..., i * depth : (i + 1) * depth] for i in range(slices))
-    d = gemm.linear(sum((twin(gemm.a[k], gemm.b[k]) for k in parts), np.zeros(())))
+    d = gemm.linear(route.twin(gemm.a, gemm.b))
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)

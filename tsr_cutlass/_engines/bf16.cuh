@@ -2,16 +2,19 @@
 // needs no scales and no cast. bf16_sm90.cuh and bf16_sm80.cuh each add a loop over K.
 #pragma once
 
-#include "fp32_small.cuh"
-#include "in_place.cuh"
+#include <cuda_bf16.h>
+
+#include "raw.cuh"
 
 namespace tsr::bf16 {
 
-using namespace in_place;
-
 enum { kHigh, kMiddle, kLow, kParts };
 using Fragments = unsigned[kParts][4];
-using Sums = float[kSums];
+
+// What splitting finds among the values.
+enum : unsigned { kHuge = 1, kInfinite = 2 };
+
+constexpr float kLower = 1 / (kLift * kLift);
 
 // Calls multiply(of A, of B) for all but high times high. The smallest come first, since each
 // addition to a larger sum truncates.
@@ -21,57 +24,99 @@ TSR_DEVICE void for_small_products(Multiply multiply) {
   multiply(kHigh, kMiddle), multiply(kMiddle, kHigh);
 }
 
-struct Splitter {
-  float largest = 0;  // finite magnitude seen
-
-  TSR_DEVICE bool is_unsafe() const { return largest >= float(kSafe); }
-
-  // Values are raised first, so that even a subnormal's parts are exact, and its high part normal.
-  static TSR_DEVICE void split(float const (&values)[8], Fragments& parts) {
+// Values are raised first, so that even a subnormal's parts are exact, and its high part normal.
+TSR_DEVICE void split_ordinary(float const (&values)[8], Fragments& parts) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float x = values[2 * i] * float(kLift), y = values[2 * i + 1] * float(kLift);
+  for (int i = 0; i < 4; ++i) {
+    float x = values[2 * i] * float(kLift), y = values[2 * i + 1] * float(kLift);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        unsigned const pair = parts[part][i] = to_bf16(x, y);
-        x -= __uint_as_float(pair << 16), y -= __uint_as_float(pair & 0xffff0000);
-      }
+    for (int part = 0; part < kParts; ++part) {
+      unsigned& pair = parts[part][i];
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
+      x -= __uint_as_float(pair << 16), y -= __uint_as_float(pair & 0xffff0000);
     }
   }
+}
 
-  TSR_DEVICE void operator()(float (&values)[8], Fragments& parts) {
-    constexpr float kLimit = 0x1p127 / kLift;
-    split(values, parts);
-    auto pair = [&](int i) { return maximum(fabsf(values[i]), fabsf(values[i + 1])); };
-    float const top = maximum(maximum(pair(0), pair(2)), maximum(pair(4), pair(6)));
-    if (__builtin_expect(top < kLimit, true)) {
-      largest = fmaxf(largest, top);
-      return;
-    }
-    // An inf goes into the low part alone, under a high part of its sign. A low part meets only
-    // high ones, which are zero only for a zero. So each product is inf or NaN just as in FP32.
-    unsigned lows[4] = {};
+// Returns what any of the warp's lanes found.
+//
+// An inf goes into the low part alone, under a high part of its sign. A low part meets only
+// high ones, which are zero only for a zero. So each product is inf or NaN just as in FP32.
+TSR_DEVICE unsigned split_any(float (&values)[8], Fragments& parts) {
+  unsigned found = 0, lost = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float const value = values[i];
-      if (isfinite(value)) largest = fmaxf(largest, fabsf(value));
-      if (fabsf(value) < kLimit) continue;
-      lows[i / 2] |= __float_as_uint(value * INFINITY) >> 16 << i % 2 * 16;
-      values[i] = copysignf(float(1 / kLift), value);
-    }
-    split(values, parts);
+  for (int i = 0; i < 8; ++i) {
+    float const size = fabsf(values[i]);
+    found |= size == INFINITY ? kInfinite : size >= float(kSafe) ? kHuge : 0;
+    if (size >= float(0x1p127 / kLift))
+      lost |= 1 << i, values[i] = copysignf(float(1 / kLift), values[i]);
+  }
+  split_ordinary(values, parts);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) parts[kLow][i] |= lows[i];
+  for (int i = 0; i < 8; ++i) {
+    unsigned const half = 0xffffu << i % 2 * 16, infinite = parts[kHigh][i / 2] | 0x7f807f80;
+    if (lost >> i & 1) parts[kLow][i / 2] |= infinite & half;
+  }
+  return __reduce_or_sync(kWholeWarp, found);
+}
+
+// The largest magnitude among some high parts. It leaves out NaN, which spreads as it should.
+struct Largest {
+  __nv_bfloat162 pair = {};
+
+  TSR_DEVICE void see(Fragments const& parts) {
+#pragma unroll
+    for (unsigned const& high : parts[kHigh])
+      pair = __hmax2(pair, __habs2(reinterpret_cast<__nv_bfloat162 const&>(high)));
+  }
+
+  // Whether `split_ordinary` was right, in all of the warp.
+  TSR_DEVICE bool is_ordinary() const {
+    float const limit = kSafe * kLift;
+    return !__any_sync(kWholeWarp, __low2float(pair) >= limit || __high2float(pair) >= limit);
   }
 };
 
-// Moves one of `Shares` of the inner sums into the totals, but for what that would round away.
-// Unlike `promote` it works in place, which saves a set of registers. Inf and NaN stay in `inner`.
-template <int Shares>
-TSR_DEVICE void compensate(Sums& totals, Sums& inner, int share) {
+// Run by a whole warp, on some steps at once.
+template <int Steps>
+TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps]) {
+  float top = 0;
 #pragma unroll
-  for (int n = 0; n < kSums / Shares; ++n) {
-    int const i = share * kSums / Shares + n;
+  for (int step = 0; step < Steps; ++step) {
+    float const(&x)[8] = values[step];
+    auto pair = [&](int i) { return fmaxf(fabsf(x[i]), fabsf(x[i + 1])); };
+    float const own = fmaxf(fmaxf(pair(0), pair(2)), fmaxf(pair(4), pair(6)));
+    top = step == 0 ? own : fmaxf(top, own);
+  }
+  unsigned found = 0;
+  if (__builtin_expect(__any_sync(kWholeWarp, top >= float(kSafe)), false)) {
+#pragma unroll
+    for (int i = 0; i < Steps; ++i) found |= split_any(values[i], parts[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Steps; ++i) split_ordinary(values[i], parts[i]);
+  }
+  return found;
+}
+
+TSR_DEVICE unsigned split(float (&values)[8], Fragments& parts) {
+  return split(reinterpret_cast<float (&)[1][8]>(values), reinterpret_cast<Fragments(&)[1]>(parts));
+}
+
+// Moves the inner sums into the totals, but for what that would round away. Unlike `promote` it
+// works in place, which saves a set of registers. Inf and NaN stay in `inner`.
+template <int N>
+TSR_DEVICE void compensate(float (&totals)[N], float (&inner)[N], bool any_infinite) {
+  if (__builtin_expect(!any_infinite, true)) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      float const moved = totals[i] + inner[i] - totals[i];
+      totals[i] += moved, inner[i] -= moved;
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
     asm volatile(
         "{ .reg .f32 moved, size; .reg .pred finite;\n"
         "add.f32 moved, %0, %1; sub.f32 moved, moved, %0; abs.f32 size, moved;\n"
@@ -81,38 +126,48 @@ TSR_DEVICE void compensate(Sums& totals, Sums& inner, int share) {
   }
 }
 
-template <class Act>
-TSR_DEVICE void for_each_item(RawJob const& job, Act act) {
-  for (int item = blockIdx.x; item < length_of(job, job.list) * job.slices;
-       item = afresh(item + gridDim.x))
-    act(item);
-}
-
-// IEEE FP32, half a tile at a time, with sums short enough to keep the engine's grade.
-using Careful = SmallBlock<kTile, kTile / 2, kMmaDepth, 8>;
-
-// Writes the item's result. If its raised values may have overflowed, it is first computed again.
-TSR_DEVICE void finish(RawJob const& job, Careful::SharedStorage& shared, int item, Sums& totals,
-                       Sums const& inner, bool unsafe) {
+// Completes the totals, and tells the warp whether any of them is not finite.
+template <int N>
+TSR_DEVICE bool complete(float (&totals)[N], float const (&inner)[N], bool has_huge) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) totals[i] += inner[i];
+  if (__builtin_expect(!has_huge, true)) return false;
   bool finite = true;
 #pragma unroll
-  for (int i = 0; i < kSums; ++i) finite &= isfinite(totals[i] += inner[i]);
-  auto [at, slice] = ListedItem(job, afresh(item));
-  if (any_of<kThreads>(!finite) && any_of<kThreads>(unsafe)) {
+  for (float total : totals) finite &= isfinite(total);
+  return !__all_sync(kWholeWarp, finite);
+}
+
+// One warp computes 16 rows again, in FP64, where raised values may have overflowed.
+TSR_DEVICE void multiply_carefully(RawJob const& job, Tile at, int width, Slice slice) {
+  constexpr int kBlocks = 4;  // of eight columns
+  int const lane = afresh(threadIdx.x % 32), line = lane / 4;
 #pragma unroll 1
-    for (int half = 0; half < 2; ++half, at.column += kTile / 2)
-      Careful::multiply(job, shared, at, slice);
-    return;
-  }
-  int const t = afresh(threadIdx.x);
-  write_block(job, at, slice, [&](auto const& writer) {
+  for (int const end = min(at.column + width, job.n); at.column < end; at.column += 8 * kBlocks) {
+    float const* const a = address<float const>(job.a, job.batch, at.batch, at.row + line, 0);
+    float const* const b = address<float const>(job.b, job.batch, at.batch, at.column + line, 0);
+    double sums[2 * kBlocks][2] = {};
+#pragma unroll 4
+    for (int first = slice.begin; first < slice.end; first += 4) {
+      int const k = first + lane % 4;
+      auto read = [&](float const* from, Matrix const& x, int row, int rows) -> double {
+        bool const inside = k < slice.end && row + line < rows;
+        return inside ? from[row * x.row_stride + k * x.column_stride] : 0.f;
+      };
 #pragma unroll
-    for (int i = 0; i < kSums; i += 2) {
-      constexpr double kLower = 1 / (kLift * kLift);  // in FP64, so that a subnormal rounds once
-      double const pair[] = {totals[i] * kLower, totals[i + 1] * kLower};
-      writer.write(row_of_sum(i, t), column_of_sum(i, t), pair);
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+            : "+d"(sums[i][0]), "+d"(sums[i][1])
+            : "d"(read(a, job.a, i % 2 * 8, job.m - at.row)),
+              "d"(read(b, job.b, i / 2 * 8, job.n - at.column)));
+      }
     }
-  });
+    write_block(job, at, slice, [&](auto const& writer) {
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i)
+        writer.write(i % 2 * 8 + line, i / 2 * 8 + lane % 4 * 2, sums[i]);
+    });
+  }
 }
 
 }  // namespace tsr::bf16

@@ -1,23 +1,64 @@
 """The BF16 engine: three BF16 parts and six products on Tensor Cores, with FP32's range."""
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
 from .._model.bound import MMA_DEPTH, TILE
 from .._model.options import Options
+from .._model.problem import Problem
 from .._model.target import HOPPER, Target
 from .._program import builds
+from .._program.abi import Int
+from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
-from .._program.work import Work, persistent
+from .._program.work import Sides, Work, persistent
 from .._stages import in_place
-from . import fp32
-from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
+from . import fp32, ring
+from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job, transposed
 
 PARTS = 3
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
-_HOPPER_THREADS = in_place.THREADS + 128  # one more warpgroup feeds them
-_RATE = {"sm90": 0.58e12, "sm80": 0.32e12}  # FLOP/s in one SM of an H100
+_LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
+
+_SPEEDS = {  # by a block's width
+    "sm90": {
+        128: ring.Speed(1.42e-6, 1.5e-6, 13e-9),
+        64: ring.Speed(0.92e-6, 0.75e-6, 10e-9),
+        32: ring.Speed(0.635e-6, 0.5e-6, 10e-9),
+    },
+    "sm80": {
+        128: ring.Speed(2.75e-6, 7e-6),
+        64: ring.Speed(1.9e-6, 5e-6),
+        32: ring.Speed(1.5e-6, 4e-6),
+    },
+}
+
+
+def _estimate(width: int, transposed: bool, problem: Problem, target: Target) -> Estimate | None:
+    m, n, _ = problem.extents
+    if width < TILE and (m < n) != transposed:
+        return None
+    return ring.estimate(problem, target, width, transposed, _SPEEDS[target.family][width])
+
+
+# A block that is wider than tall is a narrow one of the transposed product.
+_BLOCKS = tuple(
+    Block(rows, columns, 1, 0, least_k=_LEAST_K, estimate=partial(_estimate, width, rows < columns))
+    for width in _SPEEDS["sm90"]
+    for rows, columns in dict.fromkeys([(TILE, width), (width, TILE)])
+)
+
+
+WHOLE_TILE = next(x for x in _BLOCKS if x.rows == x.columns)
+
+
+class FeedJob(NamedTuple):
+    base: RawJob
+    width: Int
 
 
 def depth(target: Target) -> int:
@@ -26,28 +67,64 @@ def depth(target: Target) -> int:
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
-@builds.cached
-def kernel(target: Target) -> Kernel:
-    name, threads, shared = f"bf16_{target.family}", in_place.THREADS, in_place.feed_bytes(PARTS)
-    if target.family == "sm90":
-        threads, shared = _HOPPER_THREADS, target.shared_bytes
-    constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target)}
+def _source(target: Target, job: type) -> builds.Source:
+    constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
     constants["INNER_DEPTH"] = INNER_RUNS * depth(target)
-    source = builds.Source([f"{name}.cuh"], [RawJob], constants, uses_cutlass=True)
+    return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
+
+
+@builds.cached
+def _on_hopper(target: Target) -> dict[int, Kernel]:
+    """By width, all in one build."""
+    body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
+    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _SPEEDS["sm90"]}
+    for width, name in names.items():
+        slots = ring.slots(width, 2 * PARTS * ring.DEPTH * width, shared)
+        kind = f"tsr::bf16::Kernel<{width}, {slots}>"
+        body += builds.fits(kind, shared)
+        body += builds.entry(
+            name, f"{ring.THREADS}, 1", ring.RingJob, f"{kind}::run(job, maps)", maps
+        )
+    build = builds.plain("bf16_sm90", target, _source(target, ring.RingJob), body)
+    return {
+        width: Kernel(build, name, ring.THREADS, shared, overlaps_when_first=True)
+        for width, name in names.items()
+    }
+
+
+@builds.cached
+def _on_ampere(target: Target) -> Kernel:
+    threads, shared = in_place.THREADS, in_place.feed_bytes(PARTS)
     body = builds.fits("tsr::bf16::Kernel", shared)
-    body += builds.entry("bf16", f"{threads}, 1", RawJob, "tsr::bf16::Kernel::run(job)")
-    return Kernel(builds.plain(name, target, source, body), "bf16", threads, shared)
+    body += builds.entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
+    build = builds.plain("bf16_sm80", target, _source(target, FeedJob), body)
+    return Kernel(build, "bf16", threads, shared)
+
+
+def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
+    return [*_on_hopper(target).values()] if target.family == "sm90" else [_on_ampere(target)]
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    if options.recovery != "auto" or target.family == "numpy":
-        return ()
-    return (Block(TILE, TILE, 1, _RATE[target.family], setup=3e-6, least_k=TILE + 1),)
+    return _BLOCKS if options.recovery == "auto" and target.family in _SPEEDS else ()
+
+
+def step_for(work: Work, job: RawJob, sides: Sides, width: int, strips: int = 0) -> Step:
+    """`sides` are the job's operands. See RingJob for `strips`."""
+    target, items = work.target, ring.items(job, width)
+    if target.family == "sm80":
+        return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
+    ringed, maps = ring.mapped_job(work.problem, job, sides, width)
+    step = persistent(target, _on_hopper(target)[width], items, 1, ringed._replace(strips=strips))
+    return step._replace(maps=maps)
 
 
 def _step(work: Work, share: Share) -> Step:
-    job = raw_job(work, share, work.sources)
-    return persistent(work.target, kernel(work.target), work.product.tiles * job.slices, 1, job)
+    job, (a, b) = raw_job(work, share, work.sources), work.sources
+    rows, columns = (share.block or (TILE, TILE))[:2]
+    if rows < columns:
+        return step_for(work, transposed(job), Sides(b, a), rows)
+    return step_for(work, job, work.sources, columns)
 
 
 def _parts(rows: np.ndarray) -> list[np.ndarray]:
@@ -78,7 +155,7 @@ ENGINE = Engine(
     sums="float32",
     serves=lambda options, real: options.recovery != "fp32" and real == "float32",
     blocks=_blocks,
-    kernels=lambda target, epilogue: [kernel(target)],
+    kernels=_kernels,
     step=_step,
     twin=_twin,
 )

@@ -6,11 +6,11 @@
 
 namespace tsr::bf16 {
 
+using namespace in_place;
+
 struct Kernel {
-  union SharedStorage {
-    Feed<kParts>::SharedStorage feed;
-    Careful::SharedStorage careful;
-  };
+  using SharedStorage = Feed<kParts>::SharedStorage;
+  using Sums = float[kSums];
 
   // Adds a 16 x 8 x 8 product.
   static TSR_DEVICE void half_mma(float (&sums)[4], unsigned const* a, unsigned b) {
@@ -21,9 +21,10 @@ struct Kernel {
   }
 
   static TSR_DEVICE void add_step(Sums& inner, Fragments const& a, Part const (&parts)[kParts],
-                                  int step) {
+                                  int step, int columns) {
 #pragma unroll
     for (int column = 0; column < kTile; column += 16) {
+      if ((column == kTile / 4 || column == kTile / 2) && column >= columns) return;
       // For sm_100, ptxas would otherwise load so far ahead that it spills.
       if constexpr (__CUDA_ARCH_LIST__ == 1000) __syncwarp();
       Fragments b;
@@ -48,39 +49,70 @@ struct Kernel {
     }
   }
 
-  static TSR_DEVICE void multiply(RawJob const& job, SharedStorage& shared, int item) {
-    auto const [at, slice] = ListedItem(job, item);
-    if (is_mirrored(job, at.row, at.column)) return;
-    Feed<kParts> feed{shared.feed,
-                      {job, job.a, at.batch, at.row, job.m, slice.begin},
-                      {job, job.b, at.batch, at.column, job.n, slice.begin},
-                      slice.end - slice.begin};
+  // The block of that turn. It is looked up anew each time, which frees its registers.
+  static TSR_DEVICE Tile corner(FeedJob const& job, int turn, int blocks) {
+    Tile const at = block_at(job, turn % blocks, job.width);
+    return {at.batch, at.row * kTile, at.column * job.width};
+  }
+
+  static TSR_DEVICE void write(FeedJob const& job, Tile at, Slice slice, Sums const& totals) {
+    int const t = afresh(threadIdx.x);
+    write_block(job, at, slice, [&](auto const& writer) {
+#pragma unroll
+      for (int i = 0; i < kSums; i += 2) {
+        if (2 * i >= job.width) return;
+        // In FP64, so that a subnormal result rounds once.
+        double const pair[] = {double(totals[i]) * kLower, double(totals[i + 1]) * kLower};
+        writer.write(row_of_sum(i, t), column_of_sum(i, t), pair);
+      }
+    });
+  }
+
+  static TSR_DEVICE void multiply(FeedJob const& job, SharedStorage& shared, int turn) {
+    Tile at = corner(job, turn, count_blocks(job, job.width));
+    Slice slice(job, turn / count_blocks(job, job.width));
+    if (is_mirrored(job, at.row / kTile, at.column / kTile)) return;
+    Feed<kParts> feed{
+        shared,
+        {job, job.a, at.batch, at.row, job.m, slice.begin},
+        {job, job.b, at.batch, at.column, min(job.n, at.column + job.width), slice.begin},
+        slice.end - slice.begin};
     Sums totals = {}, inner = {};
-    Splitter splitter;
+    bool has_huge = false;
     feed.fetch(0);
 #pragma unroll 1
     for (int k = kDepth; k - kDepth < feed.end; k += kDepth) {
-      Stage const& of_a = feed.advance(k, splitter);
+      Stage const& of_a = feed.advance(
+          k, [&](float (&values)[8], Fragments& b) { has_huge |= split(values, b) & kHuge; },
+          job.width);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step) {
-        float values[8];
         Fragments a;
+        float values[8];
         read_fragment(job.a, of_a, step, values);
-        splitter(values, a);
-        add_step(inner, a, shared.feed.parts, step);
+        has_huge |= split(values, a) & kHuge;
+        add_step(inner, a, shared.parts, step, job.width);
       }
-      if (k % kInnerDepth == 0) compensate<1>(totals, inner, 0);
+      if (k % kInnerDepth == 0) compensate(totals, inner, true);
     }
     feed.stop();
-    finish(job, shared.careful, item, totals, inner, splitter.is_unsafe());
-    __syncthreads();
+    turn = afresh(turn);
+    at = corner(job, turn, count_blocks(job, job.width));
+    slice = Slice(job, turn / count_blocks(job, job.width));
+    if (complete(totals, inner, __syncthreads_or(has_huge))) {
+      at.row += afresh(threadIdx.x) / 32 * 16;
+      multiply_carefully(job, at, job.width, slice);
+    } else {
+      write(job, at, slice, totals);
+    }
   }
 
-  static TSR_DEVICE void run(RawJob const& job) {
+  static TSR_DEVICE void run(FeedJob const& job) {
     extern __shared__ __align__(128) char memory[];
     begin_kernel();
-    for_each_item(
-        job, [&](int item) { multiply(job, *reinterpret_cast<SharedStorage*>(memory), item); });
+    for (int turn = blockIdx.x; turn < count_blocks(job, job.width) * job.slices;
+         turn = afresh(turn + gridDim.x))
+      multiply(job, *reinterpret_cast<SharedStorage*>(memory), turn);
   }
 };
 

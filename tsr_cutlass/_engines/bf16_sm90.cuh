@@ -1,162 +1,131 @@
-// The BF16 engine on Hopper. One warpgroup fetches both operands and splits B. The other two each
-// split their rows of A, and multiply.
+// The BF16 engine on Hopper.
 #pragma once
 
-#include <utility>
-
-#include "bf16.cuh"
-#include "cute/arch/mma_sm90_gmma.hpp"
-#include "cutlass/arch/barrier.h"
-#include "cutlass/arch/reg_reconfig.h"
+#include "bf16_columns_sm90.cuh"
+#include "cute/algorithm/tuple_algorithms.hpp"
+#include "ring_store.cuh"
 
 namespace tsr::bf16 {
 
-constexpr int kProducers = 128;
-constexpr int kAhead = 2;  // stages on their way from memory
-constexpr int kReady = 3;  // stages that may be split and not yet used
-constexpr int kProducerBarrier = 2;
-static_assert(kRunDepth == kMmaDepth && kInnerDepth == 2 * kDepth);
+static_assert(kRunDepth == kMmaDepth && kInnerDepth == 2 * kRingDepth);
 
+template <int Width, int Slots>
 struct Kernel {
-  using Half =
-      float[kSums / 2];  // of the columns: a whole step's sums would leave too few registers
-  using Barrier = cutlass::arch::ClusterBarrier;
+  using SharedStorage = SplittingRing<Width, Slots>;
+  using Cursor = ring::Cursor<Slots>;
+  using Sums = float[Width / 2];
+  static constexpr auto kK = cute::SM90::GMMA::Major::K;
+  using Mma = std::conditional_t<
+      Width == 128, cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<kK, kK>,
+      std::conditional_t<Width == 64, cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_RS<kK, kK>,
+                         cute::SM90::GMMA::MMA_64x32x16_F32BF16BF16_RS<kK, kK>>>;
 
-  struct SharedStorage {
-    Part parts[kReady][kParts];
-    Stage a[kAhead + kReady], b[kAhead + 1];
-    Careful::SharedStorage careful;
-    Barrier full[kReady], empty[kReady];
-    bool unsafe[kReady][kProducers];  // per column: so far, B has had a value that may overflow
-  };
+  // The steps that go to the Tensor Cores at once. A narrow block's are too short to go alone.
+  static constexpr int kGroup = Width == kTile ? 1 : kSteps, kGroups = kSteps / kGroup;
+  using Group = Fragments[kGroup];
 
-  // Whole inner sums: the last stage may be all zeros.
-  static TSR_DEVICE int stages_of(Slice slice) {
-    return 2 * blocks_of(slice.end - slice.begin, kInnerDepth);
-  }
-
-  // `count` numbers the stages of all of the block's items.
-  static TSR_DEVICE void produce(RawJob const& job, SharedStorage& shared, int item,
-                                 unsigned& count) {
-    auto const [at, slice] = ListedItem(job, item);
-    if (is_mirrored(job, at.row, at.column)) return;
-    Source<kProducers> const a(job, job.a, at.batch, at.row, job.m, slice.begin);
-    Source<kProducers> const b(job, job.b, at.batch, at.column, job.n, slice.begin);
-    int const stages = stages_of(slice), depth = slice.end - slice.begin;
-    Splitter splitter;
-#pragma unroll 1
-    for (int stage = -kAhead; stage < stages; ++stage) {
-      unsigned const now = count + stage;
-      if (stage >= 0) {
-        await_fetches<kAhead - 1>();
-        synchronize<kProducers>(kProducerBarrier);
-        shared.empty[now % kReady].wait(now / kReady % 2 ^ 1);
-        convert_columns<kProducers>(job.b, shared.b[now % (kAhead + 1)], shared.parts[now % kReady],
-                                    splitter);
-        shared.unsafe[now % kReady][threadIdx.x % kProducers] = splitter.is_unsafe();
-        cutlass::arch::fence_view_async_shared();
-        shared.full[now % kReady].arrive();
-      }
-      if (stage + kAhead < stages) {  // into what was used kReady stages ago
-        a.fetch(shared.a[(now + kAhead) % (kAhead + kReady)], (stage + kAhead) * kDepth, depth);
-        b.fetch(shared.b[(now + kAhead) % (kAhead + 1)], (stage + kAhead) * kDepth, depth);
-      }
-      commit_fetches();
-    }
-    count += stages;
-  }
-
-  // B has no swizzle: its blocks of 8 columns are 128 bytes apart, and the runs along K 2048.
-  static TSR_DEVICE uint64_t describe(unsigned address) {  // in units of 16 bytes
-    constexpr unsigned kRunsApart = kTile, kBlocksApart = 8;
-    return uint64_t(kBlocksApart) << 32 | (address + (kRunsApart << 16));
-  }
-
-  template <size_t... I>
-  static TSR_DEVICE void wgmma(Half& sums, unsigned const (&a)[4], uint64_t b, bool first,
-                               std::index_sequence<I...>) {
-    using namespace cute::SM90::GMMA;
-    MMA_64x64x16_F32BF16BF16_RS<Major::K, Major::K>::fma(a[0], a[1], a[2], a[3], b, sums[I]...,
-                                                         first ? ScaleOut::Zero : ScaleOut::One);
-  }
-
-  // Keeps the compiler from moving these registers' uses across a point.
-  static TSR_DEVICE void fence(Half& sums, Fragments& a) {
-#pragma unroll
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
-#pragma unroll
-    for (int i = 0; i < 4 * kParts; ++i) cute::warpgroup_fence_operand(a[i / 4][i % 4]);
-  }
-
-  // `b` is the address of the step's high part.
-  static TSR_DEVICE void start_products(Half& sums, Fragments& a, unsigned b) {
-    bool first = true;
+  static TSR_DEVICE void start_products(SharedStorage const& shared, Sums (&sums)[kGroup], Group& a,
+                                        int slot, int group) {
+    bool adds = false;
     auto multiply = [&](int of_a, int of_b) {
-      wgmma(sums, a[of_a], describe(b + of_b * unsigned(sizeof(Part) / 16)), first,
-            std::make_index_sequence<kSums / 2>{});
-      first = false;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i)
+        wgmma<Mma>(sums[i], a[i][of_a], shared.describe(slot, of_b, group * kGroup + i), adds);
+      adds = true;
     };
-    fence(sums, a);
+    fence(sums), fence(a);
     cute::warpgroup_arrive();
     for_small_products(multiply);
     multiply(kHigh, kHigh);
     cute::warpgroup_commit_batch();
   }
 
-  static TSR_DEVICE void consume(RawJob const& job, SharedStorage& shared, int item,
-                                 unsigned& count) {
-    auto const [at, slice] = ListedItem(job, item);
-    if (is_mirrored(job, at.row, at.column)) return;
-    unsigned const end = count + __shfl_sync(kWholeWarp, stages_of(slice), 0);
-    Sums totals = {}, inner = {};
-    Splitter splitter;
+  // Sums an item whose first stage is ready, and returns what was found in its operands. While one
+  // group of steps is on the Tensor Cores, the next one of A is split.
+  template <bool AlongK>
+  static TSR_DEVICE unsigned sum_item(SharedStorage& shared, Cursor& at, int stages, Sums& totals,
+                                      Sums& inner) {
+    unsigned const first = SharedStorage::template first_of_a<AlongK>();
+    unsigned found = 0;
+    Group a[2];
+    Sums sums[kGroup];
+    auto prepare = [&](Cursor stage, int group, Group& parts) {
+      float values[kGroup][8];
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i)
+        shared.template read_a<AlongK>(first, stage.slot, group * kGroup + i, values[i]);
+      found |= split(values, parts);
+    };
+    prepare(at, 0, a[0]);
+    bool begun = false;
 #pragma unroll 1
-    while (count != end) {
-#pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) {
-        int const step = i % kSteps, ready = count % kReady;
-        if (step == 0) shared.full[ready].wait(count / kReady % 2);
-        float values[8];
-        Fragments a;
-        read_fragment(job.a, shared.a[count % (kAhead + kReady)], step, values);
-        splitter(values, a);
-        unsigned const b = __shfl_sync(
-            kWholeWarp, shared_address(shared.parts[ready][kHigh][2 * step]) / 16 & 0x3fff, 0);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Half sums;
-          start_products(sums, a, b + half * kTile / 2);
-          compensate<4 * kSteps>(totals, inner, 2 * i + half);
-          cute::warpgroup_wait<0>();
-          fence(sums, a);
-#pragma unroll
-          for (int n = 0; n < kSums / 2;
-               ++n) {  // here, or the compiler would hold several steps' sums
-            cute::warpgroup_fence_operand(inner[half * kSums / 2 + n] += sums[n]);
-          }
+    do {
+      stages -= 2;
+      cute::for_each(cute::make_seq<2 * kGroups>{}, [&](auto turn) {
+        constexpr int i = turn, group = i % kGroups;
+        start_products(shared, sums, a[i % 2], at.slot, group);
+        if (i == 0 && begun) compensate(totals, inner, found & kInfinite * shared.kEachConverter);
+        if (group == 0) found |= shared.found_in(at.slot);
+        if constexpr (group + 1 < kGroups) {
+          prepare(at, group + 1, a[(i + 1) % 2]);
+        } else if (i < kGroups || stages > 0) {
+          shared.converted[at.next().slot].wait(at.next().lap);
+          prepare(at.next(), 0, a[(i + 1) % 2]);
         }
-        if (i == 2 * kSteps - 1 && shared.unsafe[ready][threadIdx.x % kProducers])
-          splitter.largest = kSafe;
-        if (step == kSteps - 1) shared.empty[ready].arrive(), ++count;
-      }
-    }
-    finish(job, shared.careful, item, totals, inner, splitter.is_unsafe());
+        cute::warpgroup_wait<0>();
+        fence(sums), fence(a[i % 2]);
+        if (group + 1 == kGroups) shared.release(at.slot), at = at.next();
+#pragma unroll
+        for (int n = 0; n < kGroup * Width / 2; ++n)
+          inner[n % (Width / 2)] += sums[n / (Width / 2)][n % (Width / 2)];
+        fence(inner);
+      });
+      begun = true;
+    } while (stages > 0);
+    return found;
   }
 
-  static TSR_DEVICE void run(RawJob const& job) {
-    extern __shared__ __align__(128) char memory[];
+  static TSR_DEVICE void multiply(RingJob const& job, SharedStorage& shared, int warp) {
+    shared.for_each_item(
+        job, shared.converted, warp, [&](Item const& item, int stages, Cursor& at) {
+          Sums totals = {}, inner = {};
+          unsigned const found = along_k(job.a)
+                                     ? sum_item<true>(shared, at, stages, totals, inner)
+                                     : sum_item<false>(shared, at, stages, totals, inner);
+          Item const done = item;
+          if (job.strips && !(job.strips[done.tile] >> warp & 1)) return;
+          if (complete(totals, inner, found & kHuge * shared.kEachConverter)) {
+            Tile const own = {done.at.batch, done.at.row + 16 * warp, done.at.column};
+            return multiply_carefully(job, own, Width, Slice(job, done.slice));
+          }
+          // The lowering joins alpha, so that a subnormal result rounds once.
+          float const alpha = job.slices > 1 ? 1 : job.alpha;
+          float factor = alpha * kLower;
+          if (fabsf(factor) < 0x1p-126f) {  // then no subnormal sum can matter
+            factor = alpha;
+#pragma unroll
+            for (float& total : totals) total *= kLower;
+          }
+          store<4>(job, done, totals, [&](int) { return factor; });
+        });
+  }
+
+  static TSR_DEVICE void run(RingJob const& job, Maps const& maps) {
+    extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-    if (threadIdx.x < kReady)
-      shared.full[threadIdx.x].init(kProducers), shared.empty[threadIdx.x].init(kThreads);
-    __syncthreads();
-    begin_kernel();
-    unsigned count = 0;
-    if (__shfl_sync(kWholeWarp, threadIdx.x, 0) >= kThreads) {
-      cutlass::arch::warpgroup_reg_dealloc<72>();
-      for_each_item(job, [&](int item) { produce(job, shared, item, count); });
+    int const warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    if (!shared.begin(job, maps)) return;
+    if (warp < kMultipliers) {
+      cutlass::arch::warpgroup_reg_alloc<Width == kTile ? 232 : 216>();
+      return multiply(job, shared, warp);
+    }
+    cutlass::arch::warpgroup_reg_dealloc<Width == kTile ? 40 : 72>();
+    if (warp == kLoader) {
+      shared.template load<kInnerDepth / kRingDepth, (Width < kTile)>(job, maps);
+    } else if (along_k(job.b)) {
+      shared.template convert<true>(warp - kMultipliers);
     } else {
-      cutlass::arch::warpgroup_reg_alloc<216>();
-      for_each_item(job, [&](int item) { consume(job, shared, item, count); });
+      shared.template convert<false>(warp - kMultipliers);
     }
   }
 };

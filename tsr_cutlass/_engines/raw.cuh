@@ -27,6 +27,17 @@ struct ListedItem {
   }
 };
 
+// The blocks of kTile x `width` that a job takes in each slice. A list has whole tiles.
+TSR_DEVICE int count_blocks(RawJob const& job, int width) {
+  return job.list.length ? *job.list.length
+                         : job.batch.size * job.tiles_down * blocks_of(job.n, width);
+}
+
+TSR_DEVICE Tile block_at(RawJob const& job, int number, int width) {
+  return job.list.indices ? tile_at(job, job.list.indices[number])
+                          : rasterize(number, job.tiles_down, blocks_of(job.n, width), kListBand);
+}
+
 // Writes one block of the result, or of a slice. `Stored` is the type of `to`, and of C.
 template <class Stored>
 struct RawWriter {

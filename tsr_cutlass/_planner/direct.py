@@ -1,6 +1,8 @@
-"""The direct route: one engine takes every tile, with no cast and no scores."""
+"""The direct route: one engine takes every tile, with no first pass and no scores."""
 
 from typing import NamedTuple
+
+import numpy as np
 
 from .. import _engines
 from .._engines import Engine
@@ -13,6 +15,7 @@ from .._program.steps import Step
 from .._program.work import Work
 from .._scoring import audit, score
 from .._stages import cast, finish, gather
+from .streamed import Streamed
 
 
 class Direct(NamedTuple):
@@ -20,28 +23,44 @@ class Direct(NamedTuple):
     block: Block
     slicing: Slicing
     is_short: bool  # it was chosen for its speed, and not because the plan allows nothing else
+    streamed: Streamed | None = None  # if so, `engine` takes only what that gives up
 
     @property
     def label(self) -> str:
         """What a report calls its tiles."""
         return "short" if self.is_short and self.engine.sums == "float32" else self.engine.name
 
+    def _lay_out(self, problem: Problem, workspace: Workspace) -> int:
+        """The address of the slices' sums."""
+        (m, n, _), slices = problem.extents, self.slicing.slices
+        sums = Layout.dense((slices, problem.count, m, n), "float64")
+        return workspace.take("slices", sums.nbytes) if slices > 1 else 0
+
     def workspace_bytes(self, problem: Problem) -> int:
-        if self.slicing.slices == 1:
-            return 0
-        m, n, _ = problem.extents
-        return Layout.dense((self.slicing.slices, problem.count, m, n), "float64").nbytes
+        self._lay_out(problem, workspace := Workspace(0))
+        if self.streamed:
+            self.streamed.lay_out(problem, workspace)
+        return workspace.size
+
+    def twin(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Rows of A by rows of B transposed, in NumPy."""
+        count, depth = self.slicing
+        slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
+        if self.streamed:
+            return self.streamed.twin(a, b, slices)
+        return sum((self.engine.twin(a[..., k], b[..., k]) for k in slices), np.zeros(()))
 
     def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
-        to, gathering = work.raw, []
-        if self.slicing.slices > 1:
-            address = workspace.take("slices", self.workspace_bytes(work.problem))
+        to, address = work.raw, self._lay_out(work.problem, workspace)
+        if address:
             to = Matrices(address, Layout.dense(work.raw.layout.shape, "float64"))
-            gathering = [gather.step(work, to, self.slicing.slices)]
-        steps = [
-            self.engine.step(work, Share(TileList(), to, self.slicing, self.block)),
-            *gathering,
-        ]
+        share = Share(TileList(), to, self.slicing, self.block)
+        if self.streamed:
+            steps = self.streamed.steps(work, workspace, share)
+        else:
+            steps = [self.engine.step(work, share)]
+        if address:
+            steps.append(gather.step(work, to, self.slicing.slices))
         if wants_report:
             judged = score.Judged(work.gemm, score.tolerance(work), cast.ABSENT, cast.ABSENT)
             steps += audit.steps(work, judged, workspace, _engines.code_of(self.engine))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .. import _engines
-from .._engines import Engine
+from .._engines import Engine, bf16
 from .._engines.engine import EVERY_HAZARD, Block, Estimate
 from .._engines.slicing import Slicing, divided, undivided
 from .._model.options import Options
@@ -12,10 +12,12 @@ from .._model.sizes import max, min
 from .._model.target import Target
 from .._scoring.score import last_resort
 from .._stages import gather
-from . import costs
+from . import costs, streamed
 from .direct import Direct
 
 _LEAST_SLICE = 128
+_LATENCY = 2e-6  # of a block that keeps few loads under way
+_MEMORY_LOSS = 1.1
 
 
 def _block_count(problem: Problem, block: Block) -> int:
@@ -35,7 +37,7 @@ def _seconds(problem: Problem, target: Target, block: Block, slicing: Slicing) -
     setup = block.setup * ceil_div(blocks, target.sms) + (
         gather.SECONDS if slicing.slices > 1 else 0
     )
-    return max(multiplying, moving) + setup
+    return _LATENCY + max(multiplying, _MEMORY_LOSS * moving) + setup
 
 
 def _estimates(problem: Problem, target: Target, block: Block) -> list[Estimate]:
@@ -61,6 +63,11 @@ def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) 
     return engine.blocks(target, options, problem.arithmetic)
 
 
+def streaming(problem: Problem, target: Target) -> tuple[float, Direct]:
+    (seconds, slicing), form = streamed.estimate(problem, target)
+    return seconds, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, True, form)
+
+
 def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, Direct]:
     choices = [
         (seconds, Direct(engine, block, slicing, True))
@@ -68,7 +75,12 @@ def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, 
         for block in _blocks(engine, problem, options, target)
         for seconds, slicing in _estimates(problem, target, block)
     ]
-    return min(choices, key=lambda choice: choice[0])
+    best = min(choices, key=lambda choice: choice[0])
+    if streamed.is_possible(problem, options, target) and streamed.is_promising(problem):
+        seconds, route = streaming(problem, target)
+        if seconds < best[0] and route.workspace_bytes(problem) <= problem.workspace_limit:
+            return seconds, route
+    return best
 
 
 def whole(problem: Problem, options: Options, target: Target, engines: Sequence[Engine]) -> Direct:

@@ -27,12 +27,12 @@ struct Feed {
   // Puts B's parts for the fetched stage into shared memory, and returns A's values. The stage at
   // `next` follows.
   template <class Convert>
-  TSR_DEVICE Stage const& advance(int next, Convert&& convert) {
+  TSR_DEVICE Stage const& advance(int next, Convert&& convert, int columns = kTile) {
     Stage const &of_a = shared.stages[turn][0], &of_b = shared.stages[turn][1];
     await_fetches<0>();
     __syncthreads();
     fetch(next);
-    convert_columns<kThreads>(b.x, of_b, shared.parts, convert);
+    if (threadIdx.x % kTile < columns) convert_columns<kThreads>(b.x, of_b, shared.parts, convert);
     __syncthreads();
     return of_a;
   }

@@ -1,0 +1,123 @@
+"""The BF16 engine as the direct route, in each of its blocks."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import Reference, engines_of, normal, operands, run_checked
+
+from tsr_cutlass import Plan
+from tsr_cutlass._engines import bf16, ring
+from tsr_cutlass._engines.engine import Slicing
+from tsr_cutlass._model.problem import Layout, analyse, ceil_div, round_up
+from tsr_cutlass._model.target import HOPPER, Target
+from tsr_cutlass._planner import direct_choice
+from tsr_cutlass._planner.direct import Direct
+from tsr_cutlass._program.memory import Matrices, symbol
+
+SHAPES = [(128, 128), (128, 64), (128, 32), (64, 128), (32, 128)]
+
+
+@pytest.fixture(params=itertools.product(SHAPES, (1, 3)), ids=str)
+def every_block(request, force, monkeypatch):
+    shape, slices = request.param
+
+    def fastest(problem, options, target):
+        blocks = bf16.ENGINE.blocks(target, options, "float32")
+        block = next(x for x in blocks if (x.rows, x.columns) == shape)
+        depth = round_up(ceil_div(problem.k, slices), 64)
+        return 0, Direct(bf16.ENGINE, block, Slicing(ceil_div(problem.k, depth), depth), True)
+
+    force(route="direct", routed_for=Target.of(HOPPER, "sm90"))
+    monkeypatch.setattr(direct_choice, "fastest", fastest)
+
+
+def laid_out(x, order, padding, offset):
+    """The same values, by rows or by columns, in padded lines that start `offset` into memory."""
+    if order == "F":
+        return laid_out(x.mT, "C", padding, offset).mT
+    *lines, length = x.shape
+    memory = np.full(np.prod(lines) * (length + padding) + offset, np.nan, x.dtype)
+    view = memory[offset:].reshape(*lines, -1)[..., :length]
+    view[...] = x
+    return view
+
+
+@pytest.mark.parametrize("shape", [(2, 132, 140, 200), (3, 67, 35, 131)])
+def test_every_layout_and_alignment_gives_the_same_bits(place, every_block, shape):
+    count, m, n, k = shape
+    rng = np.random.default_rng(0)
+    a, b, c = (normal(rng, (count, *sides)) for sides in ((m, k), (k, n), (m, n)))
+    plan, results = place.plan(), []
+    for (of_a, of_b), (padding, offset) in itertools.product(
+        itertools.product("CF", repeat=2), ((0, 0), (1, 0), (4, 1))
+    ):
+        *inputs, out = place.put(
+            laid_out(a, of_a, padding, 0),
+            laid_out(b, of_b, 0, offset),
+            laid_out(c, of_b, padding, offset),
+            laid_out(np.zeros_like(c), of_a, padding, offset),
+        )
+        _, report = plan.run_with_report(*inputs, alpha=-0.3, beta=1.7, out=out)
+        results.append(place.get(out))
+    assert engines_of(report) == {"short"}
+    Reference(a, b, c, -0.3, 1.7).check(results[0], report)
+    assert all(np.array_equal(x, results[0]) for x in results)
+
+
+def test_each_side_may_be_broadcast_over_its_own_dimensions(backend, every_block):
+    rng = np.random.default_rng(0)
+    a, b = normal(rng, (3, 1, 2, 36, 200)), normal(rng, (4, 2, 200, 44))
+    run_checked(backend, a, b, b[0, 0, 0], engines={"short"})
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_special_values_reach_only_their_own_entries(backend, every_block, side):
+    a, b = operands(150, 140, 400)
+    x, y = (a, b.T) if side == 0 else (b.T, a)
+    x[1, 3], x[20, 399], x[21, 100], x[40, 7], x[40, 300] = np.inf, -np.inf, np.nan, np.inf, np.inf
+    x[70] *= 1e30  # the raised sums overflow, but the result does not
+    x[100, 5], y[:, 5] = 3e38, 1e-3
+    x[139] *= 1e-38
+    y[9, 3] = 0
+    run_checked(backend, a, b, engines={"short"})
+
+
+@pytest.mark.parametrize("alpha", [2e-38, 1e-20, 1e20])
+def test_any_alpha_joins_the_lowering_of_the_sums(backend, every_block, alpha):
+    a, b = operands(70, 40, 200)
+    run_checked(backend, a * np.float32(alpha**-0.25), b, alpha=alpha, engines={"short"})
+
+
+def test_equal_rows_and_columns_agree(gpu_backend, every_block):
+    a, b = operands(1, 1, 700)
+    d = Plan(0, backend=gpu_backend).run(a.repeat(200, 0), b.repeat(150, 1))
+    assert (d == d[0, 0]).all() and d[0, 0] == pytest.approx((a @ b).item(), abs=1e-4)
+
+
+def test_a_block_takes_many_items_in_turn(gpu_backend, every_block):
+    rng = np.random.default_rng(0)
+    a, b = normal(rng, (2500, 20, 40)), normal(rng, (2500, 40, 12))
+    a[::7, 3, 5] = np.inf
+    run_checked(gpu_backend, a, b, engines={"short"})
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "expected"),
+    [
+        ((50, 40), (44, 1), ((40, 50, 1), (176, 176), ())),
+        ((50, 40), (1, 52), ((50, 40, 1), (208, 208), ())),
+        ((3, 2, 50, 40), (6000, 2000, 40, 1), ((40, 50, 8), (160, 8000), (1, 3))),
+        ((3, 2, 50, 40), (0, 40, 80, 1), ((40, 50, 2), (320, 160), (1, 0))),
+        ((1, 41), (0, 1), ((41, 1, 1), (16, 16), ())),
+        ((50, 41), (41, 1), None),
+        ((50, 40), (0, 1), None),
+        ((2, 50, 40), (2001, 40, 1), None),
+        ((2, 50, 40), (-2000, 40, 1), None),
+    ],
+)
+def test_tma_reads_what_is_aligned(shape, strides, expected):
+    square = Layout.dense((8, 8), "float32")
+    problem = analyse({"A": square, "B": square}, None)
+    found = ring.tensor_map(problem, Matrices(symbol(0), Layout(shape, strides, "float32")), 128)
+    assert (found.map and (found.map.dims, found.map.strides, found.strides)) == expected

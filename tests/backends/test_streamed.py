@@ -1,0 +1,156 @@
+"""The direct route's streamed form: the split engine's arithmetic, with one operand in place."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import Reference, engines_of, normal, operands, run_checked, wide_range
+from planning import H100, launches, planned
+from test_bf16_blocks import laid_out
+
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._engines import bf16, split_streamed
+from tsr_cutlass._engines.slicing import divided
+from tsr_cutlass._model.target import Target
+from tsr_cutlass._planner import direct_choice
+from tsr_cutlass._planner.direct import Direct
+from tsr_cutlass._planner.streamed import Streamed
+
+
+@pytest.fixture(params=["numpy", pytest.param("sm90", marks=pytest.mark.gpu)])
+def hopper(request):
+    return request.param if request.param == "numpy" else request.getfixturevalue("sm90")
+
+
+def stream(force, monkeypatch, transposed=False, slices=1):
+    def fastest(problem, options, target):
+        slicing = divided(problem, slices)
+        return 0, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, True, Streamed(transposed))
+
+    force(route="direct", routed_for=H100)
+    monkeypatch.setattr(direct_choice, "fastest", fastest)
+
+
+@pytest.fixture(params=[(False, 1), (True, 1), (False, 2), (True, 3)], ids=str)
+def streaming(request, force, monkeypatch):
+    stream(force, monkeypatch, *request.param)
+
+
+@pytest.mark.parametrize("k", [64, 131, 520, 1700])
+def test_it_keeps_both_promises(hopper, streaming, k):
+    rng = np.random.default_rng(0)
+    a, b, c = normal(rng, (2, 1, 150, k)), normal(rng, (2, k, 139)), normal(rng, (150, 139))
+    a[..., 7, :], b[..., 9] = 0, 0
+    run_checked(hopper, a, b, c, alpha=0.7, beta=-2, tau=0, engines={"short"})
+
+
+@pytest.mark.gpu
+def test_every_layout_and_alignment_gives_the_same_bits(sm90, streaming, torch):
+    from places import Torch
+
+    place, (a, b), results = Torch("sm90", torch), operands(164, 132, 600), []
+    for of_a, of_b, odd in itertools.product("CF", "CF", (0, 1)):
+        inputs = place.put(laid_out(a, of_a, odd, 0), laid_out(b, of_b, 0, odd))
+        d, report = place.plan(0).run_with_report(*inputs)
+        results.append(place.get(d))
+    assert engines_of(report) == {"short"}
+    Reference(a, b).check(results[0], report, tau=0)
+    assert all(np.array_equal(x, results[0]) for x in results)
+
+
+def selected(side):
+    """Ones and tiny values in a row, and a column that takes only the tiny ones."""
+    a, b = operands(150, 140, 256)
+    x, y = (a, b.T) if side == 0 else (b.T, a)
+    x[3, ::2] *= 1e-12
+    y[130, 1::2] = 0
+    return a, b
+
+
+def special(value):
+    a, b = operands(150, 140, 256)
+    a[3, 200], b[17, 130] = value, -value
+    return a, b
+
+
+def scaled(of_a, of_b):
+    a, b = operands(150, 140, 256)
+    return a * np.float32(of_a), b * np.float32(of_b)
+
+
+def softmax():
+    a, b = operands(150, 140, 256)
+    return np.exp(6 * a - 6 * a.max(-1, keepdims=True)), b
+
+
+HARD = {
+    "tiny in A": lambda: selected(0),
+    "tiny in B": lambda: selected(1),
+    "wide range": lambda: wide_range(150, 140, 256),
+    "softmax": softmax,
+    **{str(x): lambda x=x: special(x) for x in (np.inf, np.nan, 1e30)},
+    **{
+        f"{x} by {y}": lambda x=x, y=y: scaled(x, y)
+        for x, y in ((1e-40, 1e30), (1e30, 1e-40), (1e-20, 1e-20), (1e20, 1e15), (1e-30, 1))
+    },
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_what_fp16_cannot_hold_goes_to_the_bf16_engine(hopper, streaming, name):
+    a, b = HARD[name]()
+    run_checked(hopper, a, b, tau=0, engines={"short"})
+
+
+def test_a_strip_that_is_given_up_still_finds_c(hopper, streaming):
+    """With a narrow result, the copy of C is also where the sums go."""
+    (a, b), c = selected(0), operands(150, 1, 140)[0].astype(np.float16)
+    d = Plan(0, out_dtype="float16", backend=hopper).run(a, b, c)
+    np.testing.assert_allclose(d, a.astype(float) @ b + c, rtol=2e-3, atol=1e-4)
+
+
+def test_an_epilogue_follows(hopper, streaming):
+    a, b = selected(1)
+    fused = Plan(0, epilogue=epilogues.relu, backend=hopper).run(a, b)
+    assert np.array_equal(fused, np.maximum(Plan(0, backend=hopper).run(a, b), 0))
+
+
+@pytest.mark.parametrize(
+    ("make", "least", "most"),
+    [
+        (lambda: operands(256, 256, 1024), 1, 1),
+        (softmax, 0.9, 1),
+        (lambda: selected(0), 0.5, 0.999),
+    ],
+)
+def test_the_guard_gives_up_little(make, least, most):
+    a, b = make()
+    assert least <= split_streamed.twin(a, b.T, [slice(None)])[1].mean() <= most
+
+
+@pytest.mark.gpu
+def test_the_kernel_keeps_ordinary_strips(sm90, force, monkeypatch):
+    """A strip that it gave up would have the BF16 engine's bits."""
+    a, b = operands(1024, 512, 1024)
+    a[512:] = np.exp(6 * a[512:] - 6 * a[512:].max(-1, keepdims=True))
+    stream(force, monkeypatch)
+    streamed = Plan(0).run(a, b)
+    whole = Direct(
+        bf16.ENGINE,
+        bf16.WHOLE_TILE,
+        divided(planned(Plan(), H100, 1024, 512, 1024).problem, 1),
+        True,
+    )
+    monkeypatch.setattr(direct_choice, "fastest", lambda *_: (0, whole))
+    given_up = (streamed == Plan(0).run(a, b)).reshape(64, 16, 4, 128).all((1, 3))
+    assert not given_up[:32].any() and given_up[32:].mean() < 0.1
+
+
+def test_a_long_product_with_a_short_side_is_streamed_on_hopper_alone():
+    for shape, transposed in ((65536, 256, 4096), False), ((256, 65536, 4096), True):
+        _, route, program = planned(Plan(0), H100, *shape)
+        assert route.streamed == Streamed(transposed)
+        assert launches(program)[-2:] == ["streamed", "bf16"]
+        assert program.workspace_bytes < 1.1 * 4 * 256 * 4096
+        for plan, target in (Plan(0), Target.of(80, "auto")), (Plan(recovery="fp32"), H100):
+            assert "streamed" not in launches(planned(plan, target, *shape).program)

@@ -1,0 +1,137 @@
+// Splits B into BF16 parts in shared memory, on the three warps that the ring leaves free.
+#pragma once
+
+#include "bf16.cuh"
+#include "ring_sm90.cuh"
+
+namespace tsr::bf16 {
+
+using namespace ring;
+
+constexpr int kConverters = 3;
+static_assert(kMultipliers + kConverters == kLoader && kRuns == kConverters + 1);
+
+template <int Width>
+struct alignas(1024) Stage {
+  float a[kTile * kRingDepth], b[Width * kRingDepth];
+  uint4 parts[kParts][kRuns][Width];  // eight values of a column in each element
+};
+
+template <int Width, int Slots>
+struct SplittingRing : Ring<Stage<Width>, Slots> {
+  static constexpr unsigned kBoxes = Width / kLine, kEachConverter = 0x01010101;
+
+  cutlass::arch::ClusterBarrier converted[Slots];
+  alignas(4) uint8_t findings[Slots][4];  // of each converter
+
+  TSR_DEVICE bool begin(RingJob const& job, Maps const& maps) {
+    if (threadIdx.x < Slots)
+      converted[threadIdx.x].init(kConverters), findings[threadIdx.x][kConverters] = 0;
+    return Ring<Stage<Width>, Slots>::begin(job, maps);
+  }
+
+  // One lane's column of one run of one box.
+  //
+  // An MMA leaves a thread two columns of every eight. They are permuted here so that it has four
+  // adjacent ones of every 16, and dealt to the lanes so that no access has a bank conflict.
+  template <bool AlongK>
+  struct Task {
+    unsigned from, to;  // bytes into B's values, and into a part
+
+    TSR_DEVICE explicit Task(unsigned run) {
+      unsigned const lane = threadIdx.x % 32, pair = lane >> 2 & 1, rest = lane & 0x11;
+      unsigned const quad = (lane >> 1 & 1) | (pair ^ (lane >> 3 & 1)) << 1;
+      unsigned const column = rest | quad << 2 | pair << 1, place = rest | pair << 3 | quad << 1;
+      from = AlongK ? swizzled(column, 8 * run) : 8 * run * kLineBytes + 4 * column;
+      to = (run * Width + place) * sizeof(uint4);
+    }
+
+    // From run `warp` of the first box to the last run of box `warp`.
+    TSR_DEVICE Task last_run(unsigned warp) const {
+      Task task = *this;
+      unsigned const runs = kRuns - 1 - warp, own = afresh(from);
+      task.from = warp * kBoxBytes + (AlongK ? own ^ 32 * runs : own + 8 * runs * kLineBytes);
+      task.to = afresh(to) + (runs * Width + warp * kLine) * sizeof(uint4);
+      return task;
+    }
+
+    // `later` is a number of boxes further on.
+    TSR_DEVICE void read(Stage<Width> const& stage, unsigned later, float (&values)[8]) const {
+      char const* const box = reinterpret_cast<char const*>(stage.b) + later * kBoxBytes;
+#pragma unroll
+      for (int i = 0; i < 8; i += AlongK ? 4 : 1) {
+        if constexpr (AlongK) {
+          float4 const x = *reinterpret_cast<float4 const*>(box + (from ^ 4 * i));
+          values[i] = x.x, values[i + 1] = x.y, values[i + 2] = x.z, values[i + 3] = x.w;
+        } else {
+          values[i] = *reinterpret_cast<float const*>(box + from + i * kLineBytes);
+        }
+      }
+    }
+
+    TSR_DEVICE void write(Stage<Width>& stage, unsigned later, Fragments const& parts) const {
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) {
+        char* const box = reinterpret_cast<char*>(stage.parts[i][0] + later * kLine);
+        *reinterpret_cast<uint4*>(box + to) = {parts[i][0], parts[i][1], parts[i][2], parts[i][3]};
+      }
+    }
+  };
+
+  // Each converter has a run of its own in every box, and they take the boxes' last runs in turn.
+  template <bool AlongK>
+  TSR_DEVICE void convert(unsigned warp) {
+    constexpr unsigned kTurns = kBoxes + (kBoxes + kConverters - 1) / kConverters;
+    Task<AlongK> const own(warp);
+    auto task = [&](unsigned turn) { return turn < kBoxes ? own : own.last_run(warp); };
+    auto later = [](unsigned turn) { return turn < kBoxes ? turn : (turn - kBoxes) * kConverters; };
+    auto exists = [&](unsigned turn) { return turn + 1 < kTurns || warp + later(turn) < kBoxes; };
+    for (Cursor<Slots> at;; at = at.next()) {
+      Stage<Width>& stage = this->stages[at.slot];
+      this->loaded[at.slot].wait(at.lap);
+      bool const ends = this->is_end[at.slot];
+      Fragments parts;
+      Largest largest;
+      float values[2][8];
+      if (!ends) {
+        // With no test in the way, each task's loads hide behind the one before.
+        own.read(stage, 0, values[0]);
+#pragma unroll
+        for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
+          if (turn + 1 < kTurns && exists(turn + 1))
+            task(turn + 1).read(stage, later(turn + 1), values[~turn & 1]);
+          split_ordinary(values[turn & 1], parts), largest.see(parts);
+          task(turn).write(stage, later(turn), parts);
+        }
+      }
+      unsigned found = 0;
+      if (__builtin_expect(!largest.is_ordinary(), false)) {
+#pragma unroll 1
+        for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
+          task(turn).read(stage, later(turn), values[0]);
+          found |= split_any(values[0], parts), task(turn).write(stage, later(turn), parts);
+        }
+      }
+      cutlass::arch::fence_view_async_shared();
+      __syncwarp();
+      if (cute::elect_one_sync()) findings[at.slot][warp] = found, converted[at.slot].arrive();
+      if (ends) return;
+    }
+  }
+
+  // What the converters found in a stage, with a byte for each.
+  TSR_DEVICE unsigned found_in(int slot) const {
+    return *reinterpret_cast<unsigned const*>(findings[slot]);
+  }
+
+  // For wgmma. A part has no swizzle: its blocks of 8 columns are 128 bytes apart.
+  TSR_DEVICE uint64_t describe(int slot, int part, int step) const {
+    constexpr unsigned kRunsApart = Width, kBlocksApart = 8;  // in units of 16 bytes
+    unsigned const first = __cvta_generic_to_shared(this) / 16 & 0x3fff;
+    unsigned const offset = offsetof(Stage<Width>, parts) / 16 + (part * kRuns + 2 * step) * Width;
+    return uint64_t(kBlocksApart) << 32 |
+           (first + slot * unsigned(sizeof(Stage<Width>) / 16) + offset + (kRunsApart << 16));
+  }
+};
+
+}  // namespace tsr::bf16

@@ -1,0 +1,129 @@
+"""The job and the tensor maps of ring_sm90.cuh, for the kernels that are built on it."""
+
+import math
+from typing import Annotated, NamedTuple
+
+from .._model.bound import TILE
+from .._model.problem import VECTOR_BYTES, Problem, ceil_div
+from .._model.sizes import max, min
+from .._model.target import Target
+from .._program.abi import Int, Ints, Length
+from .._program.arguments import MAX_BATCH_RANK
+from .._program.memory import Matrices, symbol
+from .._program.steps import TiledMap
+from .._program.work import Sides
+from .._stages import gather
+from .engine import Estimate, RawJob
+from .slicing import divided, undivided
+
+THREADS = 384  # two warpgroups multiply, and a third feeds them
+DEPTH = 32  # of K in a stage, and the side of a box
+CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH}
+MAPS_ARGUMENT = ", TSR_ARGUMENT(tsr::ring::Maps) maps"
+_CONTROL_BYTES = 2048  # barriers and items
+_MOST_MATRICES, _MOST_STRIDE = 2**31, 2**38  # TMA's limits, the second in values
+_VECTOR = VECTOR_BYTES // 4
+_PROMOTION = 128
+
+MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
+_START = 0.8e-6  # over a plain kernel's
+_EXPOSED = 0.05  # of the work or the traffic, whichever should hide behind the other
+_LEAST_SLICE = 128
+_SLICE_BYTES = 16  # each is written and read in FP64
+
+
+class RingJob(NamedTuple):
+    base: RawJob
+    mapped: Annotated[tuple[Int, ...], Length(2)]  # TMA can read A, and B
+    a_matrices: Annotated[tuple[Int, ...], Length(MAX_BATCH_RANK)]  # strides along A's map
+    b_matrices: Annotated[tuple[Int, ...], Length(MAX_BATCH_RANK)]
+    strips: Ints = 0  # per tile, a bit for each 16 rows that are wanted. Null for all
+
+
+class Mapped(NamedTuple):
+    map: TiledMap | None = None
+    strides: tuple[int, ...] = ()  # of the batch along the map's last axis, innermost first
+
+
+class Speed(NamedTuple):
+    """Of a kernel in one SM of an H100, in seconds."""
+
+    stage: float
+    item: float  # its start and its stores
+    line: float = 0.0  # to copy one of a stage's lines that TMA cannot read
+
+
+def estimate(
+    problem: Problem, target: Target, width: int, transposed: bool, speed: Speed
+) -> Estimate:
+    """With K whole, or divided until the blocks fill the GPU. Bound by the kernel or by memory."""
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    rows, columns = (n, m) if transposed else (m, n)
+    blocks = problem.count * ceil_div(rows, TILE) * ceil_div(columns, width)
+    # Alignment is guessed from the shape alone, so that no layout or address changes the bits.
+    odd = min(k % _VECTOR + rows % _VECTOR * transposed, 1)
+    stage = max(speed.stage, odd * (TILE + width) * speed.line)
+    bandwidth, entries = target.sms * MEMORY_RATE, problem.count * m * n
+    moving = 4 * (k * (in_a * m + in_b * n) + entries) / bandwidth
+
+    def seconds(slices: int, depth: int) -> float:
+        turns = ceil_div(blocks * slices, target.sms)
+        working = turns * (depth // DEPTH * stage + speed.item)
+        return _START + max(working, moving) + _EXPOSED * min(working, moving)
+
+    whole = undivided(problem)
+    best = Estimate(seconds(*whole), whole)
+    if (most := min(target.sms // blocks, k // _LEAST_SLICE)) > 1:
+        slicing = divided(problem, most)
+        gathering = gather.SECONDS + _SLICE_BYTES * slicing.slices * entries / bandwidth
+        if (sliced := seconds(*slicing) + gathering) < best.seconds:
+            return Estimate(sliced, slicing)
+    return best
+
+
+def slots(width: int, more_bytes: int, shared_bytes: int) -> int:
+    """Of a ring whose stages each have `more_bytes` besides the operands."""
+    return (shared_bytes - _CONTROL_BYTES) // (4 * DEPTH * (TILE + width) + more_bytes)
+
+
+def items(job: RawJob, width: int) -> int:
+    product = job.base.base
+    return product.batch.size * product.tiles_down * ceil_div(product.n, width) * job.slices
+
+
+def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> Mapped:
+    """The map of a stack of rows, if TMA can read it.
+
+    Its last axis steps by what all of the batch's strides have in common, so it serves any rank.
+    """
+    if (x.address, False) in zip((symbol(0), symbol(1)), problem.aligned, strict=True):
+        return Mapped()  # it is the caller's own A or B. A copy is always aligned
+    (*batch, m, k), (*apart, down, across), _ = x.layout
+    along_k = across == 1
+    dims, pitch = ((k, m), down) if along_k else ((m, k), across)
+    if dims[1] == 1:
+        pitch = _VECTOR
+    step = (apart[0] if len(apart) == 1 else math.gcd(*apart)) or pitch
+    if not (k and 0 < pitch < _MOST_STRIDE and 0 < step < _MOST_STRIDE):
+        return Mapped()
+    strides = tuple(stride // step for stride in apart)
+    matrices = 1 + sum((n - 1) * stride for n, stride in zip(batch, strides, strict=True))
+    if (
+        pitch % _VECTOR
+        or step % _VECTOR
+        or any(x < 0 for x in strides)
+        or matrices >= _MOST_MATRICES
+    ):
+        return Mapped()
+    box, swizzle = (DEPTH, rows if along_k else DEPTH, 1), 0 if is_b and not along_k else 128
+    tiled = TiledMap(
+        x.address, "float32", (*dims, matrices), (4 * pitch, 4 * step), box, swizzle, _PROMOTION
+    )
+    return Mapped(tiled, strides[::-1])
+
+
+def mapped_job(
+    problem: Problem, job: RawJob, sides: Sides, width: int
+) -> tuple[RingJob, tuple[TiledMap | None, ...]]:
+    a, b = tensor_map(problem, sides.a, TILE), tensor_map(problem, sides.b, width, is_b=True)
+    return RingJob(job, (bool(a.map), bool(b.map)), a.strides, b.strides), (a.map, b.map)

@@ -1,0 +1,276 @@
+// Feeds Hopper's Tensor Cores from FP32 operands as they lie in memory, through a ring of stages.
+//
+// A block takes kTile x Width of the result at a time. One warp loads both operands. Eight each
+// convert 16 rows of A into registers, and multiply. The loader runs ahead into the next item, so
+// an item's stores hide the next one's loads.
+#pragma once
+
+#include <utility>
+
+#include "cute/arch/cluster_sm90.hpp"
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "cute/arch/mma_sm90_gmma.hpp"
+#include "cutlass/arch/barrier.h"
+#include "cutlass/arch/reg_reconfig.h"
+#include "raw.cuh"
+
+namespace tsr::ring {
+
+constexpr int kMultipliers = 8, kLoader = kRingThreads / 32 - 1;        // warps
+constexpr int kSteps = kRingDepth / kMmaDepth, kRuns = kRingDepth / 8;  // of a stage
+
+// Values lie in lines of 128 bytes. Along K, a line is a row. Across K, it is one k of a box of 32
+// rows. The lines are in TMA's swizzle, except B's across K, which are read a line at a time.
+constexpr int kLine = 32, kLineBytes = 128, kBoxBytes = kLine * kLineBytes;
+static_assert(kRingDepth == kLine);
+
+TSR_DEVICE unsigned swizzled(unsigned line, unsigned value) {
+  return line * kLineBytes + (value * 4 ^ line % 8 * 16);
+}
+
+TSR_DEVICE bool along_k(Matrix const& x) { return x.column_stride == 1; }  // or else across it
+
+struct Maps {
+  cute::TmaDescriptor a, b;
+};
+
+// One block of the result over one slice of K.
+struct Item {
+  Tile at;
+  int slice;
+  int stages;     // none, after the last item
+  int tile;       // its index
+  int64_t to, c;  // the block's offsets
+};
+
+// A place in the ring.
+template <int Slots>
+struct Cursor {
+  unsigned slot = 0, lap = 0;
+
+  TSR_DEVICE Cursor next() const {
+    return slot + 1 == Slots ? Cursor{0, lap ^ 1} : Cursor{slot + 1, lap};
+  }
+};
+
+// `Stage` has the arrays `a` and `b`, at multiples of 1024 bytes.
+template <class Stage, int Slots>
+struct Ring {
+  static constexpr int kWidth = sizeof(Stage::b) / kLineBytes, kItems = 16;
+  static_assert(kItems >= Slots + 2, "the loader is at most a lap ahead of an item's stores");
+
+  Stage stages[Slots];
+  cutlass::arch::ClusterTransactionBarrier loaded[Slots];
+  cutlass::arch::ClusterBarrier free[Slots];
+  Item items[kItems];
+  bool is_end[Slots];
+
+  // Returns false if there is no work.
+  TSR_DEVICE bool begin(RingJob const& job, Maps const& maps) {
+    if (threadIdx.x < Slots) {
+      loaded[threadIdx.x].init(job.mapped[0] && job.mapped[1] ? 1 : 1 + 32);
+      free[threadIdx.x].init(kMultipliers);
+      cutlass::arch::fence_barrier_init();
+    }
+    if (threadIdx.x / 32 == kLoader && !job.list.length) {
+      if (job.mapped[0]) cute::prefetch_tma_descriptor(&maps.a);
+      if (job.mapped[1]) cute::prefetch_tma_descriptor(&maps.b);
+    }
+    __syncthreads();
+    begin_kernel();
+    return !job.list.length || *job.list.length > 0;
+  }
+
+  // What TMA cannot read, since it is misaligned, comes value by value.
+  template <int Rows, bool Roomy>
+  static TSR_DEVICE void copy(RingJob const& job, Matrix const& x, float* to, int batch, int row,
+                              int rows, int k, bool swizzles) {
+    // A lane takes four values of every fourth line, so that four copies share an address.
+    unsigned const lane = afresh(threadIdx.x) % 32u, own_line = lane / 8 * 2, own_value = lane % 8;
+    bool const along = along_k(x);
+    int64_t const pitch = along ? x.row_stride : x.column_stride;
+    float const* const corner = address<float const>(x, job.batch, afresh(batch), afresh(row), k) +
+                                own_line * pitch + own_value;
+#pragma unroll 1
+    for (int box = 0; box < Rows / kLine; ++box) {
+      int const rows_left = rows - row - box * kLine, depth_left = job.k - k;
+      int const length = (along ? depth_left : rows_left) - own_value;
+      int const lines = (along ? rows_left : depth_left) - own_line;
+      float const* from = corner + box * kLine * x.row_stride;
+      unsigned first =
+          __cvta_generic_to_shared(to) + box * kBoxBytes +
+          (swizzles ? swizzled(own_line, own_value) : own_line * kLineBytes + 4 * own_value);
+      auto copy_eight_lines = [&](int eight, bool whole) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          int const line = i / 4, value = i % 4 * 8;
+          unsigned const place = first ^ line * (kLineBytes + 16 * swizzles) ^ 4 * value;
+          asm volatile(
+              "{ .reg .pred outside; setp.le.s32 outside, %2, %3; cp.async.ca.shared.global [%0], "
+              "[%1], 4, outside; }" ::"r"(place + eight * kLineBytes),
+              "l"(from + line * pitch + value),
+              "r"(whole                  ? kLine
+                  : eight + line < lines ? length
+                                         : 0),
+              "r"(value)
+              : "memory");
+        }
+        from += 8 * pitch;
+      };
+      if (Roomy && min(rows_left, depth_left) >= kLine) {
+#pragma unroll
+        for (int eight = 0; eight < kLine; eight += 8) copy_eight_lines(eight, true);
+      } else {
+#pragma unroll 1
+        for (int eight = 0; eight < kLine; eight += 8) copy_eight_lines(eight, false);
+      }
+    }
+  }
+
+  template <int Rows>
+  TSR_DEVICE void fetch(cute::TmaDescriptor const& map, Matrix const& x, int slot, float* to,
+                        int matrix, int row, int k) {
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    auto* const barrier = reinterpret_cast<uint64_t*>(loaded + slot);
+    if (along_k(x)) return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
+#pragma unroll
+    for (int i = 0; i < Rows; i += kLine)
+      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to + i * kRingDepth, row + i, k, matrix);
+  }
+
+  TSR_DEVICE void announce(RingJob const& job, int slot, unsigned bytes, bool ends) {
+    if (threadIdx.x % 32 == 0) is_end[slot] = ends, loaded[slot].arrive_and_expect_tx(bytes);
+    if (job.mapped[0] && job.mapped[1]) return;
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(loaded + slot));
+  }
+
+  // The loader. An item has a multiple of `Granule` stages, the last of which may be all zeros.
+  // If it is `Roomy`, it has the registers to keep more copies under way.
+  template <int Granule, bool Roomy>
+  TSR_DEVICE void load(RingJob const& job, Maps const& maps) {
+    int const blocks = count_blocks(job, kWidth);
+    bool const leads = threadIdx.x % 32 == 0;
+    Cursor<Slots> at;
+    unsigned taken = 0;
+    for (int turn = blockIdx.x; turn < blocks * job.slices; turn += gridDim.x) {
+      int const slice = turn / blocks;
+      Tile tile = block_at(job, turn - slice * blocks, kWidth);
+      tile.row *= kTile, tile.column *= kWidth;
+      if (is_mirrored(job, tile.row / kTile, tile.column / kTile)) continue;
+      int k = slice * job.slice_depth;
+      int left = Granule * blocks_of(min(job.slice_depth, job.k - k), Granule * kRingDepth);
+      if (leads) {
+        auto offset = [&](Matrix const& x) {
+          return offset_of(x, job.batch, tile.batch, tile.row, tile.column);
+        };
+        items[taken % kItems] = {
+            tile,
+            slice,
+            left,
+            (tile.batch * job.tiles_down + tile.row / kTile) * job.tiles_across +
+                tile.column / kTile,
+            offset(job.to) + slice * job.slice_stride,
+            job.c.data ? offset(job.c) : 0};
+      }
+      ++taken;
+      int const of_a = batch_offset(job.batch, tile.batch, job.a_matrices);
+      int const of_b = batch_offset(job.batch, tile.batch, job.b_matrices);
+#pragma unroll 1
+      for (; left > 0; --left, k += kRingDepth, at = at.next()) {
+        Stage& stage = stages[at.slot];
+        free[at.slot].wait(at.lap ^ 1);
+        if (!job.mapped[0])
+          copy<kTile, Roomy>(job, job.a, stage.a, tile.batch, tile.row, job.m, k, true);
+        if (!job.mapped[1])
+          copy<kWidth, Roomy>(job, job.b, stage.b, tile.batch, tile.column, job.n, k,
+                              along_k(job.b));
+        announce(job, at.slot, job.mapped[0] * sizeof stage.a + job.mapped[1] * sizeof stage.b,
+                 false);
+        if (leads) {
+          if (job.mapped[1]) fetch<kWidth>(maps.b, job.b, at.slot, stage.b, of_b, tile.column, k);
+          if (job.mapped[0]) fetch<kTile>(maps.a, job.a, at.slot, stage.a, of_a, tile.row, k);
+        }
+        __syncwarp();
+      }
+    }
+    free[at.slot].wait(at.lap ^ 1);
+    if (leads) items[taken % kItems].stages = 0;
+    announce(job, at.slot, 0, true);
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+  // Where a multiplying thread's first value lies in a stage. Its two rows are adjacent, which
+  // keeps its loads wide and free of bank conflicts either way round.
+  template <bool AlongK>
+  static TSR_DEVICE unsigned first_of_a() {
+    unsigned const row = threadIdx.x / 4 * 2, k = threadIdx.x % 4 * 2;
+    return AlongK ? swizzled(row, k) : row / kLine * kBoxBytes + swizzled(k, row % kLine);
+  }
+
+  // One step of A as an MMA takes it: pairs along K, from the thread's two rows in turn.
+  template <bool AlongK>
+  TSR_DEVICE void read_a(unsigned first, int slot, int step, float (&values)[8]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      unsigned const k = step * kMmaDepth + i / 2 * 8, second_line = i % 2 * (kLineBytes + 16);
+      unsigned const at =
+          AlongK ? first ^ second_line ^ 4 * k : (first ^ second_line) + k * kLineBytes;
+      auto const [x, y] =
+          *reinterpret_cast<float2 const*>(reinterpret_cast<char const*>(stages[slot].a) + at);
+      if constexpr (AlongK) {
+        values[2 * i] = x, values[2 * i + 1] = y;
+      } else {
+        values[i / 2 * 4 + i % 2] = x, values[i / 2 * 4 + i % 2 + 2] = y;
+      }
+    }
+  }
+
+  TSR_DEVICE void release(int slot) {
+    if (cute::elect_one_sync()) free[slot].arrive();
+  }
+
+  // A multiplier's loop. Calls act(item, stages, at) on each item in which the warpgroup has rows,
+  // once its first stage is `ready`. That takes and releases all of the item's stages.
+  template <class Barrier, class Act>
+  TSR_DEVICE void for_each_item(RingJob const& job, Barrier (&ready)[Slots], int warp, Act act) {
+    Cursor<Slots> at;
+    for (unsigned taken = 0;; ++taken) {
+      ready[at.slot].wait(at.lap);
+      Item const& item = items[taken % kItems];
+      int stages = __shfl_sync(kWholeWarp, item.stages, 0);
+      if (stages == 0) return;
+      if (__shfl_sync(kWholeWarp, item.at.row + warp / 4 * kTile / 2 < job.m, 0)) {
+        act(item, stages, at);
+        continue;
+      }
+      for (; stages > 0; --stages, at = at.next()) ready[at.slot].wait(at.lap), release(at.slot);
+    }
+  }
+};
+
+// These keep the compiler from moving the registers' uses across a point.
+template <class T, int N>
+TSR_DEVICE void fence(T (&registers)[N]) {
+#pragma unroll
+  for (T& x : registers) {
+    if constexpr (std::is_array_v<T>) {
+      fence(x);
+    } else {
+      cute::warpgroup_fence_operand(x);
+    }
+  }
+}
+
+// Starts one wgmma with A in registers, which adds to the sums or replaces them.
+template <class Mma, int N, size_t... I>
+TSR_DEVICE void wgmma(float (&sums)[N], unsigned const (&a)[4], uint64_t b, bool adds,
+                      std::index_sequence<I...> = {}) {
+  using cute::SM90::GMMA::ScaleOut;
+  if constexpr (sizeof...(I) == N) {
+    Mma::fma(a[0], a[1], a[2], a[3], b, sums[I]..., adds ? ScaleOut::One : ScaleOut::Zero);
+  } else {
+    wgmma<Mma>(sums, a, b, adds, std::make_index_sequence<N>{});
+  }
+}
+
+}  // namespace tsr::ring

@@ -1,0 +1,92 @@
+// Writes the sums of ring_sm90.cuh's multipliers, as alpha*P + beta*C or as a slice.
+#pragma once
+
+#include "ring_sm90.cuh"
+
+namespace tsr::ring {
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
+  static constexpr int kLength = N;
+  T values[N];
+};
+
+// A thread has two adjacent rows, and in them `Adjacent` columns of every group of four times that.
+template <int Adjacent>
+TSR_DEVICE constexpr int sum_at(int row, int group, int column) {
+  return 2 * Adjacent * group + column / 2 * 4 + 2 * row + column % 2;
+}
+
+// Calls act(run, inside, place) for the longest runs of the thread's entries that `x` holds
+// aligned. `place(j)` is the number of the sum that belongs at j of the run.
+template <int Sums, int Adjacent, class T, class Act>
+TSR_DEVICE void for_each_run(Product const& job, Matrix const& x, int64_t offset, Tile at,
+                             Act act) {
+  int const t = afresh(threadIdx.x), own_row = t / 4 * 2, own_column = t % 4 * Adjacent;
+  int const rows = job.m - at.row - own_row, columns = job.n - at.column - own_column;
+  int64_t const down = x.row_stride, across = x.column_stride;
+  T* const corner = static_cast<T*>(x.data) + offset;
+  T* const first = corner + own_row * down + own_column * across;
+  bool const aligned = reinterpret_cast<uintptr_t>(corner) % 16 == 0;
+  constexpr int kGroup = 4 * Adjacent;
+  if (aligned && across == 1 && (down | job.n) % Adjacent == 0) {
+#pragma unroll
+    for (int i = 0; i < Sums / Adjacent; ++i) {
+      int const row = i % 2, column = i / 2 * kGroup;
+      act(reinterpret_cast<Run<T, Adjacent>*>(first + row * down + column),
+          row < rows && column < columns, [&](int j) { return sum_at<Adjacent>(row, i / 2, j); });
+    }
+  } else if (aligned && down == 1 && (across | job.m) % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < Sums / 2; ++i) {
+      int const group = i / Adjacent, column = group * kGroup + i % Adjacent;
+      act(reinterpret_cast<Run<T, 2>*>(first + column * across), rows > 0 && column < columns,
+          [&](int j) { return sum_at<Adjacent>(j, group, i % Adjacent); });
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < Sums; ++i) {
+      int const row = i % 2, group = i / 2 / Adjacent, column = group * kGroup + i / 2 % Adjacent;
+      act(reinterpret_cast<Run<T, 1>*>(first + row * down + column * across),
+          row < rows && column < columns,
+          [&](int) { return sum_at<Adjacent>(row, group, i / 2 % Adjacent); });
+    }
+  }
+}
+
+template <int Sums, int Adjacent, class T, class Value>
+TSR_DEVICE void write_all(RingJob const& job, Item const& item, Value value) {
+  auto write = [&](auto* to, bool inside, auto place) {
+    std::remove_reference_t<decltype(*to)> run;
+#pragma unroll
+    for (int j = 0; j < run.kLength; ++j) run.values[j] = value(place(j));
+    if (inside) *to = run;
+  };
+  for_each_run<Sums, Adjacent, T>(job, job.to, item.to, item.at, write);
+}
+
+// Sum i is multiplied by factor(i), which includes alpha unless this is a slice.
+template <int Adjacent, int Sums, class Factor>
+TSR_DEVICE void store(RingJob const& job, Item const& item, float (&sums)[Sums], Factor factor) {
+  if (job.slices > 1) {
+    auto value = [&](int i) { return double(sums[i]) * factor(i); };
+    return write_all<Sums, Adjacent, double>(job, item, value);
+  }
+  if (job.c.data) {
+    float const beta = job.beta;
+    auto add = [&](auto* c, bool inside, auto place) {
+      std::remove_reference_t<decltype(*c)> run = {};
+      if (inside) run = *c;
+#pragma unroll
+      for (int j = 0; j < run.kLength; ++j)
+        sums[place(j)] = fmaf(factor(place(j)), sums[place(j)], beta * run.values[j]);
+    };
+    for_each_run<Sums, Adjacent, float>(job, job.c, item.c, item.at, add);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Sums; ++i) sums[i] *= factor(i);
+  }
+  write_all<Sums, Adjacent, float>(job, item, [&](int i) { return sums[i]; });
+}
+
+}  // namespace tsr::ring

@@ -1,0 +1,91 @@
+"""A form of the direct route that casts only the short operand, and streams the long one past it.
+
+That is the split engine's arithmetic. The BF16 engine follows, for the strips that it gave up.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._engines import bf16, ring, split_streamed
+from .._engines.engine import Estimate, Share, raw_job, transposed
+from .._model.bound import TILE
+from .._model.options import Options
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import min
+from .._model.target import Target
+from .._program.arguments import TileList
+from .._program.memory import Workspace
+from .._program.steps import Step
+from .._program.work import Sides, Work
+from .._stages import cast
+
+_LEAST_SIDE = TILE // 2 + 1  # narrower products keep up with memory on the BF16 engine
+_LEAST_K = 2 * ring.DEPTH  # the guard compares the sums of two parts of K
+_LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
+_LAUNCHES = 12e-6  # seconds for those, and for the BF16 engine's
+_SPEED = ring.Speed(stage=0.8e-6, item=2.6e-6, line=6.5e-9)
+_CAST_BYTES = 4 + 4  # per entry: read and written
+
+
+class _Buffers(NamedTuple):
+    storage: cast.Storage
+    flag_count: int  # the words that start at zero: `strips`, and the three that follow it
+    strips: int
+    marks: int
+    marked: int
+    given_up: TileList
+
+
+class Streamed(NamedTuple):
+    transposed: bool  # the long operand is B
+
+    def lay_out(self, problem: Problem, workspace: Workspace) -> _Buffers:
+        (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
+        name, matrices, rows = ("A", in_a, m) if self.transposed else ("B", in_b, n)
+        panels = matrices * ceil_div(rows, TILE)
+        flag_count = tiles + panels + 2
+        strips = workspace.take("strips", 4 * flag_count)
+        marks, marked = strips + 4 * tiles, strips + 4 * (tiles + panels)
+        given_up = TileList(workspace.take("list", 4 * tiles), marked + 4)
+        storage = cast.place(workspace, name, matrices, rows, k, "split")
+        return _Buffers(storage, flag_count, strips, marks, marked, given_up)
+
+    def steps(self, work: Work, workspace: Workspace, share: Share) -> list[Step]:
+        buffers, sides = self.lay_out(work.problem, workspace), work.sources
+        job = raw_job(work, share, sides)
+        if self.transposed:
+            job, sides = transposed(job), Sides(sides.b, sides.a)
+        short = cast.operand(sides.b, buffers.storage, "split", buffers.marks)
+        padded_k, flags = cast.pitch_of(work.product.k, 1), (buffers.strips, buffers.flag_count)
+        casting = cast.CastJob(job.base, cast.ABSENT, short, padded_k, buffers.marked, *flags)
+        return [
+            *cast.steps(work.target, "split", casting),
+            split_streamed.step(work, job, sides, short, buffers.strips, buffers.given_up),
+            bf16.step_for(work, job._replace(list=buffers.given_up), sides, TILE, buffers.strips),
+        ]
+
+    def twin(self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice]) -> np.ndarray:
+        if self.transposed:
+            return Streamed(False).twin(b, a, slices).mT
+        product, kept = split_streamed.twin(a, b, slices)
+        return product if kept.all() else np.where(kept, product, bf16.ENGINE.twin(a, b))
+
+
+def is_possible(problem: Problem, options: Options, target: Target) -> bool:
+    splits = options.recovery == "auto" and problem.arithmetic == "float32"
+    return splits and target.family == "sm90" and not problem.halved and problem.k >= _LEAST_K
+
+
+def is_promising(problem: Problem) -> bool:
+    m, n, k = problem.extents
+    return min(m, n) >= _LEAST_SIDE and problem.count * m * n * k >= _LEAST_PRODUCTS
+
+
+def estimate(problem: Problem, target: Target) -> tuple[Estimate, Streamed]:
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    streamed = Streamed(transposed=in_a * m < in_b * n)
+    seconds, slicing = ring.estimate(problem, target, TILE, streamed.transposed, _SPEED)
+    casting = _CAST_BYTES * k * min(in_a * m, in_b * n) / (target.sms * ring.MEMORY_RATE)
+    return Estimate(_LAUNCHES + casting + seconds, slicing), streamed
