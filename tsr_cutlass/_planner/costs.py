@@ -14,15 +14,20 @@ from .._model.target import Target
 from .._stages import first_pass
 from .._stages.first_pass import Config, Schedule
 
-_FP16_RATE = {"sm90": 5.7e12, "sm80": 2.8e12}  # FLOP/s
-_L2_RATE = 60e9  # bytes/s
+_FP16_RATE = {"sm90": 6.9e12, "sm80": 4.1e12}  # FLOP/s, in the first pass
+_IDLE_COLUMNS = 32  # what else one of its stages costs, so that narrow blocks are less efficient
+_SPLIT_RATE = {"sm90": 5.7e12, "sm80": 2.7e12}
+_DIVIDED_TILE = {1: 1.0, 2: 0.7, 4: 0.5}  # the split engine's time for a part of a tile
+_L2_RATE = 78e9  # bytes/s
 MEMORY_RATE = 20e9
-_STORE_RATE = 2 * MEMORY_RATE  # of a block's result, while other SMs are still multiplying
+_STORE_RATE = 31e9  # of a block's result, into L2
+_MOVING_LOSS = 1.1  # while blocks multiply, memory is not always busy
 _LATENCY = 1e-6  # of a load that misses L2
-_SCORED_LAUNCHES = 16e-6  # over those of the direct route
-_CAST_BYTES = 4 + 2  # per entry: read and written
-_IDLE_COLUMNS = 16  # what else a stage costs, so that narrow blocks are less efficient
-_DIVIDED_TILE = {1: 1.0, 2: 0.6, 4: 0.4}  # the split engine's time for a part of a tile
+# Beyond one bare launch: the cast's start, the first load of the kernel that multiplies, and the
+# kernels that find nothing to do.
+_SCORED_LAUNCHES, _SPLIT_LAUNCHES = 16e-6, 11e-6
+_CAST_BYTES, _SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: read and written
+_SAMPLED_BYTES = 400  # what guessing a row's scale costs
 
 # With M and N this large, K alone decides the order of a sum. So a row's bits do not depend on M.
 UNSLICED_SIDE = 1024
@@ -45,9 +50,9 @@ def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) 
     multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / _FP16_RATE[target.family]
     waiting = _LATENCY / (config.stages - 1)
     stage = max(together * max(multiplying, fetching), waiting)
-    storing = 4 * TILE * width / _STORE_RATE
+    storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
     waves = ceil_div(blocks, target.sms * together)
-    return waves * (ceil_div(k, depth) * stage + storing + _LATENCY)
+    return waves * (ceil_div(k, depth) * stage + storing)
 
 
 def _of_sliced(
@@ -109,7 +114,7 @@ def _of_split(problem: Problem, target: Target, slices: int) -> float:
         parts = max(x for x in _DIVIDED_TILE if x * rest <= target.sms)
     flops = split.ENGINE.cost * 2 * TILE * TILE * problem.extents[2] / slices
     waves = whole + bool(rest) * _DIVIDED_TILE[parts]
-    seconds = waves * (flops / _FP16_RATE[target.family] + 2 * _LATENCY)
+    seconds = waves * (flops / _SPLIT_RATE[target.family] + split.SLOT_BYTES / _STORE_RATE)
     return seconds + _of_adding(slices, split.SLOT_BYTES // parts)
 
 
@@ -123,8 +128,16 @@ def best_split_slices(problem: Problem, target: Target) -> int:
 def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
     """On data that the first pass, if there is one, accepts."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
-    to_cast = k * (in_a * m + (0 if problem.prepared else in_b * n))
-    seconds = _SCORED_LAUNCHES + _CAST_BYTES * to_cast / (target.sms * MEMORY_RATE)
+    rows, memory_rate = in_a * m + in_b * n, target.sms * MEMORY_RATE
     if chosen:
-        return seconds + of_first_pass(chosen, target)
-    return seconds + _of_split(problem, target, best_split_slices(problem, target))
+        launches, per_entry, multiplying = (
+            _SCORED_LAUNCHES,
+            _CAST_BYTES,
+            of_first_pass(chosen, target),
+        )
+    else:
+        launches, per_entry = _SPLIT_LAUNCHES, _SPLIT_CAST_BYTES
+        multiplying = _of_split(problem, target, best_split_slices(problem, target))
+    casting = (in_a * m if problem.prepared else rows) * (k * per_entry + _SAMPLED_BYTES)
+    moving = rows * k * (per_entry - 4) + 4 * problem.count * m * n
+    return launches + casting / memory_rate + max(multiplying, _MOVING_LOSS * moving / memory_rate)
