@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tsr_cutlass._model.problem import Layout, analyse
 from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import assembly, routes
+from tsr_cutlass._planner import assembly, routes, stacking
 
 H100 = Target.of(90, "auto")
 TARGETS = [
@@ -46,6 +46,7 @@ def planned(
     problem = dataclasses.replace(
         analyse(layouts, options.out_dtype), prepared=cast, symmetric=symmetric
     )
+    problem = dataclasses.replace(problem, stack=stacking.height(problem, options, layouts))
     layouts["out"] = Layout.dense(problem.shape, problem.result)
     route = routes.choose(problem, options, target)
     program = assembly.assemble(route, problem, options, target, layouts, assembly.Traits(**traits))

@@ -205,6 +205,11 @@ def batched(m, n, k):
     return {"A": a, "B": b, "out": Layout.dense((*batch, m, n), "float32")}
 
 
+def stacked(m, n, k):
+    rows = (16, 50)[n % 2]
+    return plain(m, n, k) | {"A": Layout.dense((m, rows, k), "float32")}
+
+
 def with_bias(m, n, k):
     return plain(m, n, k) | {"bias": Layout.dense((n,), "float32")}
 
@@ -220,6 +225,7 @@ KINDS = {
     "fp32": (Plan(0, recovery="fp32"), plain),
     "strided": (Plan(1e-4), strided),
     "batched": (Plan(), batched),
+    "stacked": (Plan(), stacked),
     "vector": (Plan(), lambda m, n, k: plain(m, n, k) | {"B": Layout.dense((k,), "float32")}),
     "bfloat16": (Plan(out_dtype="bfloat16"), lambda *sizes: plain(*sizes, "bfloat16")),
     "float64": (Plan(), lambda *sizes: plain(*sizes, "float64")),

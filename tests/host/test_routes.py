@@ -4,10 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
+from cases import BENIGN, CASES
 from helpers import Reference, operands, partly_cancelling
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._model import dtypes
 from tsr_cutlass._model.problem import Layout
 from tsr_cutlass._model.target import NUMPY, Target
 from tsr_cutlass._planner import preparation, routes, scored_choice
@@ -19,9 +21,13 @@ from tsr_cutlass._program.memory import SLOT_SHIFT
 every_target = pytest.mark.parametrize(
     "target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}-{x.sms}"
 )
-LARGE = (2048, 2048, 2048)
-CAST = ["guess_stochastic", "cast_stochastic", "recast_stochastic"]
+LARGE = (2048, 2048, 4096)
+CAST = ["guess_stochastic", "cast_share_stochastic", "recast_stochastic"]
 SIZES = (1, 33, 130, 1024, 4095, 20000)
+
+
+def step_named(name, program):
+    return program.steps[launches(program).index(name)]
 
 
 @every_target
@@ -31,7 +37,7 @@ SIZES = (1, 33, 130, 1024, 4095, 20000)
         ({}, [*CAST, "first_pass", "score", "cast_low", "guard", "split", "bf16"]),
         (
             {"tau": 0},
-            ["guess_split", "cast_split", "recast_split", "assign", "guard", "split", "bf16"],
+            ["guess_split", "cast_share_split", "recast_split", "assign", "guard", "split", "bf16"],
         ),
         ({"tau": np.inf}, [*CAST, "first_pass"]),
         ({"recovery": "fp32"}, [*CAST, "first_pass", "score", "guard", "fp32"]),
@@ -49,10 +55,39 @@ def test_launch_order(target, settings, expected):
 
 
 @every_target
-def test_float64_is_narrowed_for_the_cast_and_recovered_from_the_originals(target):
-    names = launches(planned(Plan(), target, *LARGE, dtype="float64").program)
-    assert names[:3] == ["convert", "convert", "guess_stochastic"]
-    assert names[-1] == "fp64_float64" and "fp32" not in names
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int8"])
+def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target, dtype):
+    program = planned(Plan(), target, *LARGE, dtype=dtype).program
+    names = launches(program)
+    assert names[:3] == CAST and names.count("convert") == 2
+    assert program.steps[0].job.a.source.dtype == dtypes.CODES[dtype]
+    guard = names.index("guard")
+    assert [step.job.wanted for step in program.steps[guard - 2 : guard]] == 2 * [
+        program.steps[guard].job.flagged
+    ]
+    assert names[-1] == ("fp64_float64" if dtype == "float64" else "bf16") and "fp32" not in names
+
+
+def test_an_operand_that_out_overwrites_is_copied_before_the_cast():
+    traits = {"endangered": frozenset("A")}
+    program = planned(Plan(), H100, *LARGE, dtype="bfloat16", **traits).program
+    assert launches(program)[:2] == ["convert", CAST[0]] and not program.steps[0].job.wanted
+
+
+@every_target
+def test_many_short_rows_are_cast_in_one_kernel(target):
+    first, second = planned(Plan(), target, 16384, 16384, 128).program.steps[:2]
+    assert (first.kernel.name, second.kernel.name) == ("cast_stochastic", "first_pass")
+    assert first.grid == (256, 1) and first.cluster == 1
+
+
+@every_target
+def test_only_hopper_casts_in_clusters(target):
+    step = planned(Plan(), target, 1024, 262144, 1024).program.steps[0]
+    assert (
+        (step.cluster > 1) == (step.kernel.name == "cast_stochastic") == (target.capability == 90)
+    )
+    assert step.grid[0] % step.cluster == 0
 
 
 @every_target
@@ -111,10 +146,9 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
 @pytest.mark.parametrize("sms", [1, 2, 7, 132])
 def test_a_persistent_first_pass_has_whole_clusters_and_at_most_a_block_per_sm(sms):
     _, route, program = planned(Plan(), Target.of(90, "auto", sms), 8192, 8192, 8192)
-    blocks, (down, _) = program.steps[3].job.multiplying, route.first_pass.config.cluster
-    assert blocks % down == program.steps[3].grid[0] % down == 0 and down <= blocks <= max(
-        sms, down
-    )
+    step = step_named("first_pass", program)
+    blocks, (down, _) = step.job.multiplying, route.first_pass.config.cluster
+    assert blocks % down == step.grid[0] % down == 0 and down <= blocks <= max(sms, down)
 
 
 def test_a_deep_small_product_is_sliced_until_it_fills_the_gpu():
@@ -132,12 +166,13 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
     assert 2 * halved.steps[0].grid[0] == plain.steps[0].grid[0]
     assert halved.workspace_bytes < 0.51 * plain.workspace_bytes
     if target.family == "sm80":  # which has a block for each patch
-        assert halved.steps[3].job.multiplying < 0.52 * plain.steps[3].job.multiplying
+        some, every = (step_named("first_pass", x).job.multiplying for x in (halved, plain))
+        assert some < 0.52 * every
 
 
 def test_prepared_weights_are_cast_once_and_never_overwritten():
     plan = Plan()
-    prepared = preparation.plan(H100, plan._options, Layout.dense((2048, 2048), "float32"))
+    prepared = preparation.plan(H100, plan._options, Layout.dense((4096, 2048), "float32"))
     assert launches(prepared.program) == ["convert", *CAST]
     plain, kept = (planned(plan, H100, *LARGE, cast=x).program for x in (None, prepared.cast))
     assert 2 * kept.steps[0].grid[0] == plain.steps[0].grid[0]
@@ -175,19 +210,29 @@ def test_every_backend_carries_out_a_forced_route(backend, force, route, engines
     assert set(report.engine.flat) == engines
 
 
-@pytest.mark.parametrize("tau", [2e-3, 1e-5])
+@pytest.mark.parametrize("tau", [2e-3, 1.1e-3, 6e-4, 1e-5])
 def test_pilots_skip_only_a_hopeless_first_pass(backend, force, monkeypatch, tau):
+    """The error is 4e-4 and its bound 9e-4. It is the bound that must meet the tolerance."""
     force(route="scored", routed_for=H100)
     monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
     monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
-    a, b = operands(300, 260, 1024)
+    a, b = operands(384, 256, 1024)
     d, report = Plan(tau, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report, tau)
-    assert np.isnan(report.scores).all() == report.recovered.any() == (tau == 1e-5)
+    assert np.isnan(report.scores).all() == report.recovered.any() == (tau < 9e-4)
 
 
-@pytest.mark.parametrize(("panels", "skipped"), [(9, False), (10, True)])
-def test_a_nan_in_nearly_every_panel_skips_the_first_pass(
+@pytest.mark.parametrize("name", BENIGN)
+def test_pilots_leave_benign_data_its_first_pass(backend, force, monkeypatch, name):
+    force(route="scored", routed_for=H100)
+    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
+    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
+    _, report = Plan(backend=backend).run_with_report(*CASES[name](np.random.default_rng(0), 256))
+    assert not np.isnan(report.scores).any() and not report.recovered.any()
+
+
+@pytest.mark.parametrize(("panels", "skipped"), [(7, False), (8, True)])
+def test_a_nan_in_two_thirds_of_the_panels_skips_the_first_pass(
     backend, force, monkeypatch, panels, skipped
 ):
     force(route="scored", routed_for=H100)

@@ -15,7 +15,7 @@ from .._arrays import Framework, Launched, View
 from .._model.options import Options
 from .._model.problem import HOST, Layout, Problem
 from .._model.sizes import Tape
-from .._planner import preparation
+from .._planner import preparation, routes, stacking
 from .._planner.direct import Direct
 from .._prepared import Prepared
 from .._runtime import driver, lifetimes, memory
@@ -135,18 +135,22 @@ class Cuda:
     def _report(self, gpu: driver.Gpu, reported: Reported, workspace: int, stream: int) -> Report:
         problem, route, program = reported
         shape = (*problem.batch, *problem.grid)
+        computed = routes.computed(route, problem, self._options)
 
-        def fetch(name: str, dtype: type) -> np.ndarray | None:
+        def fetch(name: str, dtype: type, of: Problem = computed) -> np.ndarray | None:
             if (offset := program.offset_of(name)) is None:
                 return None
-            return memory.download(np.empty(shape, dtype), workspace + offset, stream)
+            tiles = memory.download(
+                np.empty((*of.batch, *of.grid), dtype), workspace + offset, stream
+            )
+            return tiles if of is problem else stacking.per_matrix(tiles, problem)
 
         driver.synchronize(stream)
         scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
         if isinstance(route, Direct):
             scores, codes = np.full(shape, np.nan), np.full(shape, _engines.code_of(route.engine))
         assert scores is not None and codes is not None
-        if (unmet := fetch("unmet", np.bool_)) is None:  # there is no tolerance to meet
+        if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
             unmet = codes != _engines.ACCEPTED
         return make_report(route, problem, self._programs.target(gpu).family, scores, codes, unmet)
 

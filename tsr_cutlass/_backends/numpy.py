@@ -14,12 +14,12 @@ from .._model.options import Options
 from .._model.problem import Problem
 from .._model.summation import Summation
 from .._model.tiles import per_panel, per_tile, tile_entries, tile_norms
-from .._planner import routes
+from .._planner import routes, stacking
 from .._planner.direct import Direct
 from .._planner.scored import Scored
 from .._scoring import guard
 from .._scoring import twins as scoring
-from .._stages import cast, cast_twin, first_pass_twin, mirror
+from .._stages import cast_twin, first_pass_twin, mirror, pilot, pilot_twin
 from ..epilogues._graph import Output
 from .reports import make_report
 from .request import Outcome, Request
@@ -107,8 +107,17 @@ def _first_pass(
 ) -> FirstPass:
     product, checkpoints = first_pass_twin.multiply(*casts, order)
     d = gemm.linear(product)
+    stacks = stacking.for_scoring(problem, options) is not problem
+    if stacks:
+        x, v, w = (
+            stacking.pooled(np.maximum, y, problem) for y in (casts[0].x, casts[0].v, casts[0].w)
+        )
+        casts = casts[0]._replace(x=x, v=v, w=w), casts[1]
     tile = scoring.tile_stats(*casts, d, checkpoints, gemm.alpha, order)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
+    if stacks:
+        scores = stacking.pooled(np.maximum, scores, problem)
+        accepted = stacking.pooled(np.logical_and, accepted, problem)
     accepted = (accepted | options.accepts_all) & guard.may_accept(options, order)
     return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
 
@@ -130,12 +139,14 @@ def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Ti
     cast_a, cast_b = cast_twin.cast(a, options.stochastic), cast_twin.cast(b, options.stochastic)
     not_finite = scoring.not_finite(a, b)
     size = abs(gemm.alpha) * scoring.magnitude(cast_a.x, cast_b.x)
-    skips = route.piloted and (
-        not_finite.mean() * cast.PILOTS >= cast.HOPELESS_PILOTS
-        or cast_twin.is_hopeless(a, b, gemm.c, gemm.alpha, options.tau, options.atol)
-    )
-    if route.first_pass and not skips:
-        casts, order = (cast_a, cast_b), route.first_pass.summation
+    casts, order = (cast_a, cast_b), route.first_pass and route.first_pass.summation
+    if order and route.piloted:
+        tolerance, truncation = (options.tau, options.atol), pilot.Truncation.of(order)
+        if pilot_twin.is_hopeless(
+            (a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation
+        ):
+            order = None
+    if order:
         d, scores, accepted, least_norm = _first_pass(casts, order, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
     else:

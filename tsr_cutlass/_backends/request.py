@@ -40,7 +40,8 @@ class Request:
 
     def problem(self, options: Options, layouts: Mapping[str, Layout] | None = None) -> Problem:
         """Raises if the arguments do not fit each other, or the options."""
-        problem = analyse(layouts or self.layouts(), options.out_dtype)
+        layouts = layouts or self.layouts()
+        problem = analyse(layouts, options.out_dtype)
         options.check(problem, self.alpha, self.beta)
         # FP64 folds a complex factor into its matrix with no rounding that matters.
         widens = self.alpha.imag or (self.beta.imag and options.recovery == "fp64")

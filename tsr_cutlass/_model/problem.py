@@ -118,6 +118,7 @@ class Problem:
     prepared: str | None = None  # the kind of cast that B brings
     symmetric: bool = False  # B is A transposed, and the result is mirrored
     aligned: tuple[bool, bool] = (True, True)  # A's and B's addresses, to VECTOR_BYTES
+    stack: int = 1  # how many short matrices in turn could be computed as one: see stacking.py
 
     @functools.cached_property
     def count(self) -> int:

@@ -28,6 +28,7 @@ from .._program.steps import Program, Step
 from .._program.work import Sides, Work
 from .._stages import convert, fold, mirror
 from .._stages.convert import Copier
+from . import routes, stacking
 from .routes import Route
 from .scored import Scored
 
@@ -46,15 +47,10 @@ class Traits(NamedTuple):
 
 def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
     """Every array as a stack of matrices, all with the same batch dimensions."""
-    a, b, batch = layouts["A"], layouts["B"], problem.batch
-    stacks: dict[str | int, Layout] = {
-        "A": (a.with_axis(-2) if problem.vector_a else a).broadcast((*batch, problem.m, problem.k)),
-        "B": (b.with_axis(-1) if problem.vector_b else b).broadcast((*batch, problem.k, problem.n)),
-    }
-    stacks |= {name: problem.as_matrices(x) for name, x in layouts.items() if name not in stacks}
+    stacks = dict[str | int, Layout](stacking.as_stacks(problem, layouts).items())
     for number in range(len(options.epilogue.outputs)):
         stacks[number] = problem.as_matrices(Layout.dense(problem.shape, problem.real))
-    runs = merge_batch(batch, stacks.values())
+    runs = merge_batch(problem.batch, stacks.values())
     return {name: merged(symbol(slot), x, runs) for slot, (name, x) in enumerate(stacks.items())}
 
 
@@ -66,24 +62,44 @@ def _as_real(out: Matrices) -> Matrices:
     return Matrices(out.address, layout)
 
 
+class _Copiers(NamedTuple):
+    early: Copier
+    late: Copier  # of an operand that the cast reads in place: only flagged tiles need its copies
+
+
+class _Side(NamedTuple):
+    original: Matrices  # what the cast reads
+    source: Matrices  # in float32, if the route casts it
+    exact: Matrices  # in the type of the arithmetic
+
+
+def _side(
+    name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
+) -> _Side:
+    real, endangered, casts = (
+        problem.arithmetic,
+        name in traits.endangered,
+        isinstance(route, Scored),
+    )
+    if problem.is_complex:
+        form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
+        x, endangered = copiers.early.copy(f"complex {name}", x, real, form, factor), False
+    in_place = x.with_unit_stride() if casts and not endangered else None
+    copier = copiers.late if in_place else copiers.early
+    source = exact = copier.readable(name, x, real, endangered)
+    if casts and real == "float64":
+        source = copier.readable(name, x, "float32", endangered)
+    return _Side(in_place or source, source, exact)
+
+
 def _sides(
-    route: Route, problem: Problem, traits: Traits, arrays: Arrays, copier: Copier
-) -> tuple[Sides, Sides]:
-    """The operands as float32, if the route casts them, and in the type of the arithmetic."""
-    real, sources, exact = problem.arithmetic, list[Matrices](), list[Matrices]()
-    for name, x in ("A", arrays["A"]), ("B", arrays["B"].transposed()):
-        if name == "B" and problem.halved:  # it is A
-            return Sides(sources[0], sources[0]), Sides(exact[0], exact[0])
-        endangered = name in traits.endangered
-        if problem.is_complex:
-            form, factor = (
-                (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
-            )
-            x, endangered = copier.copy(f"complex {name}", x, real, form, factor), False
-        exact.append(copier.readable(name, x, real, endangered))
-        narrows = real == "float64" and isinstance(route, Scored)
-        sources.append(copier.readable(name, x, "float32", endangered) if narrows else exact[-1])
-    return Sides(*sources), Sides(*exact)
+    route: Route, problem: Problem, traits: Traits, arrays: Arrays, copiers: _Copiers
+) -> tuple[Sides, ...]:
+    """Each of a _Side's fields, for both operands."""
+    a = b = _side("A", arrays["A"], route, problem, traits, copiers)
+    if not problem.halved:  # or else B is A
+        b = _side("B", arrays["B"].transposed(), route, problem, traits, copiers)
+    return tuple(map(Sides, a, b))
 
 
 def _addend(problem: Problem, traits: Traits, arrays: Arrays, copier: Copier) -> Matrices | None:
@@ -147,11 +163,16 @@ def assemble(
     arrays = _arrays(problem, options, layouts)
     slots = map(symbol, itertools.count(len(arrays)))
     workspace, alpha, beta = Workspace(next(slots)), next(slots), next(slots)
+    stacks = (computed := routes.computed(route, problem, options)) is not problem
+    if stacks:
+        arrays = {x: (stacking.shared if x == "B" else stacking.tall)(y) for x, y in arrays.items()}
     outputs, steps = _outputs(problem, options, target, arrays, workspace)
+    problem, stacked_rows = computed, problem.m if stacks else 0
     if problem.tile_count:
         real, copier = problem.arithmetic, Copier(target, workspace)
         out = _as_real(arrays["out"]) if problem.is_complex else arrays["out"]
-        sources, exact = _sides(route, problem, traits, arrays, copier)
+        copiers = _Copiers(copier, Copier(target, workspace))
+        originals, sources, exact = _sides(route, problem, traits, arrays, copiers)
         operands = _operands(options, real, traits, arrays, copier, slots)
         c = _addend(problem, traits, arrays, copier)
         raw = _raw(real, out, None if c is arrays.get("C") else c, workspace)
@@ -167,7 +188,20 @@ def assemble(
         call = Call(gemm, out.struct(), operands, outputs)
         epilogue = Epilogue(options.epilogue, real, out.dtype)
         prepared = arrays["B"].address + round_up(layouts["B"].nbytes, ALIGNMENT)
-        work = Work(target, options, problem, epilogue, call, sources, exact, raw, prepared)
+        work = Work(
+            target,
+            options,
+            problem,
+            epilogue,
+            call,
+            sources,
+            exact,
+            raw,
+            prepared,
+            originals,
+            tuple(copiers.late.steps),
+            stacked_rows,
+        )
         steps = [*copier.steps, *route.steps(work, workspace, traits.wants_report), *steps]
         if problem.symmetric:
             steps.append(mirror.step(target, arrays["out"]))

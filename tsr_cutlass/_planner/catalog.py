@@ -17,11 +17,14 @@ def first_passes(target: Target, epilogue: Epilogue) -> list[Kernel]:
 
 def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32",)) -> list[Build]:
     """For results of these types, short of tuned configurations."""
-    kernels = [cast.kernel(target, "cast_low"), score.kernel(target, options.score)]
+    kernels = [score.kernel(target, options.score)]
     kernels += [stage.kernel(target) for stage in (convert, guard, gather, fold, mirror, audit)]
     for real in reals:
         epilogue = Epilogue.of(options, real)
         kernels += [*first_passes(target, epilogue), finish.kernel(target, epilogue)]
         for engine in _engines.by_cost():
             kernels += engine.kernels(target, epilogue)
-    return list(dict.fromkeys(kernel.build for kernel in kernels))
+    casts = [
+        cast.build(target, mode, any_type) for mode in cast.MODES for any_type in (False, True)
+    ]
+    return list(dict.fromkeys([*casts, *(kernel.build for kernel in kernels)]))

@@ -44,7 +44,7 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     if not _is_ever_cast(options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
         return Preparation(Program(tuple(copier.steps), (), 0), layout, b.nbytes, None)
 
-    rows = copier.readable("B", copy.transposed(), "float32")
+    rows = copier.readable("B", copy.transposed(), b.dtype)
     operand = cast.operand(rows, storage, mode, 0)
     flag_count = 1 + operand.all_panels  # whether any panel is marked, and then the marks
     flags = workspace.take("flags", 4 * flag_count)

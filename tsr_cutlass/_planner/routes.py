@@ -4,9 +4,10 @@ from .. import _engines
 from .._model.bound import SHORT_K
 from .._model.options import Options
 from .._model.problem import Problem
+from .._model.sizes import min
 from .._model.target import Target
 from .._stages.first_pass import Config
-from . import costs, direct_choice, scored_choice
+from . import costs, direct_choice, scored_choice, stacking
 from .direct import Direct
 from .scored import Scored
 
@@ -16,29 +17,42 @@ ALWAYS_SCORED = 1024  # a product this large in M, N and K is never direct for t
 _THIN = 16  # the short side of the thinnest block
 
 
+def computed(route: Route, problem: Problem, options: Options) -> Problem:
+    """The problem itself, or its matrices stacked."""
+    if isinstance(route, Scored):
+        return stacking.for_scoring(problem, options)
+    return stacking.stacked(problem)
+
+
 def choose(
     problem: Problem, options: Options, target: Target, tuned: Config | None = None
 ) -> Route:
     """`tuned` is a first pass that was measured to be the best for this shape."""
     engines = tuple(x for x in _engines.by_cost() if x.serves(options, problem.arithmetic))
-    direct_seconds, direct = direct_choice.fastest(problem, options, target)
+    tall, to_score = stacking.stacked(problem), stacking.for_scoring(problem, options)
+    one_engine = options.recovery == "fp32" or options.may_use_fp64(problem.arithmetic)
+    large = min(problem.m, problem.n, problem.k) >= ALWAYS_SCORED and problem.tile_count
+    if large and options.route == "auto" and not (options.recovers_all and one_engine):
+        return scored_choice.choose(to_score, options, target, engines, tuned)
+
+    direct_seconds, direct = direct_choice.fastest(tall, options, target)
     if problem.k <= SHORT_K or not problem.tile_count:
         return direct
     # With no tolerance, no cheaper engine can meet it: so there is nothing to cast or to score.
     if options.recovers_all and options.may_use_fp64(problem.arithmetic):
-        return direct_choice.whole(problem, options, target, engines)
+        return direct_choice.whole(tall, options, target, engines)
     if options.recovers_all and options.recovery == "fp32":
         # A plain GEMM sums a thin product in short chains, whose error sets a floor that the
         # grouped GEMM's long ones can miss.
         chooses = options.route == "auto" and target.family != "numpy"
-        thin = chooses and min(problem.m, problem.n) <= _THIN
-        return direct if thin else direct_choice.whole(problem, options, target, engines)
+        thin = chooses and min(tall.m, tall.n) <= _THIN
+        return direct if thin else direct_choice.whole(tall, options, target, engines)
 
-    scored = scored_choice.choose(problem, options, target, engines, tuned)
+    scored = scored_choice.choose(to_score, options, target, engines, tuned)
     if options.route != "auto":
         return scored if options.route == "scored" else direct
-    if target.family == "numpy" or min(problem.m, problem.n, problem.k) >= ALWAYS_SCORED:
+    if target.family == "numpy":
         return scored
-    if direct_seconds <= costs.of_scored(problem, target, scored.first_pass):
+    if direct_seconds <= costs.of_scored(to_score, target, scored.first_pass):
         return direct
-    return scored if scored.workspace_bytes(problem) <= problem.workspace_limit else direct
+    return scored if scored.workspace_bytes(to_score) <= problem.workspace_limit else direct

@@ -15,7 +15,7 @@ from .._program.memory import ALIGNMENT, Workspace
 from .._program.steps import Step
 from .._program.work import Work
 from .._scoring import assign, audit, guard, score
-from .._stages import cast, finish, first_pass, sums
+from .._stages import cast, convert, finish, first_pass, pilot, sums
 from .._stages.first_pass import Schedule
 
 
@@ -57,6 +57,7 @@ class _Buffers(NamedTuple):
     engines: int
     fallbacks: int
     doubted: int
+    estimates: int  # the pilots'
 
 
 class Scored(NamedTuple):
@@ -170,6 +171,7 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
         workspace.take("engines", tiles),
         workspace.take("fallbacks", tiles),
         workspace.take("doubted", tiles) if route.guards_accepted else 0,
+        workspace.take("estimates", pilot.NBYTES) if route.piloted else 0,
     )
 
 
@@ -182,16 +184,20 @@ def _first_steps(
     route: Scored, work: Work, buffers: _Buffers, first: _Operands, scores: bool
 ) -> list[Step]:
     """The cast and the first pass."""
-    pilots, counters, options = cast.Pilots(), buffers.counters, work.options
-    if route.piloted:
-        pilots = cast.Pilots(
-            cast.PILOTS, counters.hopeless, options.tau, options.atol_for(work.problem)
+    pilots, counters, options = pilot.Pilots(), buffers.counters, work.options
+    if route.piloted and route.first_pass:
+        tolerance = options.tau, options.atol_for(work.problem)
+        truncation = pilot.Truncation.of(route.first_pass.summation)
+        pilots = pilot.Pilots(
+            pilot.COUNT, counters.hopeless, buffers.estimates, *tolerance, truncation
         )
     padded_k = cast.pitch_of(work.product.k, 1)
     job = cast.CastJob(
         work.gemm, *first, padded_k, counters.redo, buffers.flags, buffers.flag_count, pilots
     )
-    steps = cast.steps(work.target, route.cast, job)
+    steps = cast.steps(
+        work.target, route.cast, job._replace(stacked_rows=work.stacked_rows), work.originals
+    )
     if route.first_pass:
         summing = sums.SumsJob(
             work.product,
@@ -251,11 +257,9 @@ def _guard_steps(
             cast.ABSENT if work.problem.halved else parts.b,
             cast.pitch_of(work.product.k, 1),
         )
-        steps.append(
-            cast.low_parts(
-                work.target, cast.CastJob(work.gemm, parts.a, b, padded_k, counters.needed)
-            )
-        )
+        casting = cast.CastJob(work.gemm, parts.a, b, padded_k, counters.needed)
+        steps.append(cast.low_parts(work.target, route.cast, casting, work.originals))
+    steps += convert.when(counters.flagged, work.widening)
     job = guard.GuardJob(
         work.product,
         (guard.Cast(*first, route.need_per_tiny), guard.Cast(*parts, guard.SPLIT_NEED_PER_TINY)),

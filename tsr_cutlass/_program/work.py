@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .._model.options import Options
 from .._model.problem import Problem
+from .._model.sizes import min
 from .._model.target import Target
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue
@@ -28,6 +29,9 @@ class Work(NamedTuple):
     exact: Sides  # in the type of the arithmetic
     raw: Matrices  # where an engine that has no visitor tree puts alpha*A*B + beta*C
     prepared: int  # the address of the cast that follows prepared weights
+    originals: Sides  # what the cast reads, in any real type
+    widening: tuple[Step, ...]  # fill `sources` and `exact` from those, if some tile is flagged
+    stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
 
     @property
     def gemm(self) -> Gemm:
@@ -44,7 +48,7 @@ def persistent(
     items: int,
     per_sm: int,
     job: object,
-    maps: tuple[TiledMap, ...] = (),
+    maps: tuple[TiledMap | None, ...] = (),
 ) -> Step:
     """A launch whose blocks take turns at the items."""
     return Step(kernel, (min(items, per_sm * target.sms), 1), job, maps)

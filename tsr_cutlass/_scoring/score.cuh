@@ -56,6 +56,7 @@ struct Recorded {
     float sums[kSums];
   } total = {};
   float2 squares;
+  float largest;  // of the result's, among stacked matrices
   bool share_a_key = false, doubted = false;
 
   // Unless it `reads`, it has arbitrary ordinary values.
@@ -86,6 +87,26 @@ struct Recorded {
 #pragma unroll
     for (float& sum : total.sums) gather(sum);
     doubted = !samples_clear(of_a, of_b, call.k);
+    largest = squares.x;
+    if (call.stacked_rows) take_worst_matrix(call, tile, reads);
+  }
+
+  // The least result and the largest checkpoints. The cast has done likewise for the statistics.
+  TSR_DEVICE void take_worst_matrix(ScoreJob const& call, Tile tile, bool reads) {
+    int const matrices = reads ? extent(call.m, tile.row) / call.stacked_rows : 0;
+    auto include = [&](float least, float most, float checkpoints) {
+      squares = {fminf(squares.x, least), maximum(squares.y, checkpoints)};
+      largest = maximum(largest, most);
+    };
+    if (reads) squares.y = largest = 0;
+    for (int i = threadIdx.x % kScoreLanes; i < matrices; i += kScoreLanes) {
+      float2 const own = stacked_squares(call, tile, call.stacked_rows, i);
+      include(own.x, own.x, own.y);
+    }
+    for (int lanes = 1; lanes < kScoreLanes; lanes *= 2) {
+      auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, lanes); };
+      include(other(squares.x), other(largest), other(squares.y));
+    }
   }
 };
 
@@ -103,6 +124,11 @@ TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, Panel a, Panel 
   size = unit * sum[kSize];
   TileStats t;
   t.norm = norms.result, t.entries = entries_of(call, tile);
+  double largest = t.norm;
+  if (call.stacked_rows) {
+    largest = Norms(call, {recorded.largest, 0}, a.unit, b.unit).result;
+    t.entries = call.stacked_rows * extent(call.n, tile.column);
+  }
   t.a_norm = scale_a * sqrtf(sum[kRowSquares]), t.b_norm = scale_b * sqrtf(sum[kColumnSquares]);
   t.rounding = unit * sqrtf(variance);
   t.dominant = unit * sqrtf(fminf(peak, variance)) * kDominantSigmas;
@@ -112,10 +138,11 @@ TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, Panel a, Panel 
   t.products = call.loss * fmin(size / 2, kMeanReach * size + kReachDeviation * spread);
   t.underflow = unit * sum[kLost];
   t.narrowing = call.tolerance.wide ? kNarrowing * size : 0;
-  t.output = kOutputRounding * (alpha * sqrtf(call.pieces) * norms.checkpoints + t.norm);
+  t.output = kOutputRounding * (alpha * sqrtf(call.pieces) * norms.checkpoints + largest);
   if (!call.tolerance.wide && size > 0) t.output += kSubnormal * fmax(alpha, 1.) * sqrt(t.entries);
   double const truncation = t.drift + t.products;
   t.error = hypot(t.rounding, truncation) + t.dominant + t.underflow + t.narrowing + t.output;
+  if (call.stacked_rows && largest + t.error > FLT_MAX) t.error = INFINITY;
   t.row = tile.row, t.column = tile.column, t.batch = tile.batch;
   return t;
 }

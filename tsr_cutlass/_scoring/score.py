@@ -58,7 +58,7 @@ class ScoreJob(NamedTuple):
     sums: TileSums
     scores: Doubles
     fallbacks: Bytes  # per tile: its engine if the guard finds its range too wide
-    hopeless: Ints  # the pilots' count, or null
+    hopeless: Ints  # the pilots' verdict, or null
     doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
     flagged: Ints  # the guard has work: some tile is not accepted, or is doubted
     marked: Ints  # some panel needs low parts
@@ -66,6 +66,7 @@ class ScoreJob(NamedTuple):
     drift: Double
     pieces: Int
     may_accept: Int
+    stacked_rows: Int = 0  # as Work has it
 
 
 def last_resort(engines: Sequence[Engine]) -> Engine:
@@ -105,4 +106,8 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
 
 def step(work: Work, job: ScoreJob) -> Step:
     blocks = ceil_div(work.product.tiles * _LANES, THREADS)
-    return Step(kernel(work.target, work.options.score), (blocks, 1), job)
+    return Step(
+        kernel(work.target, work.options.score),
+        (blocks, 1),
+        job._replace(stacked_rows=work.stacked_rows),
+    )

@@ -48,6 +48,21 @@ TSR_DEVICE float2 recorded_squares(Judged const& call, Tile tile, int lane = 0, 
   return sums;
 }
 
+// The same for one of the matrices, of `rows` each, that are stacked in a tile.
+TSR_DEVICE float2 stacked_squares(Judged const& call, Tile tile, int rows, int matrix) {
+  int const strips = rows / kStripRows,
+            columns = blocks_of(extent(call.n, tile.column), kStepColumns);
+  float2 const* slots =
+      call.norms + int64_t(index_of(call, tile)) * kStepsInTile + matrix * strips * kStepsAcross;
+  float2 sums = {};
+#pragma unroll 4
+  for (int i = 0; i < strips * kStepsAcross; ++i) {
+    float2 const part = i % kStepsAcross < columns ? slots[i] : float2{};
+    sums.x += part.x, sums.y += part.y;
+  }
+  return sums;
+}
+
 // The same in true units, given those of the tile's panels.
 struct Norms {
   double result, checkpoints;

@@ -1,28 +1,46 @@
-"""The cast: FP32 to scaled FP16, with the statistics of the error bound."""
+"""The cast: any real type to scaled FP16, with the statistics of the error bound."""
 
 from typing import Annotated, NamedTuple
 
+from .._jit.build import Build
+from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import Layout, ceil_div, round_up
-from .._model.target import Target
+from .._model.sizes import max
+from .._model.target import HOPPER, Target
 from .._program import abi, builds
-from .._program.abi import Byte, Double, Float, Int, Ints, Length, Unsigned, pointer
+from .._program.abi import Byte, Float, Int, Ints, Length, Long, Unsigned, pointer
 from .._program.arguments import Gemm, Matrix, Panels
 from .._program.memory import Matrices, Workspace
 from .._program.steps import Kernel, Step
-from .._program.work import persistent
+from .._program.work import Sides, persistent
+from . import pilot
+from .pilot import Pilots
 
+MODES = ("stochastic", "nearest", "split")
 PITCH = 32  # K is padded to this, so that rows are aligned and no kernel sees part of a stage
-DEPTH = 64  # of K in one block
+DEPTH = 64  # of K in one step
 THREADS = 256
-BLOCKS_PER_SM = 3
-_RECAST_BLOCKS_PER_SM = 2
+BLOCKS_PER_SM = 2
 STATS_BYTES = 8  # per panel and k: see stats.cuh
 SUMS_BYTES = 4 * 8  # per tile: see Sum, in stats.cuh
 
-PILOTS = 64  # see pilot.cuh
-PILOT_SIDE = 4
-HOPELESS_PILOTS = 58  # skipping the first pass pays from two thirds of the tiles on
+DITHER_STEP = 0x915F77F5  # takes a run's dither on to its next value: Steele and Vigna's multiplier
+KEY_ROTATION = 15
+
+LARGEST_TEAM = 8  # the largest cluster that every Hopper GPU can launch
+_STRETCHES = 32  # the bits of a survey's `occupied`
+_STRETCH_SHIFT = 50  # the fraction bits of `per_stretch`: enough to divide any step exactly
+
+# How the steps are divided among blocks. More to a block spread its setup, and fewer keep the
+# blocks that run together on neighbouring memory.
+_MEMBER_STEPS, _MOST_MEMBER_STEPS = 4, 8
+_BUSY_TEAM = 4  # on a busy GPU, larger clusters wait too long for room
+_LEAST_FILL = 2 / 3  # of the GPU's blocks, that teams must take
+_WAVE_STEPS = 4  # in a share, if one wave then does everything
+_SHARE_STEPS = {"stochastic": 3, "nearest": 3, "split": 2}
+_NARROW_SHARE_STEPS = 8
+_NARROW_CODES = frozenset(dtypes.CODES[x] for x in dtypes.NARROW)
 
 
 class Sampled(NamedTuple):
@@ -51,7 +69,7 @@ class Operand(NamedTuple):
     """What the cast reads and writes for A, or for B transposed."""
 
     base: Panels
-    source: Matrix  # float32
+    source: Matrix
     surveys: Annotated[int, pointer(Survey)]  # per panel
     tiny: Ints  # per row: how many of its values FP16 holds with an error that is not relative
     stats: Annotated[int, pointer("uint2")]  # per panel and k
@@ -63,13 +81,6 @@ class Operand(NamedTuple):
         return self.base.matrices * self.base.panels
 
 
-class Pilots(NamedTuple):
-    blocks: Int = 0
-    hopeless: Ints = 0  # how many missed the tolerance
-    tau: Double = 0
-    atol: Double = 0
-
-
 class CastJob(NamedTuple):
     base: Gemm
     a: Operand
@@ -79,6 +90,10 @@ class CastJob(NamedTuple):
     flags: Ints = 0  # words that the first kernel clears, for every stage of the call
     flag_count: Int = 0
     pilots: Pilots = Pilots()
+    stacked_rows: Int = 0  # as Work has it
+    steps: Int = 0  # along K
+    per_stretch: Long = 0  # the inverse of the steps that each bit of `occupied` stands for
+    shares: Int = 0  # the blocks that divide a panel's steps, where they are no team
 
 
 class Storage(NamedTuple):
@@ -93,14 +108,24 @@ class Storage(NamedTuple):
 
 
 ABSENT = Operand(Panels(0, 0, 0, (), 0, 0, 0, 0), Matrix(), 0, 0, 0, 0, prepared=True)
-CONSTANTS = {
+CONSTANTS = {  # of every build that reads the statistics
     "CAST_DEPTH": DEPTH,
     "CAST_THREADS": THREADS,
-    "CAST_BLOCKS": BLOCKS_PER_SM,
+    "CAST_BLOCKS": 3,
     "STATS_BYTES": STATS_BYTES,
     "SUMS_BYTES": SUMS_BYTES,
-    "PILOT_SIDE": PILOT_SIDE,
-    "HOPELESS_PILOTS": HOPELESS_PILOTS,
+    "PILOT_SIDE": pilot.SIDE,
+    "HOPELESS_PILOTS": 58,
+}
+_OWN_CONSTANTS = {
+    "CAST_DEPTH": DEPTH,
+    "CAST_THREADS": THREADS,
+    **CONSTANTS,
+    "DITHER_STEP": DITHER_STEP,
+    "KEY_ROTATION": KEY_ROTATION,
+    "STRETCH_SHIFT": _STRETCH_SHIFT,
+    "LARGEST_TEAM": LARGEST_TEAM,
+    **pilot.CONSTANTS,
 }
 
 
@@ -162,28 +187,103 @@ def operand(
 
 
 @builds.cached
-def kernel(target: Target, name: str) -> Kernel:
-    """guess_, cast_ or recast_ with a mode, or cast_low."""
-    build = builds.plain("cast", target, builds.Source(["cast.cuh"], [CastJob], CONSTANTS))
-    # The next kernel reads its source early, so `guess` must not start before that is complete.
-    return Kernel(build, name, THREADS, overlaps=not name.startswith("guess"))
+def build(target: Target, mode: str, any_type: bool) -> Build:
+    """Operands that are not float32 need a larger one."""
+    chosen = f"tsr::casting::Mode::{abi.cpp_name(mode)}"
+    kernels = {
+        f"guess_{mode}": f"guess<{chosen}>",
+        f"cast_share_{mode}": f"cast<{chosen}, false>",
+        f"recast_{mode}": f"recast<{chosen}>",
+    }
+    if not any_type:  # there it would double the compiler's time, and spill
+        kernels[f"cast_{mode}"] = f"cast<{chosen}, true>"
+    if mode != "split":
+        kernels |= {"cast_low": "make_parts", "count_pilots": "judge_pilots"}
+    body = "".join(
+        builds.entry(name, f"{THREADS}, {BLOCKS_PER_SM}", CastJob, f"tsr::casting::{call}(job)")
+        for name, call in kernels.items()
+    )
+    source = builds.Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
+    return builds.plain(f"cast_{mode}{'_any_type' * any_type}", target, source, body)
 
 
-def _marked(target: Target, name: str, per_sm: int, job: CastJob) -> Step:
-    items = (job.a.all_panels + job.b.all_panels) * ceil_div(job.base.base.k, DEPTH)
-    return persistent(target, kernel(target, name), items, per_sm, job)
+def _has_other_types(job: CastJob) -> bool:
+    return any(x.source.dtype != dtypes.CODES["float32"] for x in (job.a, job.b))
 
 
-def steps(target: Target, mode: str, job: CastJob) -> list[Step]:
+def _kernel(target: Target, mode: str, name: str, job: CastJob) -> Kernel:
+    # Behind another kernel, it would inherit that one's division of L1 and shared memory.
+    return Kernel(build(target, mode, _has_other_types(job)), name, THREADS)
+
+
+def team_for(target: Target, panels: int, steps: int) -> int | None:
+    """How many blocks cast a panel in one kernel, or None where three kernels are faster."""
+    largest, team = LARGEST_TEAM if target.capability == HOPPER else 1, 1
+    if steps <= largest and panels * steps <= target.sms:  # each step can have an SM
+        while 2 * team <= steps:
+            team *= 2
+        return team
+    room = BLOCKS_PER_SM * target.sms
+    if 2 * panels <= room:
+        team = 2 if largest > 1 and steps > 1 else 1
+    else:
+        while team < largest and team < _BUSY_TEAM and team * _MEMBER_STEPS < steps:
+            team *= 2
+    suits = steps <= team * _MOST_MEMBER_STEPS and panels * team >= _LEAST_FILL * room
+    return team if suits else None
+
+
+def _shares(target: Target, mode: str, job: CastJob, panels: int, steps: int) -> int:
+    in_one_wave = ceil_div(steps, max(BLOCKS_PER_SM * target.sms // panels, 1))
+    if in_one_wave <= _WAVE_STEPS:
+        return ceil_div(steps, in_one_wave)
+    narrow = job.a.source.dtype in _NARROW_CODES
+    return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS[mode])
+
+
+def _completed(
+    target: Target, mode: str, job: CastJob, panels: int, originals: Sides | None
+) -> CastJob:
+    if originals:
+        a, b = (x.struct() for x in originals)
+        job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
+    steps = ceil_div(job.base.base.k, DEPTH)
+    return job._replace(
+        steps=steps,
+        per_stretch=ceil_div(1 << _STRETCH_SHIFT, ceil_div(steps, _STRETCHES)),
+        shares=_shares(target, mode, job, panels, steps),
+    )
+
+
+def _marked(target: Target, mode: str, name: str, job: CastJob) -> Step:
+    items = (job.a.all_panels + job.b.all_panels) * job.shares
+    return persistent(target, _kernel(target, mode, name, job), items, BLOCKS_PER_SM, job)
+
+
+def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = None) -> list[Step]:
+    """It reads `originals`, if they are given, in place of the job's sources."""
     panels = sum(x.all_panels for x in (job.a, job.b) if not x.prepared)
-    blocks = job.pilots.blocks + panels * ceil_div(job.base.base.k, DEPTH)
-    return [
-        Step(kernel(target, f"guess_{mode}"), (panels, 1), job),
-        Step(kernel(target, f"cast_{mode}"), (blocks, 1), job),
-        _marked(target, f"recast_{mode}", _RECAST_BLOCKS_PER_SM, job),
-    ]
+    job, pilots = _completed(target, mode, job, panels, originals), job.pilots.blocks
+
+    def step(name: str, blocks: int, cluster: int = 1) -> Step:
+        return Step(_kernel(target, mode, name, job), (blocks, 1), job, cluster=cluster)
+
+    if not _has_other_types(job) and (team := team_for(target, panels, job.steps)):
+        casting = [step(f"cast_{mode}", pilots + panels * team, team)]
+    else:
+        casting = [
+            step(f"guess_{mode}", panels),
+            step(f"cast_share_{mode}", pilots + panels * (job.shares + 1)),
+            _marked(target, mode, f"recast_{mode}", job),
+        ]
+    return [*casting, step("count_pilots", 1)] if pilots else casting
 
 
-def low_parts(target: Target, job: CastJob) -> Step:
+def low_parts(target: Target, mode: str, job: CastJob, originals: Sides) -> Step:
     """After a first pass, casts the marked panels again, into high and low parts."""
-    return _marked(target, "cast_low", BLOCKS_PER_SM, job)
+    # The units stay those of the first pass.
+    a, b = (x._replace(base=x.base._replace(units=0)) for x in (job.a, job.b))
+    job = _completed(
+        target, "split", job._replace(a=a, b=b), a.all_panels + b.all_panels, originals
+    )
+    return _marked(target, mode, "cast_low", job)

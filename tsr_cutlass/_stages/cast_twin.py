@@ -1,9 +1,8 @@
-"""The cast and the pilots in NumPy. FP64 stands in for the kernels' scaled units.
+"""The cast in NumPy. FP64 stands in for the kernels' scaled units.
 
 An operand is a stack of rows of length K: A itself, and B transposed.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from .._model import bound
 from .._model.bound import TILE
 from .._model.problem import ceil_div
 from .._model.tiles import per_panel
-from .cast import HOPELESS_PILOTS, PILOT_SIDE, PILOTS
+from .cast import DITHER_STEP, KEY_ROTATION
 
 
 class Cast(NamedTuple):
@@ -54,7 +53,7 @@ def guessed_scales(rows: np.ndarray, exponent: int) -> np.ndarray:
     return np.where(fits, guess, row_scales(rows))
 
 
-def _hash(h: np.ndarray) -> np.ndarray:
+def hashed(h: np.ndarray) -> np.ndarray:
     h = (h ^ h >> 16) * np.uint32(bound.HASH_FIRST)
     h = (h ^ h >> 15) * np.uint32(bound.HASH_SECOND)
     return h ^ h >> 16
@@ -65,23 +64,25 @@ def _keys(rows: np.ndarray) -> np.ndarray:
     bits = np.where(samples == 0, 0, samples.view(np.uint32) & bound.KEYED_BITS)
     keys = np.arange(samples.shape[-2], dtype=np.uint32) + np.uint32(bound.SEED)
     for i in range(bound.SAMPLE_RUN):
-        keys = _hash(keys ^ bits[..., i])
-    return keys.sum(-1, np.uint32, keepdims=True)
+        keys = (keys ^ bits[..., i]) * np.uint32(bound.HASH_FIRST)
+        keys = keys << KEY_ROTATION | keys >> 32 - KEY_ROTATION
+    return hashed(keys).sum(-1, np.uint32, keepdims=True)
 
 
 def _digests(rows: np.ndarray) -> np.ndarray:
     """Of the maxima of a row's runs, if its samples are all zero."""
     starts = np.arange(0, rows.shape[-1], bound.SAMPLE_RUN)
     tops = np.maximum.reduceat(np.abs(rows), starts, -1).astype(np.float32).view(np.uint32)
-    hashed = _hash(_hash(np.arange(len(starts), dtype=np.uint32)) ^ tops & bound.KEYED_BITS)
+    digests = hashed(hashed(np.arange(len(starts), dtype=np.uint32)) ^ tops & bound.KEYED_BITS)
     counted = (tops != 0) & (np.abs(_samples(rows)).max(-1).max(-1, keepdims=True) == 0)
-    return hashed.sum(-1, np.uint32, keepdims=True, where=counted)
+    return digests.sum(-1, np.uint32, keepdims=True, where=counted)
 
 
 def _dither(keys: np.ndarray, depth: int) -> np.ndarray:
     """13 bits per element, hashed from its row's key and its k, as a fraction in [0, 1)."""
-    pairs = _hash(keys + np.arange(ceil_div(depth, 2), dtype=np.uint32))
-    bits = np.stack([pairs & 0x1FFF, pairs >> 19], -1)
+    runs = hashed(keys + np.arange(ceil_div(depth, bound.SAMPLE_RUN), dtype=np.uint32))
+    steps = np.array([pow(DITHER_STEP, i, 2**32) for i in range(bound.SAMPLE_RUN)], np.uint32)
+    bits = runs[..., None] * steps >> 19
     return bits.reshape(*keys.shape[:-1], -1)[..., :depth] / 2**13
 
 
@@ -94,7 +95,8 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
     y = rows / np.where(grid == 0, 1, grid)
     spacing = np.ldexp(1.0, np.maximum(np.frexp(y)[1] - 11, -24))
     if stochastic:
-        steps = np.floor(np.abs(y) / spacing + _dither(keys + _digests(rows), rows.shape[-1]))
+        kept = np.rint(np.abs(y) / spacing * 2**13) / 2**13  # a subnormal has more bits than that
+        steps = np.floor(kept + _dither(keys + _digests(rows), rows.shape[-1]))
         half = np.copysign(steps * spacing, y)
     else:
         half = np.rint(y / spacing) * spacing
@@ -109,31 +111,3 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
         per_panel(np.maximum, variance),
         bound.UNDITHERED * np.sqrt(per_panel(np.add, np.square(row_scales(rows)))),
     )
-
-
-def is_hopeless(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray | None, alpha: float, tau: float, atol: float
-) -> bool:
-    """The pilots: whether FP16 would miss the tolerance on nearly all of a few small blocks."""
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-
-    def block(dice: int, x: np.ndarray) -> slice:
-        start = dice % (x.shape[-2] // PILOT_SIDE) * PILOT_SIDE
-        return slice(start, start + PILOT_SIDE)
-
-    def squares(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Per k: of the values, and of what rounding them to 11 bits loses."""
-        rounded = (x.view(np.uint32) + 0x1000 & ~np.uint32(0x1FFF)).view(np.float32)
-        return np.square(x).sum(0), np.square(x - rounded).sum(0)
-
-    misses, dice = 0, _hash(np.arange(PILOTS, dtype=np.uint32) + np.uint32(bound.SEED))
-    for down, across, deep in np.stack([dice, _hash(dice), _hash(~dice)], 1).tolist():
-        matrix = np.unravel_index(deep % math.prod(batch), batch)
-        rows, columns = block(down, a), block(across, b)
-        x, y = a[matrix][rows], b[matrix][columns]
-        (x_squares, x_lost), (y_squares, y_lost) = squares(x), squares(y)
-        error = abs(alpha) * np.sqrt(2 * (x_lost @ y_squares + x_squares @ y_lost))
-        values = alpha * (x @ y.T) + (0 if c is None else c[matrix][rows, columns])
-        misses += np.isfinite(error) and error > tau * np.linalg.norm(values) + atol * PILOT_SIDE
-    return misses >= HOPELESS_PILOTS

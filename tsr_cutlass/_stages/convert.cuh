@@ -2,94 +2,81 @@
 // values, or memory that the result will overwrite.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
-#include <cfloat>
-
-#include "common.cuh"
+#include "element_types.cuh"
 
 namespace tsr::converting {
 
-constexpr int kCopyRun = 8;
+// Up to kCopyRun entries of one row or column of the source, evenly spaced.
+struct Run {
+  int64_t from, to;  // the offsets of its first entry, and of the matrix that it goes to
+  int row, column;   // of that entry
+  int down, across;  // to the next
+  int length;
 
-template <class T>
-TSR_DEVICE T& at(Matrix const& x, int64_t offset) {
-  return static_cast<T*>(x.data)[offset];
+  TSR_DEVICE int64_t step(Matrix const& x) const {
+    return down * x.row_stride + across * x.column_stride;
+  }
+  TSR_DEVICE int64_t place(Matrix const& x, int i, int j) const {
+    return to + i * x.row_stride + j * x.column_stride;
+  }
+};
+
+template <class From, class To, class Convert>
+TSR_DEVICE void copy_run(Copy const& job, Run const& run, Convert convert) {
+  From const* from = static_cast<From const*>(job.source.data) + run.from;
+  To* to = static_cast<To*>(job.to.data) + run.place(job.to, run.row, run.column);
+  int64_t const from_step = run.step(job.source), to_step = run.step(job.to);
+  From values[kCopyRun];
+#pragma unroll
+  for (int i = 0; i < kCopyRun; ++i, from += from_step) values[i] = i < run.length ? *from : From();
+#pragma unroll
+  for (int i = 0; i < kCopyRun; ++i, to += to_step) {
+    if (i < run.length) *to = convert(values[i]);
+  }
+}
+
+template <class From>
+TSR_DEVICE void copy_reals(Copy const& job, Run const& run) {
+  if (job.source.dtype == job.to.dtype) {
+    copy_run<From, From>(job, run, [](From x) { return x; });
+  } else if (job.to.dtype == kFloat64) {
+    copy_run<From, double>(job, run, [](From x) { return double(as_float32(x)); });
+  } else {
+    copy_run<From, float>(
+        job, run, [&](From x) { return job.form == kNarrowForm ? as_float32(x) : float(x); });
+  }
 }
 
 // The real and imaginary parts.
 TSR_DEVICE double2 read(Matrix const& x, int64_t i) {
-  switch (x.dtype) {
-    case kFloat32:
-      return {at<float>(x, i), 0};
-    case kFloat64:
-      return {at<double>(x, i), 0};
-    case kFloat16:
-      return {float(at<__half>(x, i)), 0};
-    case kBfloat16:
-      return {float(at<__nv_bfloat16>(x, i)), 0};
-    case kFloat8E4m3fn:
-      return {float(at<__nv_fp8_e4m3>(x, i)), 0};
-    case kFloat8E5m2:
-      return {float(at<__nv_fp8_e5m2>(x, i)), 0};
-    case kInt8:
-      return {double(at<int8_t>(x, i)), 0};
-    case kComplex64:
-      return {at<float>(x, 2 * i), at<float>(x, 2 * i + 1)};
-    default:
-      return {at<double>(x, 2 * i), at<double>(x, 2 * i + 1)};
-  }
+  auto at = [&](auto type, int64_t j) { return static_cast<decltype(type) const*>(x.data)[j]; };
+  if (x.dtype == kComplex64) return {at(float(), 2 * i), at(float(), 2 * i + 1)};
+  if (x.dtype == kComplex128) return {at(double(), 2 * i), at(double(), 2 * i + 1)};
+  if (x.dtype == kFloat64) return {at(double(), i), 0};
+  double2 z = {};
+  with_real_type(x.dtype, [&](auto type) { z.x = float(at(type, i)); });
+  return z;
 }
 
+// `i` counts real numbers, also in a complex array.
 TSR_DEVICE void write(Matrix const& x, int64_t i, double value) {
-  if (x.dtype == kFloat64) {
-    at<double>(x, i) = value;
+  if (x.dtype == kFloat64 || x.dtype == kComplex128) {
+    static_cast<double*>(x.data)[i] = value;
   } else {
-    at<float>(x, i) = float(value);
+    static_cast<float*>(x.data)[i] = float(value);
   }
 }
 
-TSR_DEVICE void copy_bits(Copy const& job, int64_t from, int64_t to) {
-  switch (job.source.dtype) {
-    case kComplex128:
-      at<double>(job.to, 2 * to) = at<double>(job.source, 2 * from);
-      at<double>(job.to, 2 * to + 1) = at<double>(job.source, 2 * from + 1);
-      break;
-    case kComplex64:
-      at<float>(job.to, 2 * to) = at<float>(job.source, 2 * from);
-      at<float>(job.to, 2 * to + 1) = at<float>(job.source, 2 * from + 1);
-      break;
-    case kFloat64:
-      at<double>(job.to, to) = at<double>(job.source, from);
-      break;
-    case kFloat32:
-      at<float>(job.to, to) = at<float>(job.source, from);
-      break;
-    case kFloat16:
-    case kBfloat16:
-      at<int16_t>(job.to, to) = at<int16_t>(job.source, from);
-      break;
-    default:
-      at<int8_t>(job.to, to) = at<int8_t>(job.source, from);
-  }
-}
-
-TSR_DEVICE void copy_entry(Copy const& job, int64_t from, int64_t start, int row, int column) {
-  auto to = [&](int i, int j) { return start + i * job.to.row_stride + j * job.to.column_stride; };
-  if (job.source.dtype == job.to.dtype && job.form == kPlainForm) {
-    return copy_bits(job, from, to(row, column));
-  }
-  double2 z = read(job.source, from);
-  if (job.form == kPlainForm) return write(job.to, to(row, column), z.x);
-  if (job.form == kNarrowForm) {  // NaN or inf sends a value that FP32 cannot hold to FP64
-    return write(job.to, to(row, column), z.x != 0 && fabs(z.x) < FLT_MIN ? nan("") : z.x);
-  }
+TSR_DEVICE void copy_complex(Copy const& job, Run const& run, int entry) {
+  int const row = run.row + entry * run.down, column = run.column + entry * run.across;
+  auto to = [&](int i, int j) { return run.place(job.to, i, j); };
+  double2 z = read(job.source, run.from + entry * run.step(job.source));
   if (job.real != 1 || job.imaginary != 0) {
     z = {z.x * job.real - z.y * job.imaginary, z.x * job.imaginary + z.y * job.real};
   }
-  if (job.form == kPairForm) {
+  if (job.form == kPlainForm) {
+    write(job.to, 2 * to(row, column), z.x), write(job.to, 2 * to(row, column) + 1, z.y);
+  } else if (job.form == kPairForm) {
     write(job.to, to(row, 2 * column), z.x), write(job.to, to(row, 2 * column + 1), z.y);
   } else {  // a row of B transposed becomes the two rows that give a product's two parts
     write(job.to, to(2 * row, 2 * column), z.x), write(job.to, to(2 * row, 2 * column + 1), -z.y);
@@ -98,31 +85,42 @@ TSR_DEVICE void copy_entry(Copy const& job, int64_t from, int64_t start, int row
   }
 }
 
-// Threads lie along the source's faster axis, and each takes kCopyRun entries of it.
+// Threads lie along the source's faster axis, and each takes a run of it.
 TSR_DEVICE void convert(Copy const& job) {
+  if (job.wanted && !*job.wanted) return;
   bool const by_rows = job.rows == 1 || (job.columns > 1 && llabs(job.source.column_stride) <=
                                                                 llabs(job.source.row_stride));
+  bool const is_real = job.form != kPairForm && job.form != kBlockForm &&
+                       job.to.dtype != kComplex64 && job.to.dtype != kComplex128;
   int const inner = by_rows ? job.columns : job.rows, outer = by_rows ? job.rows : job.columns;
-  int const lanes = min(kUtilityThreads, 1 << (32 - __clz(blocks_of(inner, kCopyRun) - 1)));
-  int const lines = kUtilityThreads / lanes;
-  int64_t const across = blocks_of(inner, lanes * kCopyRun), down = blocks_of(outer, lines);
+  int const shift = 32 - __clz(min(blocks_of(inner, kCopyRun), kUtilityThreads) - 1);
+  int const lanes = 1 << shift, lines = kUtilityThreads >> shift;
+  int64_t const across = (inner - 1) / (lanes * kCopyRun) + 1, down = blocks_of(outer, lines);
   for (int64_t item = blockIdx.x; item < across * down * job.batch.size; item += gridDim.x) {
-    int const position = item / across / down,
-              line = item / across % down * lines + threadIdx.x / lanes;
-    int const first = item % across * lanes * kCopyRun + threadIdx.x % lanes;
-    int64_t const from = batch_offset(job.batch, position, job.source.batch_strides);
-    int64_t const to = batch_offset(job.batch, position, job.to.batch_strides);
-    for (int run = 0; run < kCopyRun && line < outer && run * lanes < inner - first; ++run) {
-      int const i = first + run * lanes, row = by_rows ? line : i, column = by_rows ? i : line;
-      copy_entry(job, from + row * job.source.row_stride + column * job.source.column_stride, to,
-                 row, column);
+    int const position = item / across / down;
+    int const line = item / across % down * lines + (threadIdx.x >> shift);
+    int const first = item % across * lanes * kCopyRun + (threadIdx.x & (lanes - 1));
+    int const row = by_rows ? line : first, column = by_rows ? first : line;
+    int const length = line < outer ? min((inner - first + lanes - 1) >> shift, kCopyRun) : 0;
+    Run const run = {offset_of(job.source, job.batch, position, row, column),
+                     batch_offset(job.batch, position, job.to.batch_strides),
+                     row,
+                     column,
+                     by_rows ? 0 : lanes,
+                     by_rows ? lanes : 0,
+                     length};
+    if (is_real) {
+      with_real_type(job.source.dtype, [&](auto type) { copy_reals<decltype(type)>(job, run); });
+    } else {
+#pragma unroll 1
+      for (int entry = 0; entry < length; ++entry) copy_complex(job, run, entry);
     }
   }
 }
 
 }  // namespace tsr::converting
 
-TSR_KERNEL(convert, tsr::kUtilityThreads)(TSR_ARGUMENT(tsr::Copy) job) {
+TSR_KERNEL(convert, tsr::kUtilityThreads, tsr::kCopyBlocks)(TSR_ARGUMENT(tsr::Copy) job) {
   tsr::begin_kernel();
   tsr::converting::convert(job);
 }

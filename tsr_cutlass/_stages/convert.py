@@ -1,11 +1,12 @@
 """Copies the arrays that the other kernels cannot read as they are."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._model.problem import ceil_div
 from .._model.target import Target
 from .._program import builds
-from .._program.abi import Double, Int
+from .._program.abi import Double, Int, Ints
 from .._program.arguments import UTILITY_THREADS, Batch, Matrix
 from .._program.memory import Matrices, Workspace, batch_struct
 from .._program.steps import Kernel, Step
@@ -14,7 +15,9 @@ from .._program.work import persistent
 # How a value is written: as it is, as float32 or NaN, as (re, im), or as a 2x2 block.
 PLAIN, NARROW, PAIR, BLOCK = range(4)
 _FORMS = {"PLAIN_FORM": PLAIN, "NARROW_FORM": NARROW, "PAIR_FORM": PAIR, "BLOCK_FORM": BLOCK}
-_BLOCKS_PER_SM = 16
+_BLOCKS_PER_SM = 3
+_RUN = 16  # the entries that a thread has under way
+_CONSTANTS = _FORMS | {"COPY_RUN": _RUN, "COPY_BLOCKS": _BLOCKS_PER_SM}
 
 
 class Copy(NamedTuple):
@@ -26,12 +29,18 @@ class Copy(NamedTuple):
     rows: Int  # of `source`
     columns: Int
     form: Int
+    wanted: Ints = 0  # a word that is zero if nothing will read the copy, or null
 
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    build = builds.plain("convert", target, builds.Source(["convert.cuh"], [Copy], _FORMS))
+    build = builds.plain("convert", target, builds.Source(["convert.cuh"], [Copy], _CONSTANTS))
     return Kernel(build, "convert", UTILITY_THREADS)
+
+
+def when(wanted: int, steps: Iterable[Step]) -> list[Step]:
+    """The same copies, made only if the device finds that word set."""
+    return [step._replace(job=step.job._replace(wanted=wanted)) for step in steps]
 
 
 class Copier:

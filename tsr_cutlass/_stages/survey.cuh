@@ -1,8 +1,9 @@
-// The first kernel of the cast. From a sample of each row it guesses the row's scale, keys its
-// dither, and notes how much of it is of ordinary size.
+// From a sample of each row: guesses the row's scale, keys its dither, and notes how much of it is
+// of ordinary size.
 #pragma once
 
-#include "cast_block.cuh"
+#include "cast_rows.cuh"
+#include "stats.cuh"
 
 namespace tsr::casting {
 
@@ -12,106 +13,162 @@ template <Mode M>
 constexpr int kOwnGuessExponent = M == Mode::kSplit ? kSplitGuessExponent : kGuessExponent;
 static_assert(kSamples == kRuns * kRun && kSampleRun == kRun);
 
-struct Tally {
-  unsigned keys[kTile];
-  int exponents[kTile], nonzeros[kTile], filled[kTile], ranks[kTile];
-  int commonest;
-};
-
 // It ignores all but the last bit of the exponents, so a row's dither survives a change of scale.
+// Adding zero drops the sign of a zero.
 TSR_DEVICE unsigned key_of(float const (&x)[kRun], int run) {
   unsigned key = kSeed + run;
 #pragma unroll
-  for (float value : x) key = hash(key ^ (value == 0 ? 0 : __float_as_uint(value) & kKeyedBits));
-  return key;
-}
-
-// A power of two somewhat below the geometric mean of the row's non-zero samples.
-TSR_DEVICE float level_of(Tally const& tally, int row) {
-  int const exponent = tally.exponents[row] / max(tally.nonzeros[row], 1) - kLevelBinades;
-  return exponent > 0 ? __int_as_float(exponent << 23) : 0;
-}
-
-TSR_DEVICE void tally_samples(Tally& tally, float const (&x)[kRows][kRun], Place place) {
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    int const row = place.group * kRows + r;
-    int exponents = 0, nonzeros = 0;
-#pragma unroll
-    for (float value : x[r])
-      exponents += __float_as_uint(value) >> 23 & 0xff, nonzeros += value != 0;
-    atomicAdd(&tally.keys[row], key_of(x[r], place.run));
-    atomicAdd(&tally.exponents[row], exponents), atomicAdd(&tally.nonzeros[row], nonzeros);
+  for (float value : x) {
+    key = (key ^ (__float_as_uint(value + 0.f) & kKeyedBits)) * kHashFirst;
+    key = __funnelshift_l(key, key, kKeyRotation);
   }
+  return hash(key);
 }
 
-TSR_DEVICE void count_filled(Tally& tally, float const (&x)[kRows][kRun], Place place) {
+// Merges each of a thread's rows over the neighbouring lanes that share it, and leaves two of those
+// lanes with each row.
+template <class Merge>
+TSR_DEVICE unsigned over_runs(unsigned const (&x)[kRows], Merge merge) {
+  auto keep_half = [&](unsigned lower, unsigned upper, int lanes) {
+    bool const is_upper = threadIdx.x & lanes;
+    return merge(is_upper ? upper : lower,
+                 __shfl_xor_sync(kWholeWarp, is_upper ? lower : upper, lanes));
+  };
+  unsigned const own = keep_half(keep_half(x[0], x[2], 4), keep_half(x[1], x[3], 4), 2);
+  return merge(own, __shfl_xor_sync(kWholeWarp, own, 1));
+}
+
+TSR_DEVICE unsigned sum_over_runs(unsigned const (&x)[kRows]) {
+  return over_runs(x, [](unsigned a, unsigned b) { return a + b; });
+}
+
+// In floating point, where a test and its sum are one instruction each.
+template <class Test>
+TSR_DEVICE unsigned count(float const (&x)[kRun], Test test) {
+  constexpr float kIntegers = 0x1p23f;  // from here on, the fraction's bits count ones
+  float total = kIntegers;
 #pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    float const level = level_of(tally, place.group * kRows + r);
-    int filled = 0;
+  for (float value : x) total += test(value) ? 1.f : 0.f;
+  return __float_as_uint(total) - __float_as_uint(kIntegers);
+}
+
+// A few rows' samples, with a lane for each run. Whole warps take part.
+class Sample {
+ public:
+  static constexpr int kLanesPerRow = kRuns / kRows;
+
+  TSR_DEVICE Sample(CastJob const& call, Panel const& panel, int first_row, bool takes_part = true)
+      : row(first_row + threadIdx.x / kLanesPerRow) {
+    if (!takes_part) return;
+    int const k = unsigned(call.k - 1) / kRun * (threadIdx.x % kRuns) / (kRuns - 1) * kRun;
+    Cursor const cursor(panel, row & -kRows, k);
+    Fetched fetched;
+    cursor.fetch(fetched, call.k - k);
+    cursor.unpack(fetched, x);
+  }
+
+  template <Mode M>
+  TSR_DEVICE Rounding rounding(Panel const& panel) const {
+    unsigned tops[kRows] = {}, keys[kRows];
 #pragma unroll
-    for (float value : x[r]) filled += fabsf(value) >= level;
-    atomicAdd(&tally.filled[place.group * kRows + r], filled);
+    for (int r = 0; r < kRows; ++r) {
+      keys[r] = key_of(x[r], threadIdx.x % kRuns);
+#pragma unroll
+      for (float value : x[r]) tops[r] = max(tops[r], magnitude(value));
+    }
+    unsigned const top = over_runs(tops, [](unsigned a, unsigned b) { return max(a, b); });
+    unsigned const key = M == Mode::kStochastic ? sum_over_runs(keys) : kNoKey;
+    return {root_for(__uint_as_float(top / 2), kOwnGuessExponent<M>),
+            row < panel.rows ? key : kNoKey};
   }
-}
 
-// Ranks the keys of a panel's `rows`, and counts the commonest. Two neighbouring threads share a
-// row.
-TSR_DEVICE void rank_keys(Tally& tally, int rows) {
-  static_assert(kThreads == 2 * kTile);
-  int const row = threadIdx.x / 2;
-  unsigned const key = tally.keys[row];
-  int rank = 0, equal = 0;
-#pragma unroll 8
-  for (int other = threadIdx.x % 2; other < rows; other += 2) {
-    rank += tally.keys[other] < key || (tally.keys[other] == key && other < row);
-    equal += tally.keys[other] == key;
+  TSR_DEVICE void record(Panel const& panel, Rounding rounding) const {
+    if (threadIdx.x % kLanesPerRow) return;
+    panel.survey().rows[row].guess = __float_as_uint(rounding.root) >> 23;
+    panel.survey().keys[row] = rounding.key;
   }
-  rank += __shfl_xor_sync(kWholeWarp, rank, 1), equal += __shfl_xor_sync(kWholeWarp, equal, 1);
-  if (threadIdx.x % 2 == 0) tally.ranks[row] = rank;
-  equal = __reduce_max_sync(kWholeWarp, row < rows ? equal : 0);
-  if (threadIdx.x % 32 == 0) atomicMax(&tally.commonest, equal);
-}
 
-// One block per panel.
-template <Mode M>
-TSR_DEVICE void guess(CastJob const& call) {
-  __shared__ Rows shared;
-  __shared__ Tally tally;
-  admit_next_kernel();
-  int const t = threadIdx.x, in_a = panels_to_cast(call.a);
-  Operand const& operand = blockIdx.x < in_a ? call.a : call.b;
-  int const panel = blockIdx.x < in_a ? blockIdx.x : blockIdx.x - in_a;
-  Place const place(operand.source);
+  // What the guard asks of a row's sample.
+  TSR_DEVICE void record_level(Panel const& panel) const {
+    unsigned const own_level = level();
+    unsigned filled[kRows] = {};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float const least =
+          __uint_as_float(__shfl_sync(kWholeWarp, own_level, r * kLanesPerRow, kRuns) << 23);
+      filled[r] = count(x[r], [&](float value) { return fabsf(value) >= least; });
+    }
+    unsigned const own_filled = sum_over_runs(filled);
+    if (threadIdx.x % kLanesPerRow) return;
+    Sampled& sampled = panel.survey().rows[row];
+    sampled.level = own_level, sampled.filled = own_filled;
+  }
+
+  int const row;  // that this thread answers for
+
+ private:
+  // The exponent of a power of two somewhat below the geometric mean of the non-zero samples.
+  TSR_DEVICE unsigned level() const {
+    constexpr unsigned kCountShift = 16, kTopByte = 1 << 24;
+    unsigned sums[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      sums[r] = count(x[r], [](float value) { return value != 0; }) << kCountShift;
+#pragma unroll
+      for (float value : x[r]) sums[r] = __dp4a(magnitude(value), kTopByte, sums[r]);
+    }
+    unsigned const both = sum_over_runs(sums);
+    // The half keeps the quotient clear of the integers, so an approximate one has the same floor.
+    float const mean = __fdividef(both % (1 << kCountShift) + 0.5f, max(both >> kCountShift, 1u));
+    return max(int(mean) - kLevelBinades, 0);
+  }
+
   float x[kRows][kRun];
-  load(x, call, operand, panel, place, int64_t(call.k - 1) / kRun * place.run / (kRuns - 1) * kRun);
-  for (int i = blockIdx.x * kThreads + t; i < call.flag_count; i += gridDim.x * kThreads) {
-    call.flags[i] = 0;
-  }
-  for (int i = t; i < sizeof(Tally) / 4; i += kThreads) reinterpret_cast<int*>(&tally)[i] = 0;
-  __syncthreads();
-  share_maxima(shared, x, place);
-  tally_samples(tally, x, place);
-  __syncthreads();
+};
 
-  Survey& survey = operand.surveys[panel];
-  count_filled(tally, x, place);
-  if (M == Mode::kStochastic) rank_keys(tally, extent(operand.rows, panel % operand.panels));
-  float const root = root_for(row_maximum(shared, t % kTile), kOwnGuessExponent<M>);
-  float const unit = settle_roots<M>(shared, root);
-  if (t >= kTile) return;
-  operand.roots[int64_t(panel) * kTile + t] = shared.roots[t];
-  operand.tiny[int64_t(panel) * kTile + t] = 0;
-  bool const keyed = M == Mode::kStochastic && t < extent(operand.rows, panel % operand.panels);
-  auto exponent = [](float x) { return uint8_t(__float_as_uint(x) >> 23); };
-  survey.rows[t] = {exponent(root), exponent(level_of(tally, t)), uint8_t(tally.filled[t]),
-                    uint8_t(keyed ? tally.ranks[t] : t)};
-  survey.keys[t] = keyed ? tally.keys[t] : kNoKey;
-  survey.digests[t] = 0, survey.maxima[t] = 0;
-  if (t == 0) {
-    operand.units[panel] = unit;
-    survey.commonest = max(tally.commonest, 1), survey.occupied = survey.not_finite = 0;
+// By a carry, which takes half the instructions of a comparison and a choice.
+TSR_DEVICE void count_if_less(unsigned& count, unsigned x, unsigned y) {
+  asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, 0; }"
+      : "+r"(count)
+      : "r"(~x), "r"(y));
+}
+
+// Records the ranks of the keys of kTile >> `log_parts` rows from `first` on, among the panel's.
+// The commonest key's count goes into the findings. Run by a whole block.
+template <Mode M>
+TSR_DEVICE void rank_keys(Shared<M>& shared, Panel const& panel, int first, int log_parts) {
+  unsigned const* keys = shared.keys;
+  unsigned const t = afresh(threadIdx.x), lanes = kThreads / kTile << log_parts,
+                 lane = t & (lanes - 1);
+  unsigned const row = first + (t * kTile / kThreads >> log_parts), key = keys[row];
+  unsigned rank = row, equal = 1;
+  if constexpr (M == Mode::kStochastic) {
+    unsigned smaller = 0, larger = 0;
+#pragma unroll 2
+    for (unsigned i = lane; i < kTile / 4; i += lanes) {
+      for (unsigned other : reinterpret_cast<Packed<unsigned, 4> const*>(keys)[i].values)
+        count_if_less(smaller, other, key), count_if_less(larger, key, other);
+    }
+    unsigned both = smaller + (larger << 16);
+    for (unsigned apart = 1; apart < lanes; apart *= 2)
+      both += __shfl_xor_sync(kWholeWarp, both, apart);
+    if (row < panel.rows) rank = both & 0xffff, equal = kTile - rank - (both >> 16);
+    if (equal > 1 && lane == 0) {
+#pragma unroll 4
+      for (unsigned other = 0; other < row; ++other) rank += keys[other] == key;
+    }
+  }
+  if (lane == 0) panel.survey().rows[row].rank = rank;
+  equal = __reduce_max_sync(kWholeWarp, equal);
+  if (t % 32 == 0) atomicMax(&shared.found.commonest, equal);
+}
+
+// For every stage of the call.
+TSR_DEVICE void clear_flags(CastJob const& call) {
+#pragma unroll 1
+  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < call.flag_count;
+       i += int64_t(gridDim.x) * kThreads) {
+    call.flags[i] = 0;
   }
 }
 

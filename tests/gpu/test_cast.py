@@ -1,0 +1,78 @@
+"""Every way of casting gives the bits of the NumPy twin."""
+
+import numpy as np
+import pytest
+from helpers import Reference, operands
+
+from tsr_cutlass import Plan
+from tsr_cutlass._runtime import driver
+from tsr_cutlass._stages import cast, cast_twin
+
+pytestmark = pytest.mark.gpu
+TEAMS = (None, 1, 2, 4, 8)  # None is the cast in three kernels
+
+
+def awkward_rows(k):
+    """Guesses that overflow, rows whose samples are zero, equal rows, and extreme scales."""
+    a, _ = operands(300, 1, k)
+    a[:128:7, 500] *= 1e6
+    a[3:5], a[9] = 0, a[8]
+    a[4, 100] = 3
+    a[130:140] = np.maximum(a[130:140], 0)
+    a[140] *= 1e30
+    a[141] *= 1e-33
+    a[142, ::3] *= 1e-9
+    return a
+
+
+def cast_by(team, monkeypatch):
+    if team and team > 1 and driver.gpu(0).capability != 90:
+        pytest.skip("needs Hopper's clusters")
+    monkeypatch.setattr(cast, "team_for", lambda *_: team)
+
+
+@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize("k", [576, 1101])
+def test_a_row_rounds_as_in_the_twin_in_a_or_b_and_either_layout(
+    torch, scored, monkeypatch, team, k
+):
+    cast_by(team, monkeypatch)
+    rows, plan, identity = awkward_rows(k), Plan(np.inf), torch.eye(k, device="cuda")
+    twin = cast_twin.cast(rows, stochastic=True)
+    expected = (twin.half * twin.scale).astype(np.float32)
+    for order in "CF":
+        a = torch.from_numpy(np.asarray(rows, order=order)).cuda()
+        np.testing.assert_array_equal(plan.run(a, identity).cpu(), expected)
+        np.testing.assert_array_equal(plan.run(identity, a.T).T.cpu(), expected)
+
+
+@pytest.mark.parametrize("team", TEAMS[1:])
+@pytest.mark.parametrize("tau", [2e-3, 0])
+def test_one_kernel_leaves_all_that_three_do(scored, monkeypatch, team, tau):
+    a, b = awkward_rows(1101), operands(1, 400, 1101)[1]
+    b[7, 300], b[600, 390] = np.nan, np.inf
+    outcomes = []
+    for how in None, team:
+        cast_by(how, monkeypatch)
+        outcomes.append(Plan(tau).run_with_report(a, b))
+    (expected, its_report), (d, report) = outcomes
+    Reference(a, b).check(d, report, tau)
+    np.testing.assert_array_equal(d, expected)
+    np.testing.assert_array_equal(report.scores, its_report.scores)
+    np.testing.assert_array_equal(report.engine, its_report.engine)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8"])
+def test_a_narrow_type_gives_the_bits_of_its_float32_copy(torch, scored, dtype):
+    """Its NaN, or for int8 the tolerance, flags some tiles, which need the widened copy."""
+    a, b = (20 * torch.from_numpy(x).cuda() for x in operands(300, 260, 1104))
+    a[:128, ::5] *= 1e-6
+    a[200, 3] = np.nan
+    a, b = (x.to(getattr(torch, dtype)) for x in (a, b))
+    for plan in Plan(), Plan(1e-6), Plan(0):
+        for x, y in (a, b), (a[:, 1:], b[1:]), (b.T, a.T):
+            expected, its_report = plan.run_with_report(x.float(), y.float())
+            for weights in y, plan.prepare(y):
+                d, report = plan.run_with_report(x, weights)
+                np.testing.assert_array_equal(d.cpu(), expected.cpu())
+                np.testing.assert_array_equal(report.engine, its_report.engine)

@@ -1,0 +1,121 @@
+// What a block of the cast keeps for its panel's rows: how each is scaled, and what it has found.
+#pragma once
+
+#include "cast_source.cuh"
+#include "scales.cuh"
+
+namespace tsr::casting {
+
+enum class Mode { kStochastic, kNearest, kSplit };
+
+// All that decides how a row is rounded.
+struct alignas(8) Rounding {
+  float root;
+  unsigned key;
+};
+
+// What a block finds in its steps.
+struct Findings {
+  unsigned maxima[kTile];  // not negative, so their bits order as integers do
+  unsigned tiny[kTile];    // the non-zero values whose error is no longer relative to them
+  unsigned digests[kTile];
+  unsigned occupied, commonest;
+
+  TSR_DEVICE void clear() {
+    if (int const t = threadIdx.x; t < kTile)
+      maxima[t] = tiny[t] = digests[t] = occupied = commonest = 0;
+  }
+};
+
+// A row's factors, which are powers of two. The first pass's statistics are in the panel's unit.
+struct alignas(16) Scaling {
+  float to_grid;  // in which it is rounded
+  float to_unit, grid_to_unit, grid_to_stored;
+};
+
+using PerRow = Packed<unsigned, kRows>;
+
+// X, and V and W short of the factor kHalfSpacing, over some of a panel's rows.
+struct alignas(16) Column {
+  float squares, variance, peak;
+  unsigned nonzero;  // as Values has it
+
+  // Across a border between stacked matrices the larger stands for both, so that a tile's bound
+  // holds for each of its matrices.
+  TSR_DEVICE void merge(Column other, bool border = false) {
+    squares = border ? maximum(squares, other.squares) : squares + other.squares;
+    variance = border ? maximum(variance, other.variance) : variance + other.variance;
+    peak = fmaxf(peak, other.peak), nonzero |= other.nonzero;
+  }
+};
+
+template <Mode M>
+struct Shared {
+  // [run + kRuns * i], padded against bank conflicts. The split engine needs no statistics.
+  Column stats[M == Mode::kSplit ? 1 : kRowGroups][kCastDepth + 1];
+  Scaling scalings[kRows][kRowGroups];
+  alignas(16) unsigned keys[kTile];
+  alignas(16) unsigned plain_from[kTile];  // the least `magnitude` that needs no closer look
+  unsigned tiny_below[kTile];
+  float boosts[kTile];    // a first factor, where the others would lie outside FP32's range
+  PerRow tops[kThreads];  // each thread's largest `magnitude`s, for which it has no registers
+  Findings found;
+};
+
+TSR_DEVICE unsigned hash(unsigned h) {
+  h = (h ^ h >> 16) * kHashFirst;
+  h = (h ^ h >> 15) * kHashSecond;
+  return h ^ h >> 16;
+}
+
+// Twice the bits of |x|. These order as the magnitudes do, with NaN last.
+TSR_DEVICE unsigned magnitude(float x) { return 2 * __float_as_uint(x); }
+
+// The largest of a panel's roots. Each warp finds it for itself.
+TSR_DEVICE float unit_of(Rounding const (&rows)[kTile]) {
+  unsigned largest = 0;
+#pragma unroll
+  for (int i = 0; i < kTile; i += 32)
+    largest = max(largest, __float_as_uint(rows[i + threadIdx.x % 32].root));
+  largest = __reduce_max_sync(kWholeWarp, largest);
+  return largest ? __uint_as_float(largest) : 1;
+}
+
+// The first pass stores similar rows with one scale, which keeps its checkpoints tight.
+template <Mode M>
+TSR_DEVICE float stored_root(float root, float unit) {
+  return M != Mode::kSplit && root * float(kSharedRoot) >= unit ? unit : root;
+}
+
+// Times 2^-112, FP16's subnormals line up with FP32's, so the 13 bits to drop are always the
+// lowest.
+template <Mode M>
+constexpr float kGrid = M == Mode::kStochastic ? 0x1p-112f : 1;
+constexpr int kDroppedBits = 13;
+
+// Run by either half of the block. The roots and the unit are recorded by one block of a panel.
+template <Mode M>
+TSR_DEVICE void set_scales(Shared<M>& shared, Rounding const (&rows)[kTile], Panel const& panel,
+                           bool records) {
+  constexpr float kTiny = M == Mode::kSplit ? kSplitTiny : kFp16Tiny;
+  constexpr float kLeastPlainRoot = 0x1p-60f, kLargestPlainRoot = 0x1p18f;
+  unsigned const t = unsigned(afresh(threadIdx.x)) % kTile;
+  auto const [own, key] = rows[t];
+  float const unit = unit_of(rows), root = M == Mode::kSplit ? own : own * float(kSharedRoot);
+  bool const plain = root >= kLeastPlainRoot && root <= kLargestPlainRoot;
+  // Between them the two factors make the inverse of the scale.
+  float const inverse = inverse_root(root), most = fminf(inverse, 1 / kLeastPlainRoot);
+  float const rest = plain ? inverse : fmaxf(inverse * kLeastPlainRoot, 1);
+  float const weight = weight_of(root, unit);
+  float const stored = weight >= 1 ? weight : float(kSharedRoot * kSharedRoot);
+  unsigned const tiny = magnitude(kTiny * root * root);
+  shared.scalings[t % kRows][t / kRows] = {rest * rest * kGrid<M>, rest * rest * weight,
+                                           weight / kGrid<M>, stored / kGrid<M>};
+  shared.keys[t] = key, shared.tiny_below[t] = tiny / 2;
+  shared.plain_from[t] = plain ? tiny : ~0u, shared.boosts[t] = plain ? 1 : most * most;
+  if (!records) return;
+  panel.operand.roots[panel.slot(t)] = stored_root<M>(own, unit);
+  if (t == 0 && panel.operand.units) panel.operand.units[panel.number] = unit;
+}
+
+}  // namespace tsr::casting
