@@ -7,6 +7,7 @@ from typing import Any
 from .._arrays import Framework, View
 from .._model.options import Options
 from .._model.problem import HOST, VECTOR_BYTES, Layout, Problem, Shape, analyse
+from .._planner import stacking
 from .._prepared import Prepared
 from ..report import Report
 
@@ -51,6 +52,7 @@ class Request:
             prepared=self.weights._cast if self.weights else None,
             symmetric=self.symmetric,
             aligned=self.aligned(),
+            stack=1 if self.symmetric else stacking.height(problem, options, layouts),
         )
 
     def empty(self, shape: Shape, dtype: str) -> View:

@@ -4,20 +4,25 @@
 
 #include <cub/block/block_reduce.cuh>
 
+#include "element_types.cuh"
 #include "tolerance.cuh"
 
 namespace tsr::auditing {
 
 TSR_DEVICE double read(Matrix const& x, int64_t offset) {
-  return x.dtype == kFloat64 ? static_cast<double const*>(x.data)[offset]
-                             : static_cast<float const*>(x.data)[offset];
+  if (x.dtype == kFloat64) return static_cast<double const*>(x.data)[offset];
+  float value;
+  with_real_type(x.dtype, [&](auto type) {
+    value = float(static_cast<decltype(type) const*>(x.data)[offset]);
+  });
+  return value;
 }
 
-TSR_DEVICE double column_norm(Product const& call, Matrix const& x, int rows, int batch, int panel,
+TSR_DEVICE double column_norm(Product const& call, Matrix const& x, int batch, int first, int rows,
                               int k) {
-  int64_t const start = offset_of(x, call.batch, batch, panel * kTile, k);
+  int64_t const start = offset_of(x, call.batch, batch, first, k);
   double sum = 0;
-  for (int row = 0; row < extent(rows, panel); ++row) {
+  for (int row = 0; row < rows; ++row) {
     double const value = read(x, start + row * x.row_stride);
     sum += value * value + (value ? DBL_MIN : 0);  // so that underflow never looks like zero
   }
@@ -30,18 +35,26 @@ TSR_DEVICE double column_norm(Product const& call, Operand const& x, int panel, 
   return unit * unit * sqrtf(unpack_stats(stats_of(x, panel, call.k)[k]).x);
 }
 
-TSR_DEVICE double recorded_norm(Judged const& call, Tile tile) {
+// `top` is the first of the rows that are audited.
+TSR_DEVICE double recorded_norm(AuditJob const& call, Tile tile, int top) {
   float const unit_a = call.a.units[panel_of(call, call.a, tile.batch, tile.row)];
   float const unit_b = call.b.units[panel_of(call, call.b, tile.batch, tile.column)];
-  return Norms(call, recorded_squares(call, tile), unit_a, unit_b).result;
+  int const rows = call.stacked_rows;
+  float2 const squares =
+      rows ? stacked_squares(call, tile, rows, top % kTile / rows) : recorded_squares(call, tile);
+  return Norms(call, squares, unit_a, unit_b).result;
 }
 
 TSR_DEVICE void audit(AuditJob const& call) {
   using Reduce = cub::BlockReduce<double, kUtilityThreads>;
   __shared__ typename Reduce::TempStorage storage[2];
   int const index = blockIdx.x, t = threadIdx.x;
-  Tile const tile = tile_at(call, index);
-  int const engine = call.engines ? call.engines[index] : call.sole_engine;
+  // The report's tiles are those of each stacked matrix.
+  int const height = call.stacked_rows ? call.stacked_rows : kTile;
+  Tile const own = tile_at(index, blocks_of(call.m, height), call.tiles_across);
+  int const top = own.row * height, rows = min(height, call.m - top);
+  Tile const tile = {own.batch, top / kTile, own.column};
+  int const engine = call.engines ? call.engines[index_of(call, tile)] : call.sole_engine;
   if (engine == kFp16Engine || is_mirrored(call, tile.row, tile.column)) {
     if (t == 0) call.unmet[index] = false;
     return;
@@ -49,27 +62,27 @@ TSR_DEVICE void audit(AuditJob const& call) {
 
   // An engine that runs the visitor tree has left the tile's norm. Any other has left the tile.
   bool const visited = row_of(engine).on_fp16_parts;
+  bool const has_stats = visited && !call.stacked_rows;
   double squares = 0, size = 0;
-  int const columns = extent(call.n, tile.column), entries = entries_of(call, tile);
+  int const columns = extent(call.n, tile.column), entries = rows * columns;
   for (int i = t; !visited && i < entries; i += kUtilityThreads) {
-    int64_t const offset =
-        offset_of(call.raw, call.batch, tile.batch, tile.row * kTile + i / columns,
-                  tile.column * kTile + i % columns);
+    int64_t const offset = offset_of(call.raw, call.batch, tile.batch, top + i / columns,
+                                     tile.column * kTile + i % columns);
     double const value = read(call.raw, offset);
     squares += value * value;
   }
-  for (int k = t; !visited && k < call.k; k += kUtilityThreads) {
-    size += column_norm(call, call.exact_a, call.m, tile.batch, tile.row, k) *
-            column_norm(call, call.exact_b, call.n, tile.batch, tile.column, k);
+  for (int k = t; !has_stats && k < call.k; k += kUtilityThreads) {
+    size += column_norm(call, call.exact_a, tile.batch, top, rows, k) *
+            column_norm(call, call.exact_b, tile.batch, tile.column * kTile, columns, k);
   }
-  for (int k = t; visited && k < call.k; k += kUtilityThreads) {
+  for (int k = t; has_stats && k < call.k; k += kUtilityThreads) {
     size += column_norm(call, call.a, panel_of(call, call.a, tile.batch, tile.row), k) *
             column_norm(call, call.b, panel_of(call, call.b, tile.batch, tile.column), k);
   }
   squares = Reduce(storage[0]).Sum(squares), size = Reduce(storage[1]).Sum(size);
   if (t != 0) return;
 
-  double const norm = visited ? recorded_norm(call, tile) : sqrt(squares);
+  double const norm = visited ? recorded_norm(call, tile, top) : sqrt(squares);
   size = with_c(call, fabs(call.alpha) * size, norm);
   double lost = 0;
   if (call.tolerance.rounds_to_fp32) {

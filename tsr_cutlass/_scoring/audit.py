@@ -20,6 +20,7 @@ class AuditJob(NamedTuple):
     raw: Matrix
     unmet: Bytes  # per tile
     sole_engine: Int  # where no tile is scored
+    stacked_rows: Int  # as Work has it
 
 
 @builds.cached
@@ -35,5 +36,8 @@ def steps(
     if not work.options.has_tolerance:
         return []
     a, b, raw = (x.struct() for x in (*work.exact, work.raw))
-    job = AuditJob(judged, a, b, raw, workspace.take("unmet", work.product.tiles), sole_engine)
-    return [Step(kernel(work.target), (work.product.tiles, 1), job)]
+    tiles, rows = work.product.tiles, work.stacked_rows
+    if rows:  # the report has a tile for each matrix
+        tiles = work.problem.count * (work.product.m // rows) * work.product.tiles_across
+    job = AuditJob(judged, a, b, raw, workspace.take("unmet", tiles), sole_engine, rows)
+    return [Step(kernel(work.target), (tiles, 1), job)]

@@ -71,18 +71,19 @@ template <Mode M, bool Again>
 TSR_DEVICE void cast_steps(Shared<M>& shared, CastJob const& call, Panel const& panel, Walk& walk) {
   constexpr int kParts = M == Mode::kSplit ? 2 : 1;
   // A step is loaded while the one before it is cast, where the registers allow.
-  constexpr bool kAhead = M == Mode::kSplit || (__CUDA_ARCH_LIST__ == 900 && !Again);
+  constexpr bool kAhead =
+      M == Mode::kSplit || (M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900 && !Again);
   constexpr unsigned kHalfNan = 0x7fff;
   int const row = walk.place.group * kRows;
   int64_t const pitch = int64_t(kParts) * call.padded_k;
   __half* const first = static_cast<__half*>(panel.operand.data) + (panel.first_row + row) * pitch;
   PerRow& tops = shared.tops[threadIdx.x] = {};
 #pragma unroll 1
-  for (bool more = true; more;) {
+  for (;;) {
     unsigned const step = walk.step, k = walk.k();
     Values values;
     walk.cursor.unpack(walk.fetched, values.x);
-    if constexpr (kAhead) more = walk.fetch_next(call);
+    bool const more = kAhead && walk.fetch_next(call);
     inspect(shared, values, walk.place.group, k);
     if (__any_sync(kWholeWarp, values.nonzero) && threadIdx.x % 32 == 0)
       atomicOr(&shared.found.occupied, 1u << (step * call.per_stretch >> kStretchShift));
@@ -103,14 +104,17 @@ TSR_DEVICE void cast_steps(Shared<M>& shared, CastJob const& call, Panel const& 
         float const to_grid = shared.scalings[r][walk.place.group].to_grid;
         if (r < stored_rows) store_parts(values.x[r], to_grid, to);
       } else {
+        float const to_stored = shared.scalings[r][walk.place.group].grid_to_stored;
+#pragma unroll
+        for (float& value : values.x[r]) value *= to_stored;
         uint4 run = pack(values.x[r]);
         // The dither's carry can wipe out a NaN. One anywhere in the row has the same effect.
         if (tops.values[r] > magnitude(INFINITY)) run.x = kHalfNan;
         if (r < stored_rows) *reinterpret_cast<uint4*>(to) = run;
       }
     }
-    if constexpr (!kAhead) more = walk.fetch_next(call);
     if constexpr (M != Mode::kSplit) store_stats(shared, call, panel, step);
+    if (kAhead ? !more : !walk.fetch_next(call)) break;
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) atomicMax(shared.found.maxima + row + r, tops.values[r] / 2);

@@ -33,7 +33,7 @@ struct Place {
   unsigned group, run;
 
   TSR_DEVICE explicit Place(Matrix const& source) {
-    unsigned const t = threadIdx.x;
+    unsigned const t = afresh(threadIdx.x);
     bool const along_k = source.column_stride == 1;
     group = along_k ? t / kRuns : t % 8 + t / 64 * 8;
     run = along_k ? t % kRuns : t / 8 % 8;
@@ -100,7 +100,12 @@ class Cursor {
     in_packs = rows >= kRows && (offsets & (alignment - 1)) == 0;
   }
 
-  TSR_DEVICE void advance(int depth) { next += depth * across; }
+  // As with `afresh`: or else the compiler keeps an address for each of a step's loads.
+  TSR_DEVICE void advance(int depth) {
+    next += depth * across;
+    asm volatile("" : "+l"(next), "+l"(down), "+l"(across));
+    __builtin_assume(__isGlobal(next));
+  }
 
   // `left` is what remains of K from here on.
   TSR_DEVICE void fetch(Fetched& to, int left) const {

@@ -82,14 +82,14 @@ TSR_DEVICE float round_value(float x, Scaling scaling, unsigned dither, float& s
   unsigned const dithered = __float_as_uint(y) + (dither >> (32 - kDroppedBits));
   float const rounded = M == Mode::kStochastic ? __uint_as_float(dithered & ~0u << kDroppedBits)
                                                : __half2float(__float2half_rn(y));
-  float const power = fmaxf(__uint_as_float(__float_as_uint(weighted) & 0x7f800000),
-                            scaling.grid_to_unit * (kGrid<M> * float(kFp16Tiny)));
+  float const power =
+      fmaxf(__uint_as_float(__float_as_uint(y) & 0x7f800000), kGrid<M> * float(kFp16Tiny));
   squares = fmaf(weighted, weighted, squares);
-  variance = fabsf(fmaf(rounded, -scaling.grid_to_unit, weighted)) * power;
-  return rounded * scaling.grid_to_stored;
+  variance = fabsf(fmaf(rounded, -scaling.grid_to_unit, weighted)) * (power * scaling.grid_to_unit);
+  return rounded;
 }
 
-// Replaces the values by what is stored for them, and shares their columns' statistics.
+// Rounds the values in their grid, and shares their columns' statistics.
 template <Mode M>
 TSR_DEVICE void round_values(Shared<M>& shared, Values& values, Place place, unsigned k) {
   auto dithers = reinterpret_cast<PerRow const*>(shared.keys)[place.group];
@@ -126,7 +126,7 @@ TSR_DEVICE void scale_values(Shared<M>& shared, Values& values, Place place) {
     for (int i = 0; i < kRun; ++i) {
       float const weighted = values.x[r][i] * scaling.to_unit;
       squares[i] = fmaf(weighted, weighted, squares[i]);
-      values.x[r][i] *= scaling.to_grid * scaling.grid_to_stored;
+      values.x[r][i] *= scaling.to_grid;
     }
   }
 #pragma unroll
