@@ -34,7 +34,7 @@ template <class T, bool TakesWholeTiles>
 TSR_DEVICE void recover(Fp64Job const& job) {
   begin_kernel();
   int const items = length_of(job, job.list) * job.slices;
-  int const down = job.m > kTile / 2 ? 2 : 1, across = job.n > kTile / 2 ? 2 : 1;
+  int const down = job.m > kTile / 2, across = job.n > kTile / 2;  // whether a tile has two halves
   int whole = 0, turn = blockIdx.x;
   if constexpr (TakesWholeTiles) {
     // Quarters spread a short last wave over more SMs.
@@ -42,9 +42,9 @@ TSR_DEVICE void recover(Fp64Job const& job) {
     whole = 2 * rest <= job.wave ? items - rest : items;
     for (; turn < whole; turn += gridDim.x) take<Whole<T>>(job, turn, 0, 0);
   }
-  for (turn -= whole; turn < down * across * (items - whole); turn += gridDim.x) {
-    take<Quarter<T>>(job, whole + turn / (down * across), turn % down * (kTile / 2),
-                     turn / down % across * (kTile / 2));
+  for (turn -= whole; turn < (items - whole) << (down + across); turn += gridDim.x) {
+    take<Quarter<T>>(job, whole + (turn >> (down + across)), (turn & down) * (kTile / 2),
+                     (turn >> down & across) * (kTile / 2));
   }
 }
 

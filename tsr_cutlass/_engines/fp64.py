@@ -60,7 +60,8 @@ def _kernels(target: Target, real: str) -> dict[_Shape, Kernel]:
     }
     build = builds.plain("fp64", target, builds.Source(["fp64.cuh"], [Fp64Job], constants), body)
     return {
-        x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real)) for x, name in names.items()
+        x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real), overlaps_when_first=True)
+        for x, name in names.items()
     }
 
 
