@@ -4,19 +4,42 @@ import itertools
 
 import numpy as np
 
-from .._model.bound import TILE
+from .._model.bound import SHORT_K, TILE
 from .._model.options import Options
-from .._model.problem import ceil_div
+from .._model.problem import Problem, ceil_div
+from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
 from . import fp32_vector
-from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
+from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job
+from .slicing import undivided
 
 INNER_SUM = 256  # the grouped GEMM restarts its sums at this depth
 RATE = 0.3e12  # FLOP/s in one SM of an H100
+
+_TINY_DEPTH = 16  # of a step
+_TINY_LATENCY = 0.3e-6  # of a step, whose loads wait for the one before
+_MEMORY_RATE = 19e9  # bytes/s in one SM of an H100
+
+
+def _tiny(side: int, per_sm: int, setup: float, step: float) -> Block:
+    """For batches of tiny matrices, and shallow products. Seconds are an SM's, for each block."""
+
+    def estimate(problem: Problem, target: Target) -> Estimate | None:
+        m, n, k = problem.extents
+        if k > SHORT_K and min(m, n) > 2 * side:
+            return None
+        blocks = problem.count * ceil_div(m, side) * ceil_div(n, side)
+        steps = ceil_div(k, _TINY_DEPTH)
+        working = ceil_div(blocks, target.sms) * (setup + steps * step)
+        moving = 4 * problem.count * (k * (m + n) + m * n) / (target.sms * _MEMORY_RATE)
+        return Estimate(steps * _TINY_LATENCY + max(working, moving), undivided(problem))
+
+    return Block(side, side, per_sm, rate=0, estimate=estimate)
+
 
 GROUPED = Block(TILE, TILE, per_sm=2, rate=RATE, setup=3e-6, least_k=TILE + 1)
 # Each with the depth of a step, and the rows of a thread, which has four columns.
@@ -24,6 +47,8 @@ _SMALL = {
     Block(64, 64, per_sm=4, rate=0.7 * RATE): (16, 8),
     Block(16, 128, per_sm=4, rate=0.6 * RATE): (32, 4),
     Block(128, 16, per_sm=4, rate=0.6 * RATE): (32, 4),
+    _tiny(32, per_sm=10, setup=0.215e-6, step=0.155e-6): (_TINY_DEPTH, 4),
+    _tiny(16, per_sm=24, setup=0.1e-6, step=0.066e-6): (_TINY_DEPTH, 2),
 }
 _BLACKWELL = 100  # its small blocks need a few more registers, so one fewer fits
 
@@ -61,7 +86,7 @@ def _small(target: Target) -> dict[Block, Kernel]:
         body += builds.entry(name, f"{threads}, {per_sm}", RawJob, call)
         entries[x] = name, threads
     build = builds.plain("short", target, builds.Source(["fp32_small.cuh"], [RawJob]), body)
-    return {x: Kernel(build, *entry) for x, entry in entries.items()}
+    return {x: Kernel(build, *entry, overlaps_when_first=True) for x, entry in entries.items()}
 
 
 def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:

@@ -19,6 +19,10 @@ struct SmallBlock {
     int const lane = t % 32, warp = t / 32, warps_across = N / 4 / kAcross;
     int const row = (warp / warps_across * (32 / kAcross) + lane / kAcross) * Rows;
     int const column = (warp % warps_across * kAcross + lane % kAcross) * 4;
+    constexpr int kRun = Rows < 4 ? Rows : 4;
+    struct alignas(kRun * sizeof(float)) Run {
+      float values[kRun];
+    };
     float totals[Rows][4] = {};
     walk<kThreads, Depth>(call, shared, at, slice, totals, [&](auto& a, auto& b, auto& sums) {
 #pragma unroll
@@ -26,11 +30,11 @@ struct SmallBlock {
         if (k > 0 && k % kFp32Chain == 0) promote_all(totals, sums);
         float4 const y = *reinterpret_cast<float4 const*>(&b[k][column]);
 #pragma unroll
-        for (int i = 0; i < Rows; i += 4) {
-          float4 const x = *reinterpret_cast<float4 const*>(&a[k][row + i]);
-          float const xs[] = {x.x, x.y, x.z, x.w}, ys[] = {y.x, y.y, y.z, y.w};
+        for (int i = 0; i < Rows; i += kRun) {
+          Run const x = *reinterpret_cast<Run const*>(&a[k][row + i]);
+          float const ys[] = {y.x, y.y, y.z, y.w};
 #pragma unroll
-          for (int n = 0; n < 16; ++n) sums[i + n / 4][n % 4] += xs[n / 4] * ys[n % 4];
+          for (int n = 0; n < 4 * kRun; ++n) sums[i + n / 4][n % 4] += x.values[n / 4] * ys[n % 4];
         }
       }
     });
