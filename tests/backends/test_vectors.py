@@ -82,3 +82,18 @@ def test_inf_and_nan_land_where_fp32_puts_them(backend, k):
     d, report = Plan(0, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report, tau=0)
     assert engines_of(report) == {"short"}
+
+
+@pytest.mark.parametrize("types", [("float16", "float16"), ("float32", "bfloat16")])
+def test_narrow_types_are_read_in_place(place, types):
+    if not set(types) <= set(place.dtypes):
+        pytest.skip("this framework has no such type")
+    rng, plan = np.random.default_rng(0), place.plan()
+    for m, n, k in (1, 512, 300), (3, 131, 1001):
+        program = planned(plan, H100, m, n, k, dtype=types[0], b_dtype=types[1]).program
+        assert len(program.steps) == 1 and program.workspace_bytes == 0
+        a, b = normal(rng, (m, k), types[0]), normal(rng, (k, n), types[1])
+        for turned, offset in (0, 0), (1, 0), (0, 1):
+            d, report = plan.run_with_report(*place.put(a, stored(b, turned, offset)))
+            Reference(a, b).check(place.get(d), report)
+            assert engines_of(report) == {"short"} and not report.unmet.any()

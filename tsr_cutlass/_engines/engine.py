@@ -61,6 +61,8 @@ class Block(NamedTuple):
     least_k: int = 0
     # Its own model, in place of the numbers above. That gives None for a product that it refuses.
     estimate: Callable[[Problem, Target], Estimate | None] | None = None
+    # Whether it takes that narrow operand, which has a unit stride, with no copy in float32.
+    reads: Callable[[Problem, Matrices], bool] | None = None
 
 
 class Share(NamedTuple):

@@ -37,6 +37,7 @@ _LEAST_SLICED = 2**16  # entries in a strip: a block reads fewer sooner than sli
 _LEAST_SLICE = 2**13  # entries of a strip
 _BLOCKS_PER_SM = 4
 _LEAST_FILL = 0.7  # of the SMs: longer runs of memory repay leaving the others idle
+_MOST_EARLY_LOADS = 2**21  # blocks that start early crowd some SMs, which a longer product pays for
 _LOG_WARP, _LOG_SECTOR = 5, 3  # in float32 values
 _LOG_TERMS = 6  # of a lane, which make light of adding up the lanes' sums
 
@@ -94,7 +95,11 @@ def _estimate(problem: Problem, target: Target) -> Estimate | None:
     return Estimate(gathering + max(moving, working) / target.sms, slicing)
 
 
-BLOCK = Block(MOST_VECTORS, _STRIP, _BLOCKS_PER_SM, rate=0, estimate=_estimate)
+def _reads(problem: Problem, x: Matrices) -> bool:
+    return x.dtype in _CPP
+
+
+BLOCK = Block(MOST_VECTORS, _STRIP, _BLOCKS_PER_SM, rate=0, estimate=_estimate, reads=_reads)
 
 
 def _log_up(x: int) -> int:
@@ -141,5 +146,9 @@ def step(work: Work, share: Share) -> Step:
     log_lanes = _log_lanes_in_n(work.target, job, form, matrix.along_rows)
     across = ceil_div(n, form.lines << log_lanes)
     kernel = kernels(work.target, vectors.dtype, matrix.dtype)[form]
-    grid = work.product.batch.size * ceil_div(m, form.vectors) * across, job.slices
-    return Step(kernel, grid, VectorJob(job, _LOG_THREADS - log_lanes, across))
+    panels = work.product.batch.size * ceil_div(m, form.vectors)
+    if panels * n * work.product.k <= _MOST_EARLY_LOADS:
+        kernel = kernel._replace(overlaps_when_first=True)
+    return Step(
+        kernel, (panels * across, job.slices), VectorJob(job, _LOG_THREADS - log_lanes, across)
+    )

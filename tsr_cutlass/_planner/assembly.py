@@ -84,7 +84,11 @@ def _side(
     if problem.is_complex:
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
         x, endangered = copiers.early.copy(f"complex {name}", x, real, form, factor), False
-    in_place = x.with_unit_stride() if casts and not endangered else None
+    readable = None if endangered else x.with_unit_stride()
+    reads = None if isinstance(route, Scored) else route.block.reads
+    if readable and reads and x.dtype in dtypes.NARROW and reads(problem, readable):
+        return _Side(readable, readable, readable)
+    in_place = readable if casts else None
     copier = copiers.late if in_place else copiers.early
     source = exact = copier.readable(name, x, real, endangered)
     if casts and real == "float64":
