@@ -51,6 +51,7 @@ _SMALL = {
     _tiny(16, per_sm=24, setup=0.1e-6, step=0.066e-6): (_TINY_DEPTH, 2),
 }
 _BLACKWELL = 100  # its small blocks need a few more registers, so one fewer fits
+_MOST_BLOCKS = {86: 16, 87: 16}  # in an SM, where that is fewer than the tiniest blocks ask for
 
 
 @builds.cached
@@ -83,6 +84,7 @@ def _small(target: Target) -> dict[Block, Kernel]:
         name, threads = f"short_{x.rows}x{x.columns}", x.rows * x.columns // (4 * thread_rows)
         call = f"tsr::small_product<{x.rows}, {x.columns}, {depth}, {thread_rows}>(job)"
         per_sm = x.per_sm - (target.capability >= _BLACKWELL)
+        per_sm = min(per_sm, _MOST_BLOCKS.get(target.capability, per_sm))
         body += builds.entry(name, f"{threads}, {per_sm}", RawJob, call)
         entries[x] = name, threads
     build = builds.plain("short", target, builds.Source(["fp32_small.cuh"], [RawJob]), body)

@@ -25,8 +25,8 @@ class Work(NamedTuple):
     problem: Problem
     epilogue: Epilogue
     call: Call
-    sources: Sides  # float32
-    exact: Sides  # in the type of the arithmetic
+    sources: Sides  # float32, unless a direct block reads a narrow type as it is
+    exact: Sides  # in the type of the arithmetic, with the same exception
     raw: Matrices  # where an engine that has no visitor tree puts alpha*A*B + beta*C
     prepared: int  # the address of the cast that follows prepared weights
     originals: Sides  # what the cast reads, in any real type
