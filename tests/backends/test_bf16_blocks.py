@@ -15,16 +15,17 @@ from tsr_cutlass._planner import direct_choice
 from tsr_cutlass._planner.direct import Direct
 from tsr_cutlass._program.memory import Matrices, symbol
 
-SHAPES = [(128, 128), (128, 64), (128, 32), (64, 128), (32, 128)]
+SHAPES = [(128, 128), (128, 64), (128, 32), (64, 128), (32, 128), (64, 32), (32, 64)]
 
 
-@pytest.fixture(params=itertools.product(SHAPES, (1, 3)), ids=str)
+@pytest.fixture(params=list(zip(SHAPES * 2, itertools.cycle((1, 3)))), ids=str)
 def every_block(request, force, monkeypatch):
     shape, slices = request.param
 
     def fastest(problem, options, target):
         blocks = bf16.ENGINE.blocks(target, options, "float32")
-        block = next(x for x in blocks if (x.rows, x.columns) == shape)
+        if not (block := next((x for x in blocks if (x.rows, x.columns) == shape), None)):
+            pytest.skip("only Hopper has blocks of half a tile's rows")
         depth = round_up(ceil_div(problem.k, slices), 64)
         return 0, Direct(bf16.ENGINE, block, Slicing(ceil_div(problem.k, depth), depth), True)
 

@@ -24,36 +24,44 @@ SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 prod
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
 _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
 
-_SPEEDS = {  # by a block's width
+_WIDTHS = TILE, TILE // 2, TILE // 4
+_SPEEDS = {  # by a block's height and width
     "sm90": {
-        128: ring.Speed(1.42e-6, 1.5e-6, 13e-9),
-        64: ring.Speed(0.92e-6, 0.75e-6, 10e-9),
-        32: ring.Speed(0.635e-6, 0.5e-6, 10e-9),
+        (128, 128): ring.Speed(1.42e-6, 1.5e-6, 13e-9),
+        (128, 64): ring.Speed(0.92e-6, 0.75e-6, 10e-9),
+        (128, 32): ring.Speed(0.635e-6, 0.5e-6, 10e-9),
+        (64, 32): ring.Speed(0.42e-6, 0.5e-6, 10e-9),
     },
     "sm80": {
-        128: ring.Speed(2.75e-6, 7e-6),
-        64: ring.Speed(1.9e-6, 5e-6),
-        32: ring.Speed(1.5e-6, 4e-6),
+        (128, 128): ring.Speed(2.75e-6, 7e-6),
+        (128, 64): ring.Speed(1.9e-6, 5e-6),
+        (128, 32): ring.Speed(1.5e-6, 4e-6),
     },
 }
 
 
-def _estimate(width: int, transposed: bool, problem: Problem, target: Target) -> Estimate | None:
+def _form(rows: int, columns: int) -> ring.Form:
+    """A block that is wider than tall is a narrow one of the transposed product."""
+    return ring.Form(max(rows, columns), min(rows, columns), rows < columns)
+
+
+def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | None:
     m, n, _ = problem.extents
-    if width < TILE and (m < n) != transposed:
+    if form.width < TILE and (m < n) != form.transposed:
         return None
-    return ring.estimate(problem, target, width, transposed, _SPEEDS[target.family][width])
+    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]])
 
 
-# A block that is wider than tall is a narrow one of the transposed product.
-_BLOCKS = tuple(
-    Block(rows, columns, 1, 0, least_k=_LEAST_K, estimate=partial(_estimate, width, rows < columns))
-    for width in _SPEEDS["sm90"]
-    for rows, columns in dict.fromkeys([(TILE, width), (width, TILE)])
-)
+def _block(rows: int, columns: int) -> Block:
+    estimate = partial(_estimate, _form(rows, columns))
+    return Block(rows, columns, per_sm=1, rate=0, least_k=_LEAST_K, estimate=estimate)
 
 
-WHOLE_TILE = next(x for x in _BLOCKS if x.rows == x.columns)
+_BLOCKS = {
+    family: tuple(_block(*x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]]))
+    for family, shapes in _SPEEDS.items()
+}
+WHOLE_TILE = _block(TILE, TILE)
 
 
 class FeedJob(NamedTuple):
@@ -77,7 +85,7 @@ def _source(target: Target, job: type) -> builds.Source:
 def _on_hopper(target: Target) -> dict[int, Kernel]:
     """By width, all in one build."""
     body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
-    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _SPEEDS["sm90"]}
+    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS}
     for width, name in names.items():
         slots = ring.slots(width, 2 * PARTS * ring.DEPTH * width, shared)
         kind = f"tsr::bf16::Kernel<{width}, {slots}>"
@@ -106,25 +114,26 @@ def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    return _BLOCKS if options.recovery == "auto" and target.family in _SPEEDS else ()
+    return _BLOCKS.get(target.family, ()) if options.recovery == "auto" else ()
 
 
-def step_for(work: Work, job: RawJob, sides: Sides, width: int, strips: int = 0) -> Step:
+def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Step:
     """`sides` are the job's operands. See RingJob for `strips`."""
-    target, items = work.target, ring.items(job, width)
+    target, (height, width, _) = work.target, form
+    items = ring.items(job, height, width)
     if target.family == "sm80":
         return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
-    ringed, maps = ring.mapped_job(work.problem, job, sides, width)
+    ringed, maps = ring.mapped_job(work.problem, job, sides, height, width)
     step = persistent(target, _on_hopper(target)[width], items, 1, ringed._replace(strips=strips))
     return step._replace(maps=maps)
 
 
 def _step(work: Work, share: Share) -> Step:
     job, (a, b) = raw_job(work, share, work.sources), work.sources
-    rows, columns = (share.block or (TILE, TILE))[:2]
-    if rows < columns:
-        return step_for(work, transposed(job), Sides(b, a), rows)
-    return step_for(work, job, work.sources, columns)
+    form = _form(*(share.block or WHOLE_TILE)[:2])
+    if form.transposed:
+        return step_for(work, transposed(job), Sides(b, a), form)
+    return step_for(work, job, work.sources, form)
 
 
 def _parts(rows: np.ndarray) -> list[np.ndarray]:

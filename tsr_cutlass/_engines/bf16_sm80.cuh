@@ -51,7 +51,7 @@ struct Kernel {
 
   // The block of that turn. It is looked up anew each time, which frees its registers.
   static TSR_DEVICE Tile corner(FeedJob const& job, int turn, int blocks) {
-    Tile const at = block_at(job, turn % blocks, job.width);
+    Tile const at = block_at(job, turn % blocks, kTile, job.width);
     return {at.batch, at.row * kTile, at.column * job.width};
   }
 
@@ -69,8 +69,8 @@ struct Kernel {
   }
 
   static TSR_DEVICE void multiply(FeedJob const& job, SharedStorage& shared, int turn) {
-    Tile at = corner(job, turn, count_blocks(job, job.width));
-    Slice slice(job, turn / count_blocks(job, job.width));
+    Tile at = corner(job, turn, count_blocks(job, kTile, job.width));
+    Slice slice(job, turn / count_blocks(job, kTile, job.width));
     if (is_mirrored(job, at.row / kTile, at.column / kTile)) return;
     Feed<kParts> feed{
         shared,
@@ -97,8 +97,8 @@ struct Kernel {
     }
     feed.stop();
     turn = afresh(turn);
-    at = corner(job, turn, count_blocks(job, job.width));
-    slice = Slice(job, turn / count_blocks(job, job.width));
+    at = corner(job, turn, count_blocks(job, kTile, job.width));
+    slice = Slice(job, turn / count_blocks(job, kTile, job.width));
     if (complete(totals, inner, __syncthreads_or(has_huge))) {
       at.row += afresh(threadIdx.x) / 32 * 16;
       multiply_carefully(job, at, job.width, slice);
@@ -110,7 +110,7 @@ struct Kernel {
   static TSR_DEVICE void run(FeedJob const& job) {
     extern __shared__ __align__(128) char memory[];
     begin_kernel();
-    for (int turn = blockIdx.x; turn < count_blocks(job, job.width) * job.slices;
+    for (int turn = blockIdx.x; turn < count_blocks(job, kTile, job.width) * job.slices;
          turn = afresh(turn + gridDim.x))
       multiply(job, *reinterpret_cast<SharedStorage*>(memory), turn);
   }

@@ -27,15 +27,16 @@ struct ListedItem {
   }
 };
 
-// The blocks of kTile x `width` that a job takes in each slice. A list has whole tiles.
-TSR_DEVICE int count_blocks(RawJob const& job, int width) {
+// The blocks of that size that a job takes in each slice. A list has whole tiles.
+TSR_DEVICE int count_blocks(RawJob const& job, int height, int width) {
   return job.list.length ? *job.list.length
-                         : job.batch.size * job.tiles_down * blocks_of(job.n, width);
+                         : job.batch.size * blocks_of(job.m, height) * blocks_of(job.n, width);
 }
 
-TSR_DEVICE Tile block_at(RawJob const& job, int number, int width) {
-  return job.list.indices ? tile_at(job, job.list.indices[number])
-                          : rasterize(number, job.tiles_down, blocks_of(job.n, width), kListBand);
+TSR_DEVICE Tile block_at(RawJob const& job, int number, int height, int width) {
+  return job.list.indices
+             ? tile_at(job, job.list.indices[number])
+             : rasterize(number, blocks_of(job.m, height), blocks_of(job.n, width), kListBand);
 }
 
 // Writes one block of the result, or of a slice. `Stored` is the type of `to`, and of C.

@@ -37,12 +37,21 @@ class RingJob(NamedTuple):
     mapped: Annotated[tuple[Int, ...], Length(2)]  # TMA can read A, and B
     a_matrices: Annotated[tuple[Int, ...], Length(MAX_BATCH_RANK)]  # strides along A's map
     b_matrices: Annotated[tuple[Int, ...], Length(MAX_BATCH_RANK)]
+    height: Int  # of a block: all of a tile's rows, or half
     strips: Ints = 0  # per tile, a bit for each 16 rows that are wanted. Null for all
 
 
 class Mapped(NamedTuple):
     map: TiledMap | None = None
     strides: tuple[int, ...] = ()  # of the batch along the map's last axis, innermost first
+
+
+class Form(NamedTuple):
+    """Of a block. A transposed one takes Bᵀ·Aᵀ."""
+
+    height: int
+    width: int
+    transposed: bool = False
 
 
 class Speed(NamedTuple):
@@ -53,16 +62,15 @@ class Speed(NamedTuple):
     line: float = 0.0  # to copy one of a stage's lines that TMA cannot read
 
 
-def estimate(
-    problem: Problem, target: Target, width: int, transposed: bool, speed: Speed
-) -> Estimate:
+def estimate(problem: Problem, target: Target, form: Form, speed: Speed) -> Estimate:
     """With K whole, or divided until the blocks fill the GPU. Bound by the kernel or by memory."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    height, width, transposed = form
     rows, columns = (n, m) if transposed else (m, n)
-    blocks = problem.count * ceil_div(rows, TILE) * ceil_div(columns, width)
+    blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
     # Alignment is guessed from the shape alone, so that no layout or address changes the bits.
     odd = min(k % _VECTOR + rows % _VECTOR * transposed, 1)
-    stage = max(speed.stage, odd * (TILE + width) * speed.line)
+    stage = max(speed.stage, odd * (height + width) * speed.line)
     bandwidth, entries = target.sms * MEMORY_RATE, problem.count * m * n
     moving = 4 * (k * (in_a * m + in_b * n) + entries) / bandwidth
 
@@ -86,9 +94,11 @@ def slots(width: int, more_bytes: int, shared_bytes: int) -> int:
     return (shared_bytes - _CONTROL_BYTES) // (4 * DEPTH * (TILE + width) + more_bytes)
 
 
-def items(job: RawJob, width: int) -> int:
+def items(job: RawJob, height: int, width: int) -> int:
     product = job.base.base
-    return product.batch.size * product.tiles_down * ceil_div(product.n, width) * job.slices
+    return (
+        product.batch.size * ceil_div(product.m, height) * ceil_div(product.n, width) * job.slices
+    )
 
 
 def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> Mapped:
@@ -123,7 +133,7 @@ def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> 
 
 
 def mapped_job(
-    problem: Problem, job: RawJob, sides: Sides, width: int
+    problem: Problem, job: RawJob, sides: Sides, height: int, width: int
 ) -> tuple[RingJob, tuple[TiledMap | None, ...]]:
-    a, b = tensor_map(problem, sides.a, TILE), tensor_map(problem, sides.b, width, is_b=True)
-    return RingJob(job, (bool(a.map), bool(b.map)), a.strides, b.strides), (a.map, b.map)
+    a, b = tensor_map(problem, sides.a, height), tensor_map(problem, sides.b, width, is_b=True)
+    return RingJob(job, (bool(a.map), bool(b.map)), a.strides, b.strides, height), (a.map, b.map)

@@ -1,8 +1,8 @@
 // Feeds Hopper's Tensor Cores from FP32 operands as they lie in memory, through a ring of stages.
 //
-// A block takes kTile x Width of the result at a time. One warp loads both operands. Eight each
-// convert 16 rows of A into registers, and multiply. The loader runs ahead into the next item, so
-// an item's stores hide the next one's loads.
+// A block takes kTile x Width of the result at a time, or half of those rows. One warp loads both
+// operands. Eight each convert 16 rows of A into registers, and multiply. The loader runs ahead
+// into the next item, so an item's stores hide the next one's loads.
 #pragma once
 
 #include <utility>
@@ -65,6 +65,10 @@ struct Ring {
   Item items[kItems];
   bool is_end[Slots];
 
+  static TSR_DEVICE int height_of(RingJob const& job) {
+    return kWidth < kTile ? job.height : kTile;
+  }
+
   // Returns false if there is no work.
   TSR_DEVICE bool begin(RingJob const& job, Maps const& maps) {
     if (threadIdx.x < Slots) {
@@ -77,14 +81,16 @@ struct Ring {
       if (job.mapped[1]) cute::prefetch_tma_descriptor(&maps.b);
     }
     __syncthreads();
-    begin_kernel();
+    admit_next_kernel();
+    // Without a list, the loader can work out its first item before it must wait.
+    if (job.list.length || threadIdx.x / 32 != kLoader) await_previous_kernel();
     return !job.list.length || *job.list.length > 0;
   }
 
   // What TMA cannot read, since it is misaligned, comes value by value.
-  template <int Rows, bool Roomy>
-  static TSR_DEVICE void copy(RingJob const& job, Matrix const& x, float* to, int batch, int row,
-                              int rows, int k, bool swizzles) {
+  template <bool Roomy>
+  static TSR_DEVICE void copy(RingJob const& job, Matrix const& x, float* to, int boxes, int batch,
+                              int row, int rows, int k, bool swizzles) {
     // A lane takes four values of every fourth line, so that four copies share an address.
     unsigned const lane = afresh(threadIdx.x) % 32u, own_line = lane / 8 * 2, own_value = lane % 8;
     bool const along = along_k(x);
@@ -92,7 +98,7 @@ struct Ring {
     float const* const corner = address<float const>(x, job.batch, afresh(batch), afresh(row), k) +
                                 own_line * pitch + own_value;
 #pragma unroll 1
-    for (int box = 0; box < Rows / kLine; ++box) {
+    for (int box = 0; box < boxes; ++box) {
       int const rows_left = rows - row - box * kLine, depth_left = job.k - k;
       int const length = (along ? depth_left : rows_left) - own_value;
       int const lines = (along ? rows_left : depth_left) - own_line;
@@ -127,14 +133,13 @@ struct Ring {
     }
   }
 
-  template <int Rows>
   TSR_DEVICE void fetch(cute::TmaDescriptor const& map, Matrix const& x, int slot, float* to,
-                        int matrix, int row, int k) {
+                        int rows, int matrix, int row, int k) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* const barrier = reinterpret_cast<uint64_t*>(loaded + slot);
     if (along_k(x)) return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
 #pragma unroll
-    for (int i = 0; i < Rows; i += kLine)
+    for (int i = 0; i < kTile && i < rows; i += kLine)
       cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to + i * kRingDepth, row + i, k, matrix);
   }
 
@@ -148,14 +153,14 @@ struct Ring {
   // If it is `Roomy`, it has the registers to keep more copies under way.
   template <int Granule, bool Roomy>
   TSR_DEVICE void load(RingJob const& job, Maps const& maps) {
-    int const blocks = count_blocks(job, kWidth);
+    int const height = height_of(job), blocks = count_blocks(job, height, kWidth);
     bool const leads = threadIdx.x % 32 == 0;
     Cursor<Slots> at;
     unsigned taken = 0;
     for (int turn = blockIdx.x; turn < blocks * job.slices; turn += gridDim.x) {
       int const slice = turn / blocks;
-      Tile tile = block_at(job, turn - slice * blocks, kWidth);
-      tile.row *= kTile, tile.column *= kWidth;
+      Tile tile = block_at(job, turn - slice * blocks, height, kWidth);
+      tile.row *= height, tile.column *= kWidth;
       if (is_mirrored(job, tile.row / kTile, tile.column / kTile)) continue;
       int k = slice * job.slice_depth;
       int left = Granule * blocks_of(min(job.slice_depth, job.k - k), Granule * kRingDepth);
@@ -175,24 +180,26 @@ struct Ring {
       ++taken;
       int const of_a = batch_offset(job.batch, tile.batch, job.a_matrices);
       int const of_b = batch_offset(job.batch, tile.batch, job.b_matrices);
+      await_previous_kernel();
 #pragma unroll 1
       for (; left > 0; --left, k += kRingDepth, at = at.next()) {
         Stage& stage = stages[at.slot];
         free[at.slot].wait(at.lap ^ 1);
         if (!job.mapped[0])
-          copy<kTile, Roomy>(job, job.a, stage.a, tile.batch, tile.row, job.m, k, true);
+          copy<Roomy>(job, job.a, stage.a, height / kLine, tile.batch, tile.row, job.m, k, true);
         if (!job.mapped[1])
-          copy<kWidth, Roomy>(job, job.b, stage.b, tile.batch, tile.column, job.n, k,
-                              along_k(job.b));
-        announce(job, at.slot, job.mapped[0] * sizeof stage.a + job.mapped[1] * sizeof stage.b,
+          copy<Roomy>(job, job.b, stage.b, kWidth / kLine, tile.batch, tile.column, job.n, k,
+                      along_k(job.b));
+        announce(job, at.slot, job.mapped[0] * height * kLineBytes + job.mapped[1] * sizeof stage.b,
                  false);
         if (leads) {
-          if (job.mapped[1]) fetch<kWidth>(maps.b, job.b, at.slot, stage.b, of_b, tile.column, k);
-          if (job.mapped[0]) fetch<kTile>(maps.a, job.a, at.slot, stage.a, of_a, tile.row, k);
+          if (job.mapped[1]) fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k);
+          if (job.mapped[0]) fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k);
         }
         __syncwarp();
       }
     }
+    await_previous_kernel();
     free[at.slot].wait(at.lap ^ 1);
     if (leads) items[taken % kItems].stages = 0;
     announce(job, at.slot, 0, true);
@@ -239,7 +246,8 @@ struct Ring {
       Item const& item = items[taken % kItems];
       int stages = __shfl_sync(kWholeWarp, item.stages, 0);
       if (stages == 0) return;
-      if (__shfl_sync(kWholeWarp, item.at.row + warp / 4 * kTile / 2 < job.m, 0)) {
+      if (__shfl_sync(kWholeWarp, warp / 4 * kTile / 2 < min(height_of(job), job.m - item.at.row),
+                      0)) {
         act(item, stages, at);
         continue;
       }

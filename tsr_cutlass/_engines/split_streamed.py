@@ -69,13 +69,13 @@ def step(
     layout = Layout.dense(own, "float32").broadcast((*sides.b.batch, *own[-2:]))
     parts = Matrices(b.base.data, layout._replace(strides=(*layout.strides[:-2], own[-1], 1)))
     job = job._replace(b=parts.struct())
-    ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, parts), TILE)
+    ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, parts), TILE, TILE)
     # The matrices of a stack each have tiles of their own, so one cannot cover another.
     least_share = (
         1.0 if getattr(work, "stacked_rows", 0) and sides.a is not work.sources.a else ENTRY_SHARE
     )
     streamed = StreamedJob(ringed._replace(strips=strips), b, given_up, least_share)
-    launch = persistent(work.target, kernel(work.target), ring.items(job, TILE), 1, streamed)
+    launch = persistent(work.target, kernel(work.target), ring.items(job, TILE, TILE), 1, streamed)
     return launch._replace(maps=maps)
 
 

@@ -63,7 +63,13 @@ class Streamed(NamedTuple):
         return [
             *cast.steps(work.target, "split", casting),
             split_streamed.step(work, job, sides, short, buffers.strips, buffers.given_up),
-            bf16.step_for(work, job._replace(list=buffers.given_up), sides, TILE, buffers.strips),
+            bf16.step_for(
+                work,
+                job._replace(list=buffers.given_up),
+                sides,
+                ring.Form(TILE, TILE),
+                buffers.strips,
+            ),
         ]
 
     def twin(self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice]) -> np.ndarray:
@@ -86,6 +92,8 @@ def is_promising(problem: Problem) -> bool:
 def estimate(problem: Problem, target: Target) -> tuple[Estimate, Streamed]:
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     streamed = Streamed(transposed=in_a * m < in_b * n)
-    seconds, slicing = ring.estimate(problem, target, TILE, streamed.transposed, _SPEED)
+    seconds, slicing = ring.estimate(
+        problem, target, ring.Form(TILE, TILE, streamed.transposed), _SPEED
+    )
     casting = _CAST_BYTES * k * min(in_a * m, in_b * n) / (target.sms * ring.MEMORY_RATE)
     return Estimate(_LAUNCHES + casting + seconds, slicing), streamed
