@@ -4,7 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import Reference, engines_of, normal, operands, run_checked
+from helpers import NARROW, Reference, engines_of, normal, operands, run_checked
+from places import Torch
 
 from tsr_cutlass import Plan
 from tsr_cutlass._engines import bf16, ring
@@ -38,7 +39,7 @@ def laid_out(x, order, padding, offset):
     if order == "F":
         return laid_out(x.mT, "C", padding, offset).mT
     *lines, length = x.shape
-    memory = np.full(np.prod(lines) * (length + padding) + offset, np.nan, x.dtype)
+    memory = np.full(np.prod(lines) * (length + padding) + offset, 99, x.dtype)
     view = memory[offset:].reshape(*lines, -1)[..., :length]
     view[...] = x
     return view
@@ -64,6 +65,22 @@ def test_every_layout_and_alignment_gives_the_same_bits(place, every_block, shap
     assert engines_of(report) == {"short"}
     Reference(a, b, c, -0.3, 1.7).check(results[0], report)
     assert all(np.array_equal(x, results[0]) for x in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "dtypes", [*((x, x) for x in NARROW), ("float32", "bfloat16"), ("int8", "float32")], ids=str
+)
+def test_narrow_types_give_the_bits_of_their_float32_copies(sm90, every_block, dtypes, torch):
+    rng, place = np.random.default_rng(0), Torch("sm90", torch)
+    a, b = normal(rng, (2, 144, 208), dtypes[0]), normal(rng, (2, 208, 80), dtypes[1])
+    if dtypes[1] == "bfloat16":
+        b[1, 7, 3], b[0, 9, 70] = 1e30, np.inf
+    plan = place.plan(0)
+    expected = place.get(plan.run(*place.put(a.astype(np.float32), b.astype(np.float32))))
+    for of_a, of_b, offset in ("C", "C", 0), ("C", "F", 0), ("F", "C", 0), ("F", "F", 1):
+        d = plan.run(*place.put(laid_out(a, of_a, 0, 0), laid_out(b, of_b, 16, offset)))
+        np.testing.assert_array_equal(place.get(d), expected)
 
 
 def test_each_side_may_be_broadcast_over_its_own_dimensions(backend, every_block):

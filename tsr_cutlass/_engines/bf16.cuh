@@ -4,6 +4,7 @@
 
 #include <cuda_bf16.h>
 
+#include "element_types.cuh"
 #include "raw.cuh"
 
 namespace tsr::bf16 {
@@ -138,21 +139,29 @@ TSR_DEVICE bool complete(float (&totals)[N], float const (&inner)[N], bool has_h
   return !__all_sync(kWholeWarp, finite);
 }
 
+TSR_DEVICE float value_at(Matrix const& x, int64_t offset) {
+  float value;
+  with_real_type(kAnyType ? x.dtype : kFloat32, [&](auto type) {
+    value = as_float32(static_cast<decltype(type) const*>(x.data)[offset]);
+  });
+  return value;
+}
+
 // One warp computes 16 rows again, in FP64, where raised values may have overflowed.
 TSR_DEVICE void multiply_carefully(RawJob const& job, Tile at, int width, Slice slice) {
   constexpr int kBlocks = 4;  // of eight columns
   int const lane = afresh(threadIdx.x % 32), line = lane / 4;
 #pragma unroll 1
   for (int const end = min(at.column + width, job.n); at.column < end; at.column += 8 * kBlocks) {
-    float const* const a = address<float const>(job.a, job.batch, at.batch, at.row + line, 0);
-    float const* const b = address<float const>(job.b, job.batch, at.batch, at.column + line, 0);
+    int64_t const a = offset_of(job.a, job.batch, at.batch, at.row + line, 0);
+    int64_t const b = offset_of(job.b, job.batch, at.batch, at.column + line, 0);
     double sums[2 * kBlocks][2] = {};
-#pragma unroll 4
+#pragma unroll(kAnyType ? 1 : 4)
     for (int first = slice.begin; first < slice.end; first += 4) {
       int const k = first + lane % 4;
-      auto read = [&](float const* from, Matrix const& x, int row, int rows) -> double {
+      auto read = [&](int64_t from, Matrix const& x, int row, int rows) -> double {
         bool const inside = k < slice.end && row + line < rows;
-        return inside ? from[row * x.row_stride + k * x.column_stride] : 0.f;
+        return inside ? value_at(x, from + row * x.row_stride + k * x.column_stride) : 0.f;
       };
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {

@@ -75,17 +75,17 @@ def depth(target: Target) -> int:
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
-def _source(target: Target, job: type) -> builds.Source:
+def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
     constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
-    constants["INNER_DEPTH"] = INNER_RUNS * depth(target)
+    constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
     return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
 
 
 @builds.cached
-def _on_hopper(target: Target) -> dict[int, Kernel]:
-    """By width, all in one build."""
+def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
+    """By width, all in one build. The widest has no registers for other types than float32."""
     body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
-    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS}
+    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS[any_type:]}
     for width, name in names.items():
         slots = ring.slots(width, 2 * PARTS * ring.DEPTH * width, shared)
         kind = f"tsr::bf16::Kernel<{width}, {slots}>"
@@ -93,7 +93,9 @@ def _on_hopper(target: Target) -> dict[int, Kernel]:
         body += builds.entry(
             name, f"{ring.THREADS}, 1", ring.RingJob, f"{kind}::run(job, maps)", maps
         )
-    build = builds.plain("bf16_sm90", target, _source(target, ring.RingJob), body)
+    build = builds.plain(
+        "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body
+    )
     return {
         width: Kernel(build, name, ring.THREADS, shared, overlaps_when_first=True)
         for width, name in names.items()
@@ -110,7 +112,9 @@ def _on_ampere(target: Target) -> Kernel:
 
 
 def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
-    return [*_on_hopper(target).values()] if target.family == "sm90" else [_on_ampere(target)]
+    if target.family != "sm90":
+        return [_on_ampere(target)]
+    return [*_on_hopper(target, False).values(), *_on_hopper(target, True).values()]
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
@@ -124,7 +128,8 @@ def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int
     if target.family == "sm80":
         return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
     ringed, maps = ring.mapped_job(work.problem, job, sides, height, width)
-    step = persistent(target, _on_hopper(target)[width], items, 1, ringed._replace(strips=strips))
+    kernel = _on_hopper(target, any(x.dtype != "float32" for x in sides))[width]
+    step = persistent(target, kernel, items, 1, ringed._replace(strips=strips))
     return step._replace(maps=maps)
 
 

@@ -56,10 +56,18 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
     }
 
     // `later` is a number of boxes further on.
-    TSR_DEVICE void read(Stage<Width> const& stage, unsigned later, float (&values)[8]) const {
+    TSR_DEVICE void read(Matrix const& b, Stage<Width> const& stage, unsigned later,
+                         float (&values)[8]) const {
+      if constexpr (kAnyType) {  // `from` is the place of the first value, if it were a float32
+        unsigned const line = from / kLineBytes + later * kLine, byte = from % kLineBytes;
+        uint2 const first = AlongK ? uint2{line, (byte ^ line % 8 * 16) / 4}
+                                   : uint2{line / kLine * kLine + byte / 4, line % kLine};
+        read_any_type<AlongK, AlongK>(b, stage.b, values, first,
+                                      [](unsigned i) { return uint2{0, i}; });
+      }
       char const* const box = reinterpret_cast<char const*>(stage.b) + later * kBoxBytes;
 #pragma unroll
-      for (int i = 0; i < 8; i += AlongK ? 4 : 1) {
+      for (int i = 0; i < 8 && !kAnyType; i += AlongK ? 4 : 1) {
         if constexpr (AlongK) {
           float4 const x = *reinterpret_cast<float4 const*>(box + (from ^ 4 * i));
           values[i] = x.x, values[i + 1] = x.y, values[i + 2] = x.z, values[i + 3] = x.w;
@@ -80,7 +88,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
 
   // Each converter has a run of its own in every box, and they take the boxes' last runs in turn.
   template <bool AlongK>
-  TSR_DEVICE void convert(unsigned warp) {
+  TSR_DEVICE void convert(Matrix const& b, unsigned warp) {
     constexpr unsigned kTurns = kBoxes + (kBoxes + kConverters - 1) / kConverters;
     Task<AlongK> const own(warp);
     auto task = [&](unsigned turn) { return turn < kBoxes ? own : own.last_run(warp); };
@@ -95,11 +103,11 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
       float values[2][8];
       if (!ends) {
         // With no test in the way, each task's loads hide behind the one before.
-        own.read(stage, 0, values[0]);
+        own.read(b, stage, 0, values[0]);
 #pragma unroll
         for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
           if (turn + 1 < kTurns && exists(turn + 1))
-            task(turn + 1).read(stage, later(turn + 1), values[~turn & 1]);
+            task(turn + 1).read(b, stage, later(turn + 1), values[~turn & 1]);
           split_ordinary(values[turn & 1], parts), largest.see(parts);
           task(turn).write(stage, later(turn), parts);
         }
@@ -108,7 +116,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
       if (__builtin_expect(!largest.is_ordinary(), false)) {
 #pragma unroll 1
         for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
-          task(turn).read(stage, later(turn), values[0]);
+          task(turn).read(b, stage, later(turn), values[0]);
           found |= split_any(values[0], parts), task(turn).write(stage, later(turn), parts);
         }
       }

@@ -43,8 +43,8 @@ struct Kernel {
   // Sums an item whose first stage is ready, and returns what was found in its operands. While one
   // group of steps is on the Tensor Cores, the next one of A is split.
   template <bool AlongK>
-  static TSR_DEVICE unsigned sum_item(SharedStorage& shared, Cursor& at, int stages, Sums& totals,
-                                      Sums& inner) {
+  static TSR_DEVICE unsigned sum_item(RingJob const& job, SharedStorage& shared, Cursor& at,
+                                      int stages, Sums& totals, Sums& inner) {
     unsigned const first = SharedStorage::template first_of_a<AlongK>();
     unsigned found = 0;
     Group a[2];
@@ -53,7 +53,7 @@ struct Kernel {
       float values[kGroup][8];
 #pragma unroll
       for (int i = 0; i < kGroup; ++i)
-        shared.template read_a<AlongK>(first, stage.slot, group * kGroup + i, values[i]);
+        shared.template read_a<AlongK>(job.a, first, stage.slot, group * kGroup + i, values[i]);
       found |= split(values, parts);
     };
     prepare(at, 0, a[0]);
@@ -90,8 +90,8 @@ struct Kernel {
         job, shared.converted, warp, [&](Item const& item, int stages, Cursor& at) {
           Sums totals = {}, inner = {};
           unsigned const found = along_k(job.a)
-                                     ? sum_item<true>(shared, at, stages, totals, inner)
-                                     : sum_item<false>(shared, at, stages, totals, inner);
+                                     ? sum_item<true>(job, shared, at, stages, totals, inner)
+                                     : sum_item<false>(job, shared, at, stages, totals, inner);
           Item const done = item;
           if (job.strips && !(job.strips[done.tile] >> warp & 1)) return;
           if (complete(totals, inner, found & kHuge * shared.kEachConverter)) {
@@ -123,9 +123,9 @@ struct Kernel {
     if (warp == kLoader) {
       shared.template load<kInnerDepth / kRingDepth, (Width < kTile)>(job, maps);
     } else if (along_k(job.b)) {
-      shared.template convert<true>(warp - kMultipliers);
+      shared.template convert<true>(job.b, warp - kMultipliers);
     } else {
-      shared.template convert<false>(warp - kMultipliers);
+      shared.template convert<false>(job.b, warp - kMultipliers);
     }
   }
 };

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, NamedTuple
 
+from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import VECTOR_BYTES, Problem, ceil_div
 from .._model.sizes import max, min
@@ -18,12 +19,11 @@ from .slicing import divided, undivided
 
 THREADS = 384  # two warpgroups multiply, and a third feeds them
 DEPTH = 32  # of K in a stage, and the side of a box
-CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH}
+CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH, "ANY_TYPE": 0}
 MAPS_ARGUMENT = ", TSR_ARGUMENT(tsr::ring::Maps) maps"
 _CONTROL_BYTES = 2048  # barriers and items
-_MOST_MATRICES, _MOST_STRIDE = 2**31, 2**38  # TMA's limits, the second in values
+_MOST_MATRICES, _MOST_STRIDE = 2**31, 2**40  # TMA's limits, the second in bytes
 _VECTOR = VECTOR_BYTES // 4
-_PROMOTION = 128
 
 MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
 _START = 0.8e-6  # over a plain kernel's
@@ -109,26 +109,20 @@ def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> 
     if (x.address, False) in zip((symbol(0), symbol(1)), problem.aligned, strict=True):
         return Mapped()  # it is the caller's own A or B. A copy is always aligned
     (*batch, m, k), (*apart, down, across), _ = x.layout
-    along_k = across == 1
-    dims, pitch = ((k, m), down) if along_k else ((m, k), across)
+    along_k, size = across == 1, dtypes.SIZES[x.dtype]
+    dims, pitch = ((k, m), size * down) if along_k else ((m, k), size * across)
     if dims[1] == 1:
-        pitch = _VECTOR
-    step = (apart[0] if len(apart) == 1 else math.gcd(*apart)) or pitch
-    if not (k and 0 < pitch < _MOST_STRIDE and 0 < step < _MOST_STRIDE):
+        pitch = VECTOR_BYTES
+    step = size * (apart[0] if len(apart) == 1 else math.gcd(*apart)) or pitch
+    if not k or not all(0 < x < _MOST_STRIDE and x % VECTOR_BYTES == 0 for x in (pitch, step)):
         return Mapped()
-    strides = tuple(stride // step for stride in apart)
+    strides = tuple(size * stride // step for stride in apart)
     matrices = 1 + sum((n - 1) * stride for n, stride in zip(batch, strides, strict=True))
-    if (
-        pitch % _VECTOR
-        or step % _VECTOR
-        or any(x < 0 for x in strides)
-        or matrices >= _MOST_MATRICES
-    ):
+    if any(stride < 0 for stride in strides) or matrices >= _MOST_MATRICES:
         return Mapped()
-    box, swizzle = (DEPTH, rows if along_k else DEPTH, 1), 0 if is_b and not along_k else 128
-    tiled = TiledMap(
-        x.address, "float32", (*dims, matrices), (4 * pitch, 4 * step), box, swizzle, _PROMOTION
-    )
+    box = DEPTH, rows if along_k else DEPTH, 1
+    swizzle = 0 if is_b and not along_k else DEPTH * size
+    tiled = TiledMap(x.address, x.dtype, (*dims, matrices), (pitch, step), box, swizzle)
     return Mapped(tiled, strides[::-1])
 
 

@@ -12,6 +12,7 @@
 #include "cute/arch/mma_sm90_gmma.hpp"
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
+#include "element_types.cuh"
 #include "raw.cuh"
 
 namespace tsr::ring {
@@ -29,6 +30,35 @@ TSR_DEVICE unsigned swizzled(unsigned line, unsigned value) {
 }
 
 TSR_DEVICE bool along_k(Matrix const& x) { return x.column_stride == 1; }  // or else across it
+
+// A narrow type has shorter lines, and TMA a narrower swizzle for them.
+TSR_DEVICE unsigned line_bytes(Matrix const& x) {
+  unsigned bytes = kLineBytes;
+  if constexpr (kAnyType) with_real_type(x.dtype, [&](auto type) { bytes = kLine * sizeof type; });
+  return bytes;
+}
+
+// Eight values of any type from one operand's stage. Value i lies `further(i)` from `first`, in
+// rows and along K. Those share no bit with the first's, so their places combine by XOR.
+template <bool AlongK, bool Swizzles, class Further>
+TSR_DEVICE void read_any_type(Matrix const& x, void const* stage, float (&values)[8], uint2 first,
+                              Further further) {
+  with_real_type(x.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (sizeof(T) > sizeof(float)) __builtin_unreachable();
+    auto place = [](uint2 at) -> unsigned {
+      unsigned const line = AlongK ? at.x : at.x / kLine * kLine + at.y;
+      unsigned const bytes = (line * kLine + (AlongK ? at.y : at.x % kLine)) * sizeof(T);
+      return Swizzles ? bytes ^ (bytes >> 3 & (kLine * sizeof(T) - 16)) : bytes;
+    };
+    unsigned const own = afresh(place(first));
+#pragma unroll
+    for (unsigned i = 0; i < 8; ++i) {
+      char const* const at = static_cast<char const*>(stage) + (own ^ place(further(i)));
+      values[i] = as_float32(*reinterpret_cast<T const*>(at));
+    }
+  });
+}
 
 struct Maps {
   cute::TmaDescriptor a, b;
@@ -140,7 +170,8 @@ struct Ring {
     if (along_k(x)) return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
 #pragma unroll
     for (int i = 0; i < kTile && i < rows; i += kLine)
-      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to + i * kRingDepth, row + i, k, matrix);
+      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to + i * line_bytes(x) / sizeof *to,
+                                   row + i, k, matrix);
   }
 
   TSR_DEVICE void announce(RingJob const& job, int slot, unsigned bytes, bool ends) {
@@ -154,6 +185,8 @@ struct Ring {
   template <int Granule, bool Roomy>
   TSR_DEVICE void load(RingJob const& job, Maps const& maps) {
     int const height = height_of(job), blocks = count_blocks(job, height, kWidth);
+    unsigned const bytes =
+        job.mapped[0] * height * line_bytes(job.a) + job.mapped[1] * kWidth * line_bytes(job.b);
     bool const leads = threadIdx.x % 32 == 0;
     Cursor<Slots> at;
     unsigned taken = 0;
@@ -190,8 +223,7 @@ struct Ring {
         if (!job.mapped[1])
           copy<Roomy>(job, job.b, stage.b, kWidth / kLine, tile.batch, tile.column, job.n, k,
                       along_k(job.b));
-        announce(job, at.slot, job.mapped[0] * height * kLineBytes + job.mapped[1] * sizeof stage.b,
-                 false);
+        announce(job, at.slot, bytes, false);
         if (leads) {
           if (job.mapped[1]) fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k);
           if (job.mapped[0]) fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k);
@@ -216,9 +248,16 @@ struct Ring {
 
   // One step of A as an MMA takes it: pairs along K, from the thread's two rows in turn.
   template <bool AlongK>
-  TSR_DEVICE void read_a(unsigned first, int slot, int step, float (&values)[8]) const {
+  TSR_DEVICE void read_a(Matrix const& a, unsigned first, int slot, int step,
+                         float (&values)[8]) const {
+    if constexpr (kAnyType) {
+      uint2 const own = {threadIdx.x / 4 * 2, threadIdx.x % 4 * 2};
+      read_any_type<AlongK, true>(a, stages[slot].a, values, own, [&](unsigned i) {
+        return uint2{i / 2 % 2, step * kMmaDepth + i / 4 * 8 + i % 2};
+      });
+    }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 && !kAnyType; ++i) {
       unsigned const k = step * kMmaDepth + i / 2 * 8, second_line = i % 2 * (kLineBytes + 16);
       unsigned const at =
           AlongK ? first ^ second_line ^ 4 * k : (first ^ second_line) + k * kLineBytes;

@@ -121,14 +121,15 @@ TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
 
 // While one stage is on the Tensor Cores, the next one of A is split.
 template <bool AlongK>
-TSR_DEVICE void sum_item(SharedStorage& shared, Cursor<kStreamedSlots>& at, int stages, Summed& x) {
+TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStreamedSlots>& at,
+                         int stages, Summed& x) {
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
   auto prepare = [&](int slot, Parts& parts) {
     float values[kSteps][8];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      shared.read_a<AlongK>(first, slot, step, values[step]);
+      shared.read_a<AlongK>(job.a, first, slot, step, values[step]);
     split(values, parts, x.rows);
   };
   prepare(at.slot, a[0]);
@@ -249,8 +250,8 @@ TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
   cutlass::arch::warpgroup_reg_alloc<216>();
   shared.for_each_item(job, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
     Summed summed;
-    along_k(job.a) ? sum_item<true>(shared, at, stages, summed)
-                   : sum_item<false>(shared, at, stages, summed);
+    along_k(job.a) ? sum_item<true>(job, shared, at, stages, summed)
+                   : sum_item<false>(job, shared, at, stages, summed);
     finish(job, Item(item), warp, summed);
   });
 }
