@@ -26,7 +26,6 @@ _MOST_MATRICES, _MOST_STRIDE = 2**31, 2**40  # TMA's limits, the second in bytes
 _VECTOR = VECTOR_BYTES // 4
 
 MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
-_START = 0.8e-6  # over a plain kernel's
 _EXPOSED = 0.05  # of the work or the traffic, whichever should hide behind the other
 _LEAST_SLICE = 128
 _SLICE_BYTES = 16  # each is written and read in FP64
@@ -77,7 +76,7 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed) -> Esti
     def seconds(slices: int, depth: int) -> float:
         turns = ceil_div(blocks * slices, target.sms)
         working = turns * (depth // DEPTH * stage + speed.item)
-        return _START + max(working, moving) + _EXPOSED * min(working, moving)
+        return max(working, moving) + _EXPOSED * min(working, moving)
 
     whole = undivided(problem)
     best = Estimate(seconds(*whole), whole)

@@ -1,6 +1,7 @@
 """Every build that a plan can need."""
 
 from .. import _engines
+from .._engines import split_streamed
 from .._jit.build import Build
 from .._model.options import Options
 from .._model.target import Target
@@ -24,6 +25,8 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
         kernels += [*first_passes(target, epilogue), finish.kernel(target, epilogue)]
         for engine in _engines.by_cost():
             kernels += engine.kernels(target, epilogue)
+    if target.family == "sm90":
+        kernels.append(split_streamed.kernel(target))
     casts = [
         cast.build(target, mode, any_type) for mode in cast.MODES for any_type in (False, True)
     ]
