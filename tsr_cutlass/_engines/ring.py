@@ -27,6 +27,7 @@ _VECTOR = VECTOR_BYTES // 4
 
 MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
 _EXPOSED = 0.05  # of the work or the traffic, whichever should hide behind the other
+_LEAST_ITEM = 1.8e-6  # for the loader to find it
 _LEAST_SLICE = 128
 _SLICE_BYTES = 16  # each is written and read in FP64
 
@@ -75,7 +76,7 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed) -> Esti
 
     def seconds(slices: int, depth: int) -> float:
         turns = ceil_div(blocks * slices, target.sms)
-        working = turns * (depth // DEPTH * stage + speed.item)
+        working = turns * max(depth // DEPTH * stage + speed.item, _LEAST_ITEM)
         return max(working, moving) + _EXPOSED * min(working, moving)
 
     whole = undivided(problem)

@@ -24,7 +24,7 @@ from .._stages import cast
 _LEAST_SIDE = TILE // 2 + 1  # narrower products keep up with memory on the BF16 engine
 _LEAST_K = 2 * ring.DEPTH  # the guard compares the sums of two parts of K
 _LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
-_LAUNCHES = 12e-6  # seconds for those, and for the BF16 engine's
+_LAUNCHES = 10e-6  # seconds for those, and for the BF16 engine's
 _SPEED = ring.Speed(stage=0.8e-6, item=2.6e-6, line=6.5e-9)
 _CAST_BYTES = 4 + 4  # per entry: read and written
 
