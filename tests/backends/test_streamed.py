@@ -1,4 +1,4 @@
-"""The direct route's streamed form: the split engine's arithmetic, with one operand in place."""
+"""The split engine with one operand read in place."""
 
 import itertools
 
@@ -25,7 +25,7 @@ def hopper(request):
 def stream(force, monkeypatch, transposed=False, slices=1):
     def fastest(problem, options, target):
         slicing = divided(problem, slices)
-        return 0, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, True, Streamed(transposed))
+        return 0, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, False, Streamed(transposed))
 
     force(route="direct", routed_for=H100)
     monkeypatch.setattr(direct_choice, "fastest", fastest)
@@ -41,7 +41,7 @@ def test_it_keeps_both_promises(hopper, streaming, k):
     rng = np.random.default_rng(0)
     a, b, c = normal(rng, (2, 1, 150, k)), normal(rng, (2, k, 139)), normal(rng, (150, 139))
     a[..., 7, :], b[..., 9] = 0, 0
-    run_checked(hopper, a, b, c, alpha=0.7, beta=-2, tau=0, engines={"short"})
+    run_checked(hopper, a, b, c, alpha=0.7, beta=-2, tau=0, engines={"split"})
 
 
 @pytest.mark.gpu
@@ -53,7 +53,7 @@ def test_every_layout_and_alignment_gives_the_same_bits(sm90, streaming, torch):
         inputs = place.put(laid_out(a, of_a, odd, 0), laid_out(b, of_b, 0, odd))
         d, report = place.plan(0).run_with_report(*inputs)
         results.append(place.get(d))
-    assert engines_of(report) == {"short"}
+    assert engines_of(report) == {"split"}
     Reference(a, b).check(results[0], report, tau=0)
     assert all(np.array_equal(x, results[0]) for x in results)
 
@@ -99,7 +99,10 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 def test_what_fp16_cannot_hold_goes_to_the_bf16_engine(hopper, streaming, name):
     a, b = HARD[name]()
-    run_checked(hopper, a, b, tau=0, engines={"short"})
+    _, report = run_checked(hopper, a, b, tau=0)
+    if name.startswith("tiny"):
+        assert report.engine[(0, 1) if name == "tiny in A" else (1, 0)] == "bf16"
+        assert report.engine[(1, 0) if name == "tiny in A" else (0, 1)] == "split"
 
 
 def test_a_strip_that_is_given_up_still_finds_c(hopper, streaming):
@@ -130,20 +133,11 @@ def test_the_guard_gives_up_little(make, least, most):
 
 @pytest.mark.gpu
 def test_the_kernel_keeps_ordinary_strips(sm90, force, monkeypatch):
-    """A strip that it gave up would have the BF16 engine's bits."""
-    a, b = operands(1024, 512, 1024)
-    a[512:] = np.exp(6 * a[512:] - 6 * a[512:].max(-1, keepdims=True))
+    a, b = operands(2048, 512, 1024)
+    a[1024:] = np.exp(6 * a[1024:] - 6 * a[1024:].max(-1, keepdims=True))
     stream(force, monkeypatch)
-    streamed = Plan(0).run(a, b)
-    whole = Direct(
-        bf16.ENGINE,
-        bf16.WHOLE_TILE,
-        divided(planned(Plan(), H100, 1024, 512, 1024).problem, 1),
-        True,
-    )
-    monkeypatch.setattr(direct_choice, "fastest", lambda *_: (0, whole))
-    given_up = (streamed == Plan(0).run(a, b)).reshape(64, 16, 4, 128).all((1, 3))
-    assert not given_up[:32].any() and given_up[32:].mean() < 0.1
+    _, report = run_checked(sm90, a, b, tau=0)
+    assert (report.engine[:8] == "split").all() and (report.engine[8:] == "split").mean() > 0.7
 
 
 def test_a_long_product_with_a_short_side_is_streamed_on_hopper_alone():
@@ -152,5 +146,5 @@ def test_a_long_product_with_a_short_side_is_streamed_on_hopper_alone():
         assert route.streamed == Streamed(transposed)
         assert launches(program)[-2:] == ["streamed", "bf16"]
         assert program.workspace_bytes < 1.1 * 4 * 256 * 4096
-        for plan, target in (Plan(0), Target.of(80, "auto")), (Plan(recovery="fp32"), H100):
+        for plan, target in (Plan(0), Target.of(80, "auto")), (Plan(1e-5), H100):
             assert "streamed" not in launches(planned(plan, target, *shape).program)

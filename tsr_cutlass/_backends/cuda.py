@@ -137,18 +137,25 @@ class Cuda:
         shape = (*problem.batch, *problem.grid)
         computed = routes.computed(route, problem, self._options)
 
-        def fetch(name: str, dtype: type, of: Problem = computed) -> np.ndarray | None:
-            if (offset := program.offset_of(name)) is None:
-                return None
-            tiles = memory.download(
+        def download(offset: int, dtype: type, of: Problem) -> np.ndarray:
+            return memory.download(
                 np.empty((*of.batch, *of.grid), dtype), workspace + offset, stream
             )
+
+        def per_matrix(tiles: np.ndarray, of: Problem) -> np.ndarray:
             return tiles if of is problem else stacking.per_matrix(tiles, problem)
+
+        def fetch(name: str, dtype: type, of: Problem = computed) -> np.ndarray | None:
+            offset = program.offset_of(name)
+            return None if offset is None else per_matrix(download(offset, dtype, of), of)
 
         driver.synchronize(stream)
         scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
         if isinstance(route, Direct):
             scores, codes = np.full(shape, np.nan), np.full(shape, _engines.code_of(route.engine))
+            if route.streamed and (offset := program.offset_of("strips")) is not None:
+                strips = download(offset, np.int32, computed)
+                codes = per_matrix(route.streamed.codes(strips), computed)
         assert scores is not None and codes is not None
         if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
             unmet = codes != _engines.ACCEPTED

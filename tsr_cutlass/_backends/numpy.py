@@ -61,12 +61,12 @@ class Tiled(NamedTuple):
 
 
 def _direct(route: Direct, gemm: Gemm) -> Tiled:
-    d = gemm.linear(route.twin(gemm.a, gemm.b))
+    product, codes = route.twin(gemm.a, gemm.b)
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
-    codes = np.full(size.shape, _engines.code_of(route.engine))
-    return Tiled(d, np.full(size.shape, np.nan), codes, size)
+    scores = np.full(size.shape, np.nan)
+    return Tiled(gemm.linear(product), scores, np.full(size.shape, codes), size)
 
 
 def _narrow(x: np.ndarray) -> np.ndarray:

@@ -71,9 +71,7 @@ def step(
     job = job._replace(b=parts.struct())
     ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, parts), TILE, TILE)
     # The matrices of a stack each have tiles of their own, so one cannot cover another.
-    least_share = (
-        1.0 if work.stacked_rows and sides.a is not work.sources.a else ENTRY_SHARE
-    )
+    least_share = 1.0 if work.stacked_rows and sides.a is not work.sources.a else ENTRY_SHARE
     streamed = StreamedJob(ringed._replace(strips=strips), b, given_up, least_share)
     launch = persistent(work.target, kernel(work.target), ring.items(job, TILE, TILE), 1, streamed)
     return launch._replace(maps=maps)

@@ -42,13 +42,14 @@ class Direct(NamedTuple):
             self.streamed.lay_out(problem, workspace)
         return workspace.size
 
-    def twin(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Rows of A by rows of B transposed, in NumPy."""
+    def twin(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+        """Rows of A by rows of B transposed, in NumPy, and the codes of the tiles' engines."""
         count, depth = self.slicing
         slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
         if self.streamed:
             return self.streamed.twin(a, b, slices)
-        return sum((self.engine.twin(a[..., k], b[..., k]) for k in slices), np.zeros(()))
+        parts = (self.engine.twin(a[..., k], b[..., k]) for k in slices)
+        return sum(parts, np.zeros(())), _engines.code_of(self.engine)
 
     def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
         to, address = work.raw, self._lay_out(work.problem, workspace)

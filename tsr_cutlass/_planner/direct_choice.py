@@ -6,6 +6,7 @@ from .. import _engines
 from .._engines import Engine, bf16
 from .._engines.engine import EVERY_HAZARD, Block, Estimate
 from .._engines.slicing import Slicing, divided, undivided
+from .._model import dtypes
 from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.sizes import max, min
@@ -63,9 +64,17 @@ def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) 
     return engine.blocks(target, options, problem.arithmetic)
 
 
+def finishing(problem: Problem, options: Options, target: Target) -> float:
+    """The seconds that an epilogue or a narrow result adds, since no engine here fuses them."""
+    if options.epilogue.is_identity and problem.result not in dtypes.NARROW:
+        return 0.0
+    entries = problem.count * problem.m * problem.n
+    return _LATENCY + 2 * dtypes.SIZES[problem.real] * entries / (target.sms * costs.MEMORY_RATE)
+
+
 def streaming(problem: Problem, target: Target) -> tuple[float, Direct]:
     (seconds, slicing), form = streamed.estimate(problem, target)
-    return seconds, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, True, form)
+    return seconds, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, is_short=False, streamed=form)
 
 
 def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, Direct]:
@@ -76,7 +85,12 @@ def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, 
         for seconds, slicing in _estimates(problem, target, block)
     ]
     best = min(choices, key=lambda choice: choice[0])
-    if streamed.is_possible(problem, options, target) and streamed.is_promising(problem):
+    chooses = options.route == "auto"  # or else a test wants the short paths
+    if (
+        chooses
+        and streamed.is_possible(problem, options, target)
+        and streamed.is_promising(problem)
+    ):
         seconds, route = streaming(problem, target)
         if seconds < best[0] and route.workspace_bytes(problem) <= problem.workspace_limit:
             return seconds, route

@@ -53,6 +53,7 @@ def choose(
         return scored if options.route == "scored" else direct
     if target.family == "numpy":
         return scored
+    direct_seconds += direct_choice.finishing(tall, options, target)
     if direct_seconds <= costs.of_scored(to_score, target, scored.first_pass):
         return direct
     return scored if scored.workspace_bytes(to_score) <= problem.workspace_limit else direct

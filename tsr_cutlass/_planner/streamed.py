@@ -1,6 +1,6 @@
-"""A form of the direct route that casts only the short operand, and streams the long one past it.
+"""At tau=0, the split engine can take a product with only its short operand cast.
 
-That is the split engine's arithmetic. The BF16 engine follows, for the strips that it gave up.
+It streams the long one past that. The BF16 engine follows, for the strips that it gave up.
 """
 
 from collections.abc import Sequence
@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._engines import bf16, ring, split_streamed
+from .. import _engines
+from .._engines import bf16, ring, split, split_streamed
 from .._engines.engine import Estimate, Share, raw_job, transposed
 from .._model.bound import TILE
 from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.sizes import min
 from .._model.target import Target
+from .._model.tiles import per_tile
 from .._program.arguments import TileList
 from .._program.memory import Workspace
 from .._program.steps import Step
@@ -72,15 +74,31 @@ class Streamed(NamedTuple):
             ),
         ]
 
-    def twin(self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice]) -> np.ndarray:
+    def codes(self, strips: np.ndarray) -> np.ndarray:
+        """Of the tiles' engines. `strips` is that buffer, in the shape of the result's tiles."""
         if self.transposed:
-            return Streamed(False).twin(b, a, slices).mT
+            strips = strips.reshape(strips.mT.shape).mT
+        return _codes(strips != 0)
+
+    def twin(
+        self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.transposed:
+            product, codes = Streamed(False).twin(b, a, slices)
+            return product.mT, codes.mT
         product, kept = split_streamed.twin(a, b, slices)
-        return product if kept.all() else np.where(kept, product, bf16.ENGINE.twin(a, b))
+        if not kept.all():
+            product = np.where(kept, product, bf16.ENGINE.twin(a, b))
+        return product, _codes(per_tile(np.logical_or, ~kept))
+
+
+def _codes(given_up: np.ndarray) -> np.ndarray:
+    return np.where(given_up, _engines.code_of(bf16.ENGINE), _engines.code_of(split.ENGINE))
 
 
 def is_possible(problem: Problem, options: Options, target: Target) -> bool:
-    splits = options.recovery == "auto" and problem.arithmetic == "float32"
+    """Only for a plan whose every tile would otherwise go to the split engine."""
+    splits = options.recovers_all and options.recovery == "auto" and problem.arithmetic == "float32"
     return splits and target.family == "sm90" and not problem.halved and problem.k >= _LEAST_K
 
 
