@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import NARROW, Reference, engines_of, normal, operands, run_checked
 from places import Torch
+from planning import H100, launches, planned
 
 from tsr_cutlass import Plan
 from tsr_cutlass._engines import bf16, ring
@@ -81,6 +82,12 @@ def test_narrow_types_give_the_bits_of_their_float32_copies(sm90, every_block, d
     for of_a, of_b, offset in ("C", "C", 0), ("C", "F", 0), ("F", "C", 0), ("F", "F", 1):
         d = plan.run(*place.put(laid_out(a, of_a, 0, 0), laid_out(b, of_b, 16, offset)))
         np.testing.assert_array_equal(place.get(d), expected)
+
+
+@pytest.mark.parametrize(("n", "expected"), [(4096, []), (4092, ["convert"])])
+def test_narrow_weights_are_widened_only_if_tma_cannot_read_them(n, expected):
+    program = planned(Plan(), H100, 16, n, 4096, b_dtype="bfloat16").program
+    assert launches(program) == [*expected, "bf16_32", "gather"]
 
 
 def test_each_side_may_be_broadcast_over_its_own_dimensions(backend, every_block):

@@ -13,7 +13,8 @@ from planning import H100, launches, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan, _engines
-from tsr_cutlass._engines.engine import Block, Grade, Hazard
+from tsr_cutlass._engines.engine import Block, Estimate, Grade, Hazard
+from tsr_cutlass._engines.slicing import undivided
 
 PACKAGE = Path(tsr_cutlass.__file__).parent
 
@@ -62,7 +63,10 @@ def test_a_row_need_not_offer_the_direct_route(monkeypatch):
 
 
 def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkeypatch):
-    table, fastest = _engines.TABLE, (Block(64, 64, per_sm=4, rate=1e18),)
+    table, fastest = (
+        _engines.TABLE,
+        (Block(64, 64, 4, 0, estimate=lambda x, _: Estimate(-1, undivided(x))),),
+    )
 
     def chosen(plan, dtype="float32", **changes):
         new = dataclasses.replace(_engines.fp32.ENGINE, name="new", blocks=lambda *_: fastest)

@@ -12,6 +12,7 @@ from .._model.target import HOPPER, Target
 from .._program import builds
 from .._program.abi import Int
 from .._program.builds import Epilogue
+from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
 from .._program.work import Sides, Work, persistent
 from .._stages import in_place
@@ -52,16 +53,25 @@ def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | N
     return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]])
 
 
-def _block(rows: int, columns: int) -> Block:
-    estimate = partial(_estimate, _form(rows, columns))
-    return Block(rows, columns, per_sm=1, rate=0, least_k=_LEAST_K, estimate=estimate)
+def _can_map(problem: Problem, x: Matrices) -> bool:
+    return bool(ring.tensor_map(problem, x, TILE).map)
+
+
+def _block(family: str, rows: int, columns: int) -> Block:
+    form = _form(rows, columns)
+    reads = _can_map if family == "sm90" and form.width < TILE else None
+    return Block(
+        rows, columns, 1, rate=0, least_k=_LEAST_K, estimate=partial(_estimate, form), reads=reads
+    )
 
 
 _BLOCKS = {
-    family: tuple(_block(*x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]]))
+    family: tuple(
+        _block(family, *x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]])
+    )
     for family, shapes in _SPEEDS.items()
 }
-WHOLE_TILE = _block(TILE, TILE)
+WHOLE_TILE = _block("sm90", TILE, TILE)
 
 
 class FeedJob(NamedTuple):

@@ -10,7 +10,6 @@ from .._model.bound import TILE
 from .._model.problem import Layout, ceil_div
 from .._model.target import Target
 from .._program import builds
-from .._program.abi import Float
 from .._program.arguments import TileList
 from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
@@ -26,11 +25,6 @@ INNER_STAGES = 16  # after which plain FP32 sums join a compensated one
 STRIP = 16  # the rows of a warp
 _MARGIN = 0.97  # the sums that bound |A|*|B| from below have errors of their own
 NEED_PER_TINY = bound.SPLIT_STEP / (_MARGIN * bound.SPLIT_UNDERFLOW)
-# An entry's own floor needs only this share of what the tile's does. That is enough if the largest
-# of the entries that its thread has in its row exceeds the need of each COVER-fold.
-ENTRY_SHARE = 2 * bound.SPLIT_UNDERFLOW / bound.RECOVERED_ENTRY_FLOOR
-COVER = 6
-_TWIN_COVER = 2 * COVER  # it takes all four threads of a row together
 _TOTALS_BYTES = 4 * TILE * TILE
 
 
@@ -38,7 +32,6 @@ class StreamedJob(NamedTuple):
     base: ring.RingJob  # in whose `strips` it marks those that it gives up
     cast: cast.Operand  # of B
     given_up: TileList
-    least_share: Float  # of its need, that every entry must have
 
 
 @builds.cached
@@ -48,7 +41,6 @@ def kernel(target: Target) -> Kernel:
         **ring.CONSTANTS,
         "STREAMED_SLOTS": ring.slots(TILE, 0, shared - _TOTALS_BYTES),
         "NEED_PER_TINY": NEED_PER_TINY,
-        "COVER": COVER,
         "STAGE_TOP": STAGE_TOP,
         "LEAST_SCALE": LEAST_SCALE,
         "LARGEST_TOP": LARGEST_TOP,
@@ -70,9 +62,7 @@ def step(
     parts = Matrices(b.base.data, layout._replace(strides=(*layout.strides[:-2], own[-1], 1)))
     job = job._replace(b=parts.struct())
     ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, parts), TILE, TILE)
-    # The matrices of a stack each have tiles of their own, so one cannot cover another.
-    least_share = 1.0 if work.stacked_rows and sides.a is not work.sources.a else ENTRY_SHARE
-    streamed = StreamedJob(ringed._replace(strips=strips), b, given_up, least_share)
+    streamed = StreamedJob(ringed._replace(strips=strips), b, given_up)
     launch = persistent(work.target, kernel(work.target), ring.items(job, TILE, TILE), 1, streamed)
     return launch._replace(maps=maps)
 
@@ -84,11 +74,6 @@ def _parts(scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_tiny(x: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return (x != 0) & (np.abs(x) < bound.SPLIT_TINY * scale)
-
-
-def _over_panel(x: np.ndarray) -> np.ndarray:
-    """Each row's maximum in each panel of columns."""
-    return cast_twin.panel_maximum(x.mT).mT
 
 
 def _twin_of_slice(a: np.ndarray, b: np.ndarray, k: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -113,9 +98,7 @@ def _twin_of_slice(a: np.ndarray, b: np.ndarray, k: slice) -> tuple[np.ndarray, 
     tiny_b = cast_twin.panel_maximum(_is_tiny(b, scale_b).sum(-1, keepdims=True)).mT
     least_size = np.abs(total) + np.maximum(np.abs(inner), np.abs(part))
     need = NEED_PER_TINY * (tiny * top_b + top * tiny_b) * (scale_b.mT != 0)
-    largest, widest = (_over_panel(x) for x in (least_size * scale_b.mT, scale_b.mT))
-    covered = (least_size >= ENTRY_SHARE * need) & (largest > _TWIN_COVER * need * widest)
-    safe = ~(least_size < need) | covered
+    safe = ~(least_size < need)
     return (total + inner) * scale_b.mT, safe & (top < LARGEST_TOP) & np.isfinite(top_b)
 
 

@@ -209,29 +209,13 @@ TSR_DEVICE void finish(StreamedJob const& job, Item const& item, int warp, Summe
 #pragma unroll
   for (int i = 0; i < kSums; ++i)
     if (root_of(i) != 0) least[row_of(i)] = fminf(least[row_of(i)], x.least_sizes[i]);
-  float needs[2];
-  bool safe = columns.in_range, each_is_safe = true;
+  bool safe = columns.in_range;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     float tiny = 4 * kSteps * x.rows[r].tiny;  // any of a stage's values may have been
     tiny += across_quad(tiny, 1), tiny += across_quad(tiny, 2);
-    needs[r] = float(kNeedPerTiny) * (tiny * columns.top + x.rows[r].top * columns.tiny);
-    safe &= least[r] >= needs[r] * job.least_share && x.rows[r].top < float(kLargestTop);
-    each_is_safe &= least[r] >= needs[r];
-  }
-  if (__builtin_expect(!each_is_safe, false)) {
-    // Those entries keep their own floor, and the tile's if a larger one of their row covers them.
-    float largest[2] = {}, widest = 0;
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      float const scale = root_of(i) * root_of(i);
-      largest[row_of(i)] = fmaxf(largest[row_of(i)], x.least_sizes[i] * scale);
-      widest = fmaxf(widest, scale);
-    }
-    static_assert(kCover * kCover >= kSums / 2);
-#pragma unroll
-    for (int r = 0; r < 2; ++r)
-      safe &= least[r] >= needs[r] || largest[r] > kCover * needs[r] * widest;
+    float const need = float(kNeedPerTiny) * (tiny * columns.top + x.rows[r].top * columns.tiny);
+    safe &= least[r] >= need && x.rows[r].top < float(kLargestTop);
   }
   if (!__all_sync(kWholeWarp, safe)) return give_up(job, item, warp);
   store<2>(job, item, x.sums, [&](int i) { return root_of(i) * root_of(i) * alpha; });

@@ -19,6 +19,7 @@ from .direct import Direct
 _LEAST_SLICE = 128
 _LATENCY = 2e-6  # of a block that keeps few loads under way
 _MEMORY_LOSS = 1.1
+_LEAST_GAIN = 1.12  # from streaming, which is wasted on data with a wide range
 
 
 def _block_count(problem: Problem, block: Block) -> int:
@@ -92,7 +93,10 @@ def fastest(problem: Problem, options: Options, target: Target) -> tuple[float, 
         and streamed.is_promising(problem)
     ):
         seconds, route = streaming(problem, target)
-        if seconds < best[0] and route.workspace_bytes(problem) <= problem.workspace_limit:
+        if (
+            seconds * _LEAST_GAIN < best[0]
+            and route.workspace_bytes(problem) <= problem.workspace_limit
+        ):
             return seconds, route
     return best
 
