@@ -108,15 +108,7 @@ class Storage(NamedTuple):
 
 
 ABSENT = Operand(Panels(0, 0, 0, (), 0, 0, 0, 0), Matrix(), 0, 0, 0, 0, prepared=True)
-CONSTANTS = {  # of every build that reads the statistics
-    "CAST_DEPTH": DEPTH,
-    "CAST_THREADS": THREADS,
-    "CAST_BLOCKS": 3,
-    "STATS_BYTES": STATS_BYTES,
-    "SUMS_BYTES": SUMS_BYTES,
-    "PILOT_SIDE": pilot.SIDE,
-    "HOPELESS_PILOTS": 58,
-}
+CONSTANTS = {"STATS_BYTES": STATS_BYTES, "SUMS_BYTES": SUMS_BYTES}  # that stats.cuh needs
 _OWN_CONSTANTS = {
     "CAST_DEPTH": DEPTH,
     "CAST_THREADS": THREADS,
@@ -212,7 +204,8 @@ def _has_other_types(job: CastJob) -> bool:
 
 
 def _kernel(target: Target, mode: str, name: str, job: CastJob) -> Kernel:
-    # Behind another kernel, it would inherit that one's division of L1 and shared memory.
+    # It does not start early as a program's first. Behind the last call's engines, whose shared
+    # memory leaves little of L1, it ran a quarter slower.
     return Kernel(build(target, mode, _has_other_types(job)), name, THREADS)
 
 

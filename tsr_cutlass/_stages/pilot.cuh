@@ -136,8 +136,7 @@ TSR_DEVICE void judge_pilots(CastJob const& call) {
   if (t != 0) return;
   float2 finite = {};
   for (float2 share : shares) finite.x += share.x, finite.y += share.y;
-  *call.pilots.hopeless =
-      fmaxf(misses, kPilots * (1 - finite.x * finite.y)) >= kMostMisses ? kPilots : 0;
+  *call.pilots.hopeless = fmaxf(misses, kPilots * (1 - finite.x * finite.y)) >= kHopelessPilots;
 }
 
 }  // namespace tsr::casting

@@ -39,9 +39,7 @@ enum Sum {
 };
 static_assert(sizeof(*Operand::stats) == kStatsBytes && kSums * sizeof(float) == kSumsBytes);
 
-// `hopeless` is the count of pilot.cuh, or null.
-TSR_DEVICE bool skips_first_pass(int const* hopeless) {
-  return hopeless && *hopeless >= kHopelessPilots;
-}
+// `hopeless` is the verdict of pilot.cuh, or null.
+TSR_DEVICE bool skips_first_pass(int const* hopeless) { return hopeless && *hopeless; }
 
 }  // namespace tsr
