@@ -57,7 +57,7 @@ class _Buffers(NamedTuple):
     engines: int
     fallbacks: int
     doubted: int
-    estimates: int  # the pilots'
+    missed: int  # per pilot
 
 
 class Scored(NamedTuple):
@@ -171,7 +171,7 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
         workspace.take("engines", tiles),
         workspace.take("fallbacks", tiles),
         workspace.take("doubted", tiles) if route.guards_accepted else 0,
-        workspace.take("estimates", pilot.NBYTES) if route.piloted else 0,
+        workspace.take("missed", pilot.COUNT) if route.piloted else 0,
     )
 
 
@@ -189,7 +189,7 @@ def _first_steps(
         tolerance = options.tau, options.atol_for(work.problem)
         truncation = pilot.Truncation.of(route.first_pass.summation)
         pilots = pilot.Pilots(
-            pilot.COUNT, counters.hopeless, buffers.estimates, *tolerance, truncation
+            pilot.COUNT, counters.hopeless, buffers.missed, *tolerance, truncation
         )
     padded_k = cast.pitch_of(work.product.k, 1)
     job = cast.CastJob(

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "cast_rows.cuh"
-#include "stats.cuh"
 
 namespace tsr::casting {
 
@@ -49,14 +48,56 @@ TSR_DEVICE float addend(CastJob const& call, Site site, int entry) {
                                             site.column + entry % kPilotSide);
 }
 
+// X, V and W of the panel that holds `row`, at one k. `Lanes` neighbours share its rows. The cast's
+// own are not there yet, so it rounds with a dither of its own.
+template <int Lanes>
+TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int position, int row,
+                                  int k) {
+  constexpr int kOwnRows = kTile / Lanes;
+  int const first = row / kTile * kTile + threadIdx.x % Lanes * kOwnRows;
+  int64_t start = offset_of(x.source, call.batch, position, first, 0);
+  unsigned dither = hash(blockIdx.x * kThreads + threadIdx.x);
+  Column sum = {};
+#pragma unroll 1
+  for (int i = 0; i < kOwnRows && first + i + kPilotSide <= x.rows; i += kPilotSide) {
+    float values[kPilotSide];
+    sum.squares += read_column(values, x.source, start + i * x.source.row_stride, k).x;
+#pragma unroll
+    for (float value : values) {
+      unsigned const bits = __float_as_uint(value),
+                     added = (dither *= kDitherStep) >> (32 - kDroppedBits);
+      float const rest = value - __uint_as_float((bits + added) & ~0u << kDroppedBits);
+      float const variance = fabsf(rest) * __uint_as_float(bits & 0x7f800000);
+      sum.merge({0, variance, variance});
+    }
+  }
+#pragma unroll
+  for (int lanes = 1; lanes < Lanes; lanes *= 2) {
+    auto other = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, lanes); };
+    sum.merge({other(sum.squares), other(sum.variance), other(sum.peak)});
+  }
+  return sum;
+}
+
+// Over a few k of a pilot's tile: the variance that its `dominant` term counts, and all of it.
+TSR_DEVICE float2 sample_peaks(CastJob const& call, Site site) {
+  constexpr int kLanes = kThreads / kPilotColumns;
+  int const k = int64_t(call.k) * (threadIdx.x / kLanes) / kPilotColumns;
+  Column const a = column_of_panel<kLanes>(call, call.a, site.position, site.row, k);
+  Column const b = column_of_panel<kLanes>(call, call.b, site.position, site.column, k);
+  return {a.peak * b.squares + a.squares * b.peak, a.variance * b.squares + a.squares * b.variance};
+}
+
 // Run by one block. `scratch` has room for a float per warp and sum.
 TSR_DEVICE void fly_pilot(CastJob const& call, float* scratch) {
-  enum { kOwnVariance = kPilotEntries, kOwnSize, kOwnSquares, kOwnSums };
+  enum { kOwnVariance = kPilotEntries, kOwnSize, kOwnSquares, kTilePeaks, kTileVariance, kOwnSums };
   constexpr int kWarps = kThreads / 32;
   Site const site(call, blockIdx.x);
   int64_t const a = offset_of(call.a.source, call.batch, site.position, site.row, 0);
   int64_t const b = offset_of(call.b.source, call.batch, site.position, site.column, 0);
   float sums[kOwnSums] = {};
+  float2 const peaks = sample_peaks(call, site);
+  sums[kTilePeaks] = peaks.x, sums[kTileVariance] = peaks.y;
 #pragma unroll(kAnyType ? 1 : 2)
   for (int k = threadIdx.x; k < call.k; k += kThreads) {
     float xs[kPilotSide], ys[kPilotSide];
@@ -78,61 +119,40 @@ TSR_DEVICE void fly_pilot(CastJob const& call, float* scratch) {
   float total = 0;
   for (int warp = 0; warp < kWarps; ++warp) total += scratch[n * kWarps + warp];
   auto sum = [&](int which) { return __shfl_sync(kWholeWarp, total, which); };
-  float const alpha = float(call.alpha), walk = sqrtf(sum(kOwnSquares));
-  float const value = n < kPilotEntries ? alpha * total + addend(call, site, n) : 0;
-  float const size = fminf(sum(kOwnSize) * float(kPilotSizeBias), walk * sqrtf(call.k));
   Pilots const& pilots = call.pilots;
-  Estimate const estimate = {
-      fabsf(alpha) * sqrtf(sum(kOwnVariance)),
-      fabsf(alpha) * (pilots.truncation.drift * walk + pilots.truncation.products * size),
-      float(pilots.tau) * sqrtf(warp_sum(value * value)) + float(pilots.atol) * kPilotSide};
-  if (n == 0) pilots.estimates[blockIdx.x] = estimate;
+  float const rounding = sqrtf(sum(kOwnVariance)), walk = sqrtf(sum(kOwnSquares));
+  float const size = fminf(sum(kOwnSize) * float(kPilotSizeBias), walk * sqrtf(call.k));
+  float const truncation = pilots.truncation.drift * walk + pilots.truncation.products * size;
+  float const share = sum(kTilePeaks) / sum(kTileVariance);  // NaN where nothing is rounded
+  float const error =
+      hypotf(rounding, truncation) + float(kDominantSigmas) * rounding * sqrtf(fmaxf(share, 0));
+
+  // All in units of alpha, whose square could underflow.
+  float const alpha = float(call.alpha);
+  float const value = n < kPilotEntries ? total + addend(call, site, n) / alpha : 0;
+  float const allowed = float(pilots.tau) * sqrtf(warp_sum(value * value)) +
+                        float(pilots.atol) * kPilotSide / fabsf(alpha);
+  if (n == 0) pilots.missed[blockIdx.x] = isfinite(error) && error > allowed;
 }
 
+// One warp's part of the share of an operand's panels that are finite.
 TSR_DEVICE float finite_share(Operand const& x) {
   int const panels = x.matrices * x.panels;
   int finite = 0;
-#pragma unroll 4
+#pragma unroll 2
   for (int panel = threadIdx.x; panel < panels; panel += kThreads)
     finite += !x.surveys[panel].not_finite;
-  return float(finite) / panels;
-}
-
-// The share of a tile's variance that its `dominant` term counts, from the cast's statistics at a
-// few k. `Lanes` neighbours share the work.
-template <int Lanes>
-TSR_DEVICE float peak_share(CastJob const& call, Site site) {
-  int const panel_a = panel_of(call, call.a, site.position, site.row / kTile);
-  int const panel_b = panel_of(call, call.b, site.position, site.column / kTile);
-  int const in_a = call.a.surveys[panel_a].commonest, in_b = call.b.surveys[panel_b].commonest;
-  float peak = 0, variance = 0;
-#pragma unroll
-  for (int i = 0; i < kPilotColumns / Lanes; ++i) {
-    int const k = int64_t(call.k) * (i * Lanes + threadIdx.x % Lanes) / kPilotColumns;
-    float4 const a = unpack_stats(stats_of(call.a, panel_a, call.k)[k]);
-    float4 const b = unpack_stats(stats_of(call.b, panel_b, call.k)[k]);
-    peak += in_a * a.z * b.x + in_b * a.x * b.z, variance += a.y * b.x + a.x * b.y;
-  }
-#pragma unroll
-  for (int lanes = 1; lanes < Lanes; lanes *= 2) {
-    peak += __shfl_xor_sync(kWholeWarp, peak, lanes);
-    variance += __shfl_xor_sync(kWholeWarp, variance, lanes);
-  }
-  return variance > 0 ? fminf(peak / variance, 1) : 0;
+  return __fdividef(__reduce_add_sync(kWholeWarp, finite), panels);
 }
 
 // One block, after the cast. A tile whose panels hold inf or NaN is never accepted either.
 TSR_DEVICE void judge_pilots(CastJob const& call) {
-  constexpr int kLanes = kThreads / kPilots;
   __shared__ float2 shares[kThreads / 32];
   int const t = threadIdx.x;
-  Site const site(call, t / kLanes);
   begin_kernel();
-  auto const [rounding, truncation, allowed] = call.pilots.estimates[t / kLanes];
-  float const dominant = float(kDominantSigmas) * rounding * sqrtf(peak_share<kLanes>(call, site));
-  float const error = hypotf(rounding, truncation) + dominant;
-  shares[t / 32] = {warp_sum(finite_share(call.a)), warp_sum(finite_share(call.b))};
-  int const misses = __syncthreads_count(isfinite(error) && error > allowed) / kLanes;
+  bool const missed = t < kPilots && call.pilots.missed[t];
+  shares[t / 32] = {finite_share(call.a), finite_share(call.b)};
+  int const misses = __syncthreads_count(missed);
   if (t != 0) return;
   float2 finite = {};
   for (float2 share : shares) finite.x += share.x, finite.y += share.y;

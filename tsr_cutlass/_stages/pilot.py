@@ -1,29 +1,17 @@
 """The pilots, which spare a large product its first pass when most tiles would be flagged."""
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 from .._model import bound
 from .._model.problem import ceil_div
 from .._model.summation import Summation
-from .._program import abi
-from .._program.abi import Double, Float, Int, Ints, pointer
+from .._program.abi import Bytes, Double, Float, Int, Ints
 
 COUNT = 64
 SIDE = 4  # of the block of entries that each computes
 HOPELESS = 43  # skipping the first pass pays from two thirds of the tiles on
-COLUMNS = 32  # the k at which the cast's statistics are sampled, for the `dominant` term
+COLUMNS = 32  # the k at which a pilot reads its whole panels, for the `dominant` term
 SIZE_BIAS = 1.13  # so few Gaussian rows have column norms whose mean is low by the root of this
-
-
-class Estimate(NamedTuple):
-    """Of the bound's terms over one pilot's entries."""
-
-    rounding: Float
-    truncation: Float
-    allowed: Float
-
-
-NBYTES = COUNT * abi.shape_of(Estimate).size
 
 
 class Truncation(NamedTuple):
@@ -42,7 +30,7 @@ class Truncation(NamedTuple):
 class Pilots(NamedTuple):
     blocks: Int = 0
     hopeless: Ints = 0  # their verdict
-    estimates: Annotated[int, pointer(Estimate)] = 0
+    missed: Bytes = 0  # per pilot: its tile would miss the tolerance
     tau: Double = 0
     atol: Double = 0
     truncation: Truncation = Truncation()

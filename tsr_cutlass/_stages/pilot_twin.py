@@ -27,10 +27,8 @@ class _Rows:
         self.squares = np.square(self.values).sum(0)
         self.variance = ((self.values - low) * (high - self.values)).sum(0)  # of their rounding
 
-        keys = cast.keys[own][panel * TILE : (panel + 1) * TILE]
         sampled = (*own, panel, k * np.arange(COLUMNS) // COLUMNS)
-        self.x, self.v = cast.x[sampled], cast.v[sampled]
-        self.peak = np.unique(keys, return_counts=True)[1].max() * cast.w[sampled]
+        self.x, self.v, self.w = cast.x[sampled], cast.v[sampled], cast.w[sampled]
 
 
 def _bound(a: _Rows, b: _Rows, truncation: Truncation) -> float:
@@ -38,7 +36,7 @@ def _bound(a: _Rows, b: _Rows, truncation: Truncation) -> float:
     walk = np.sqrt(a.squares @ b.squares)
     size = min(SIZE_BIAS * np.sqrt(a.squares * b.squares).sum(), walk * len(a.squares) ** 0.5)
     variance = a.v @ b.x + a.x @ b.v
-    share = min((a.peak @ b.x + a.x @ b.peak) / variance, 1) if variance > 0 else 0
+    share = (a.w @ b.x + a.x @ b.w) / variance if variance > 0 else 0
     dominant = bound.DOMINANT_SIGMAS * rounding * np.sqrt(share)
     return float(
         np.hypot(rounding, truncation.drift * walk + truncation.products * size) + dominant
@@ -61,5 +59,7 @@ def is_hopeless(
         x, y = _Rows(a, casts[0], matrix, down), _Rows(b, casts[1], matrix, across)
         values = alpha * (x.values @ y.values.T) + (0 if c is None else c[matrix][x.place, y.place])
         error = abs(alpha) * _bound(x, y, truncation)
-        misses += bool(np.isfinite(error) and error > tau * np.linalg.norm(values) + atol * SIDE)
+        misses += bool(
+            np.isfinite(error) and error > tau * np.linalg.norm(values.astype(float)) + atol * SIDE
+        )
     return bool(max(misses, COUNT * not_finite.mean()) >= HOPELESS)
