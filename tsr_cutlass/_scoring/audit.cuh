@@ -96,7 +96,7 @@ TSR_DEVICE void audit(AuditJob const& call) {
 
 }  // namespace tsr::auditing
 
-TSR_KERNEL(audit, tsr::kUtilityThreads)(TSR_ARGUMENT(tsr::AuditJob) call) {
+TSR_KERNEL(audit, tsr::kUtilityThreads, 1)(TSR_ARGUMENT(tsr::AuditJob) call) {
   tsr::begin_kernel();
   tsr::auditing::audit(call);
 }
