@@ -16,7 +16,7 @@ struct Linear : Callbacks {
 
   TSR_DEVICE void begin() {
     alpha = strip.call->alpha, beta = strip.call->beta;
-    c = !strip.plain && strip.call->c.data ? strip.address<Real const>(strip.call->c) : nullptr;
+    c = strip.call->c.data ? strip.address<Real const>(strip.call->c) : nullptr;
 #pragma unroll
     for (int i = 0; i < kStripRows / 4; ++i)
       row_roots[i] = reinterpret_cast<float4 const*>(strip.row_roots)[i];
@@ -41,12 +41,12 @@ struct Linear : Callbacks {
 
   TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int step) {
     Fragment values;
-    if (!strip.plain && strip.call->c.data) {
+    if (strip.call->c.data) {
       Fragment const addend = strip.load(c, strip.call->c, step);
 #pragma unroll
       for (int i = 0; i < kStripRows; ++i)
         values[i] = combine(sums[i], root_of(i), beta * addend[i]);
-    } else if (!strip.plain && alpha != 1) {
+    } else if (alpha != 1) {
 #pragma unroll
       for (int i = 0; i < kStripRows; ++i) values[i] = combine(sums[i], root_of(i), Real(-0.));
     } else {
@@ -138,14 +138,9 @@ struct Store : Callbacks {
   template <class Accumulators, class... Others>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step, Fragment const& values,
                             Others const&...) {
-    if (Index < 0 && strip.plain) {
-      T* const to = first + step * kStepColumns;
-      int const apart = target().row_stride;
-      strip.for_each_row(step, [&](int i) { to[int64_t(i) * apart] = T(values[i]); });
-      return values;
-    }
     T* to = first + step * kStepColumns * target().column_stride;
-    strip.for_each_row(step, [&](int i) { *to = T(values[i]), to += target().row_stride; });
+    // Marked as streaming, so that it does not push the operands out of L2.
+    strip.for_each_row(step, [&](int i) { __stcs(to, T(values[i])), to += target().row_stride; });
     return values;
   }
 };

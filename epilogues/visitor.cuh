@@ -24,9 +24,6 @@ struct Strip {
   bool whole;  // known at compile time to lie inside the matrix
 
   // Only the Tensor Core kernels set these.
-  // Known at compile time: alpha is 1, there is no C, and the result's rows are contiguous and
-  // less than 2^31 apart.
-  bool plain = false;
   float const *row_roots = nullptr, *column_roots = nullptr;
   Real norm_factor = 0;
   float checkpoints = 0;

@@ -12,7 +12,7 @@ from .._program.arguments import TileList
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
-from .._stages import first_pass, slices
+from .._stages import slices
 from .._stages.cast_twin import row_scales
 from .._stages.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
 from .engine import NO_HAZARD, Engine, Grade, Share
@@ -80,7 +80,7 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
     constants = {
         "PROMOTION": promotion(target),
         "MOST_PARTS": _MOST_PARTS,
-        **first_pass.constants(epilogue),
+        **slices.CONSTANTS,
     }
     source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
     build = builds.fused(name, target, source, body, epilogue, recipes)

@@ -32,6 +32,8 @@ struct Split {
     return waves.whole + (waves.rest << waves.shift);
   }
 
+  static TSR_DEVICE bool begin(Job const&) { return true; }  // its list has already been awaited
+
   static TSR_DEVICE int least_width(Job const&) { return kTile / kMostParts; }
 
   // Its number is the tile's place in the list.

@@ -9,14 +9,15 @@ from .sizes import max, min
 
 STEP = 64  # every depth here is a multiple of this, so that no kernel's stage straddles an end
 
-_SEGMENTS = tuple(bound.SEGMENT >> halvings for halvings in range(4))
+# The share of its time that each segment's checkpoints add to the first pass, on an H100.
+_SEGMENTS = {bound.SEGMENT: 0.0, 256: 0.012, 128: 0.14, 64: 0.27}
 LONGEST_PIECE = 16384  # a chain this long leaves most of an accepted entry's floor
 _LEAST_PIECE = 2048  # below this, adding the pieces would cost about as much as making them
 # What `drift` and `products` may add up to on Gaussian data. With the cast's terms that makes a
 # score of 1.7e-3, which the default tau accepts.
 _GAUSSIAN_TRUNCATION = 1.2e-3
 _GAUSSIAN_REACH = 0.315  # `products`, over its loss and Z
-_CHECKPOINTS_PER_PIECE = 64  # that take as long as adding a piece does
+_ADDING_A_PIECE = 450  # takes as long as multiplying this much of K
 
 
 class Summation(NamedTuple):
@@ -92,6 +93,6 @@ def choose(k: int, truncation: float, slices: int = 1) -> Summation:
     least = _LEAST_PIECE if k > LONGEST_PIECE else depth
     longest = {x: _longest_piece(k, truncation, x) for x in _SEGMENTS}
     pieces = {x: ceil_div(depth, max(longest[x], least)) for x in _SEGMENTS}
-    suited = [x for x in _SEGMENTS if longest[x] >= min(depth, least)] or [_SEGMENTS[-1]]
-    segment = min(suited, key=lambda x: depth / x + _CHECKPOINTS_PER_PIECE * pieces[x])
+    suited = [x for x in _SEGMENTS if longest[x] >= min(depth, least)] or [min(_SEGMENTS)]
+    segment = min(suited, key=lambda x: depth * _SEGMENTS[x] + _ADDING_A_PIECE * pieces[x])
     return Summation(k, truncation, depth, even_depth(depth, pieces[segment]), segment)

@@ -27,7 +27,6 @@ _HOPPER_STAGING_BYTES = 35 * 1024  # all but the stages: see Scratch, in sm90.cu
 # into three tiles.
 _HOPPER_WIDTHS = {256: (256, 192, 160), 128: (128, 96, 64)}
 _SQUARE_QUADS = 4  # at the start of a slot, for each thread's squares of checkpoints
-_MOST_STEPS_UNROLLED = 6  # of an epilogue's graph, whose code is then repeated eight times
 _MOST_ARRAYS_WHEN_WIDE = 2  # an epilogue's operands and extra outputs each take registers
 
 
@@ -51,7 +50,9 @@ class FirstPassJob(NamedTuple):
     width: Int  # of a block
     patches: Int
     patches_across: Int
-    multiplying: Int  # blocks along the grid's x. Any others do the sums
+    blocks: Int  # that multiply
+    multiplying: Int  # those along the grid's x. Any others do the sums
+    lead: Int  # stages by which the upper half of a block ends ahead of the lower
     raster: Int  # rows of tiles that are walked together
 
 
@@ -148,12 +149,6 @@ def needs_narrow(epilogue: Epilogue) -> bool:
     return epilogue.real == "float64" or arrays > _MOST_ARRAYS_WHEN_WIDE
 
 
-def constants(epilogue: Epilogue) -> dict[str, float]:
-    """Of any kernel that ends in strips.cuh."""
-    light = not needs_narrow(epilogue) and len(epilogue.graph.steps) <= _MOST_STEPS_UNROLLED
-    return {"UNROLLS_EPILOGUE": int(light), **slices.CONSTANTS}
-
-
 def shipped(target: Target, only_narrow: bool = False) -> tuple[Config, ...]:
     """What the model chooses from. Each costs a build, so there are few."""
     if target.family == "sm90":
@@ -201,7 +196,7 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
     source = builds.Source(
         ["widths.cuh", f"first_pass_{target.family}.cuh"],
         [FirstPassJob],
-        {**sums.CONSTANTS, **constants(epilogue), "SQUARE_QUADS": _SQUARE_QUADS},
+        {**sums.CONSTANTS, **slices.CONSTANTS, "SQUARE_QUADS": _SQUARE_QUADS},
         (("widths.cuh", header),),
     )
     name = f"first_pass_{target.family}_128x{config.width}"
@@ -233,7 +228,9 @@ def step(
         width,
         patches,
         ceil_div(work.product.n, width * across),
+        clusters * down * across,
         clusters * down,
+        config.stages - 1,
         min(config.raster, a.panels),
     )
     built = kernel(target, work.epilogue, config)

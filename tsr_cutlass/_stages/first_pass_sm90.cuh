@@ -12,8 +12,13 @@ struct FirstPass {
   static constexpr bool kCheckpoints = true;
   using Spare = summing::Scratch;
 
-  static TSR_DEVICE int turns(Job const& job) {
-    return uniform(skips_first_pass(job.hopeless)) ? 0 : job.patches * job.slices.slices;
+  static TSR_DEVICE int turns(Job const& job) { return job.patches * job.slices.slices; }
+
+  // In this order, since scoring reads the cast before it awaits this kernel.
+  static TSR_DEVICE bool begin(Job const& job) {
+    await_previous_kernel();
+    admit_next_kernel();
+    return !uniform(skips_first_pass(job.hopeless));
   }
 
   static TSR_DEVICE int least_width(Job const& job) { return job.width; }
@@ -33,8 +38,8 @@ struct FirstPass {
 
   // The spare warps sum the cast's statistics for scoring, in issue slots that nothing else wants.
   static TSR_DEVICE void on_the_side(Job const& job, int warp, Spare& scratch) {
-    if (!job.summing.sums.data || !turns(job)) return;
-    int const blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (!job.summing.sums.data || !begin(job)) return;
+    int const blocks = job.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
     if (warp == kSpareWarps - 1) {
       summing::summarise_panels(job.summing, block, blocks);
       summing::compare_keys(job.summing, block, blocks, scratch);
@@ -47,22 +52,31 @@ struct FirstPass {
     static constexpr TSR_DEVICE int of(int i) { return i / kStripRows * 2 + i % 4 / 2; }
   };
 
+  // An SM takes as long to store a block as to multiply six stages. So the lower half holds back
+  // its last stages until the upper half is done, and then each multiplies while the other stores.
+  // The pipeline has more stages than `lead`, so the upper half can finish, but not a second such
+  // piece.
   template <int Width, class Feed, class Accumulator, int Squares>
   static TSR_DEVICE void multiply_piece(Job const& job, Feed& feed, Accumulator& sums,
                                         float (&squares)[Squares], int stages) {
+    constexpr int kLeadBarrier = 14;  // which CUTLASS leaves free
+    int const half = own_half(), held = stages > job.lead ? job.lead : 0;
     auto release = feed.read;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int length = first_segment(job, own_half()) / kDepth; stages > 0;
+    for (int length = first_segment(job, half) / kDepth; stages > 0;
          stages -= length, length = job.segment / kDepth) {
       warpgroup_fence_operand(sums);
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < min(stages, length); ++i, ++feed.read) {
+        if (half && stages - i == held) synchronize<kConsumers>(kLeadBarrier);
         feed.pipeline.consumer_wait(feed.read);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
         for (int k = 0; k < kDepth / kMmaDepth; ++k)
           feed.template multiply<Width>(sums, k, k, true);
         warpgroup_commit_batch();
+        if (!half && held && stages - i == 1)
+          asm volatile("bar.arrive %0, %1;" ::"n"(kLeadBarrier), "n"(kConsumers) : "memory");
         if (i > 0) {
           warpgroup_wait<1>();
           feed.pipeline.consumer_release(release);

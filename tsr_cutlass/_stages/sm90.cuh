@@ -5,6 +5,7 @@
 //   Job             the kernel's argument, a TensorCall
 //   kCheckpoints    whether `multiply` leaves the squares of checkpoints
 //   turns           how many there are. The clusters of the grid take them in rotation
+//   begin           awaits the previous kernel, and says whether this one runs after all
 //   order           a turn's part of the result, and of K
 //   least_width     of any turn
 //   before_loading  what the loading warp does first, in each turn
@@ -37,6 +38,11 @@ constexpr int kDepth = 64;      // of a stage: one 128-byte swizzle
 
 // Tells the compiler that a warp's lanes agree, so that it keeps what follows in uniform registers.
 TSR_DEVICE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+
+TSR_DEVICE void end_thread() {
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
 
 // The half of a tile's rows that this warpgroup computes.
 TSR_DEVICE int own_half() { return uniform(own_thread() % kConsumers / 128); }
@@ -111,8 +117,6 @@ struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   int turns;
 
   TSR_DEVICE explicit Scheduler(Context const& context) {
-    await_previous_kernel();
-    admit_next_kernel();
     turns = Policy::turns(context.job<Policy>());
   }
 
@@ -181,6 +185,10 @@ struct Mainloop : Stock {
     return *static_cast<Scratch<Policy, kWidest>*>(context.scratch);
   }
 
+  static TSR_DEVICE void begin_or_end(typename Policy::Job const& job) {
+    if (!Policy::begin(job)) end_thread();
+  }
+
   struct Arguments {};
   struct Params : Context {
     uint32_t tma_transaction_bytes;  // of a stage of the least width
@@ -231,6 +239,7 @@ struct Mainloop : Stock {
     TmaDescriptor const* const map_b = context.maps->b + __clz(least) - __clz(width);
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
+    if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
     if (lane == 0) Policy::before_loading(call, get<0>(turn), stages);
     PipelineState write = for_loading();
     CUTLASS_PRAGMA_NO_UNROLL
@@ -262,8 +271,7 @@ struct Mainloop : Stock {
   template <class... Unused>
   TSR_DEVICE void load_auxiliary(Context const& context, Unused&&...) {
     Policy::on_the_side(context.job<Policy>(), 0, scratch(context).spares[0]);
-    asm volatile("exit;");
-    __builtin_unreachable();
+    end_thread();
   }
 
   template <class Accumulator>
@@ -276,6 +284,7 @@ struct Mainloop : Stock {
         make_tensor(make_smem_ptr(shared.smem_B.data()), typename Stock::SmemLayoutB{})));
     Feed<kWidest, MainloopPipeline, PipelineState, decltype(a), decltype(b)> feed{pipeline, state,
                                                                                   a, b};
+    if (taken == 0) begin_or_end(context.job<Policy>());
     pipeline.consumer_wait(state);
     context.turn->order = scratch(context).orders + taken++ % kOrders;
     fetch_scales(*context.call, own_corner(*context.turn), scratch(context).warps[own_warp()]);

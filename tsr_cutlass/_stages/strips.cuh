@@ -55,12 +55,6 @@ TSR_DEVICE void with_index(int index, Act act) {
   }
 }
 
-// Most calls are: see Strip.
-TSR_DEVICE bool is_plain(Call const& call) {
-  return call.alpha == 1 && !call.c.data && call.out.column_stride == 1 &&
-         call.out.row_stride == int(call.out.row_stride);
-}
-
 // A warp's part of the result starts at `corner`, and its scales are being fetched. It is `Down`
 // strips high and `steps` wide, of at most `Steps`, and reaches into at most `Across` tiles. A
 // strip ends where its tile does. `accumulator(down, block, i)` is value i of a 16 x 8 block, and
@@ -70,6 +64,8 @@ template <class Tree, bool Checkpoints, int Down, int Across, int Steps, class S
 TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Scratch& staging,
                               Accumulator accumulator, Squares squares) {
   if (corner.row >= call.m || corner.column >= call.n) return;
+  await_fetches<0>();
+  __syncwarp();
   int const lane = own_lane();
 
   // An MMA leaves a thread pairs of columns in two rows. Passing them through shared memory gives
@@ -94,7 +90,9 @@ TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Sc
     return values;
   };
 
-  auto strip_at = [&](int number, int first, int count, bool whole) {
+  // The steps stay in a loop. Written out they are no faster, since L2 bounds the stores, and
+  // fetching their instructions for the first time costs 8 us.
+  auto finish = [&](int number, int first, int count, bool whole) {
     Strip strip(call, corner.batch, corner.row + number % Down * kStripRows,
                 corner.column + first * kStepColumns, count, whole);
     strip.row_roots = staging.row_roots + number % Down * kStripRows;
@@ -114,39 +112,12 @@ TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Sc
       float const lower = weight_of(strip.row_roots[lane / 4 + 8], unit);
       strip.checkpoints = own.x * upper * upper + own.y * lower * lower;
     }
-    return strip;
-  };
-
-  auto finish_in_a_loop = [&](int number, int first, int count, bool whole) {
-    visit_strip<Tree>(strip_at(number, first, count, whole), [&](int step) {
+    visit_strip<Tree>(strip, [&](int step) {
       with_index<0, Down * Steps>(number % Down * Steps + first + step, put);
       return take();
     });
   };
 
-  // With two warps to a scheduler, nothing hides a branch or a trip through shared memory. So the
-  // usual case has its steps written out, and each starts the next one's trip.
-  constexpr bool kMayUnroll = kUnrollsEpilogue && Down == 1;
-  auto finish_unrolled = [&](int number, int first, int count) {
-    Strip strip = strip_at(number, first, count, true);
-    strip.plain = true;
-    walk_strip<Tree>(strip, [&](auto visit) {
-      cute::for_each(cute::make_seq<Steps>{}, [&](auto index) {
-        if (index < first || index >= first + count) return;
-        visit(index - first, [&] {
-          auto const values = take();
-          if constexpr (index + 1 < Steps) put(cute::Int<index + 1>{});
-          return values;
-        });
-      });
-    });
-  };
-
-  bool const unrolled = kMayUnroll && is_plain(call) && corner.row + kStripRows <= call.m &&
-                        corner.column + steps * kStepColumns <= call.n;
-  if (unrolled) put(cute::Int<0>{});
-  await_fetches<0>();
-  __syncwarp();
 #pragma unroll 1
   for (int number = 0; number < Down * Across; ++number) {
     int const row = corner.row + number % Down * kStripRows;
@@ -155,12 +126,10 @@ TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Sc
     int const count = number < Down ? in_first : steps - in_first;
     int const column = corner.column + first * kStepColumns;
     if (count == 0) break;
-    if (unrolled) {
-      if constexpr (kMayUnroll) finish_unrolled(number, first, count);
-    } else if (row + kStripRows <= call.m && column + count * kStepColumns <= call.n) {
-      finish_in_a_loop(number, first, count, true);
+    if (row + kStripRows <= call.m && column + count * kStepColumns <= call.n) {
+      finish(number, first, count, true);
     } else if (row < call.m && column < call.n) {
-      finish_in_a_loop(number, first, count, false);
+      finish(number, first, count, false);
     }
   }
 }

@@ -17,7 +17,7 @@ CONSTANTS = cast.CONSTANTS | {"SUMS_SIDE": SIDE, "SUMMARY_BYTES": _SUMMARY_BYTES
 
 _ITEMS = 528  # two for each of an H100's spare warps
 _LEAST_DEPTH = 256
-_MOST_CHUNKS = 64
+_MOST_CHUNKS = 32  # which scoring must add
 
 
 class TileSums(NamedTuple):

@@ -5,10 +5,9 @@
 
 namespace tsr {
 
-// Runs the tree's callbacks over one strip. `walk(visit)` must call visit(step, fetch) for each
-// step in turn, where `fetch()` gives the thread's column of that step.
-template <class Tree, class Walk>
-TSR_DEVICE void walk_strip(Strip const& strip, Walk walk) {
+// Runs the tree's callbacks over one strip. `fetch(step)` gives the thread's column of that step.
+template <class Tree, class Fetch>
+TSR_DEVICE void visit_strip(Strip const& strip, Fetch fetch) {
   Call const& call = *strip.call;
   int unused = 0;
   cutlass::epilogue::fusion::ConsumerStoreArgs const args(
@@ -19,21 +18,13 @@ TSR_DEVICE void walk_strip(Strip const& strip, Walk walk) {
       unused, unused, int(threadIdx.x % 32));
   auto callbacks = Tree().template get_consumer_store_callbacks<true>(args);
   callbacks.begin();
-  walk([&](int step, auto fetch) {
-    callbacks.begin_loop(0, step);
-    callbacks.visit(fetch(), 0, 0, step);
-    callbacks.end_loop(0, step);
-  });
-  callbacks.end();
-}
-
-// The same in a loop. `fetch(step)` gives the thread's column of that step.
-template <class Tree, class Fetch>
-TSR_DEVICE void visit_strip(Strip const& strip, Fetch fetch) {
-  walk_strip<Tree>(strip, [&](auto visit) {
 #pragma unroll 1
-    for (int step = 0; step < strip.steps; ++step) visit(step, [&] { return fetch(step); });
-  });
+  for (int step = 0; step < strip.steps; ++step) {
+    callbacks.begin_loop(0, step);
+    callbacks.visit(fetch(step), 0, 0, step);
+    callbacks.end_loop(0, step);
+  }
+  callbacks.end();
 }
 
 }  // namespace tsr
