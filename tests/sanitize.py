@@ -63,6 +63,16 @@ def scored_paths(backend):
 def main():
     for shape in (131, 77, 5), (3, 259, 1030), (259, 3, 1030), (70, 70, 2000), (250, 250, 9000):
         assert check(*operands(*shape)) == {"short"}
+    for m, n, k in (40, 3000, 1028), (2052, 60, 516), (400, 400, 400), (1500, 1400, 60):
+        for orders in itertools.product("CF", repeat=2):  # each of the BF16 engine's blocks
+            assert check(*map(np.asarray, operands(m, n, k), (None, None), orders)) == {"short"}
+    check(*operands(16, 2048, 1024, np.float16))
+    a, b = operands(16, 200, 300)
+    check(np.stack([a] * 20), b)
+    if driver.gpu(0).capability == 90:
+        a, b = operands(256, 4100, 4096)  # streamed, in slices
+        b[7, 9] = np.inf
+        assert check(a, b, tau=0) == {"split", "bf16"}
     for orders in itertools.product("CF", repeat=2):
         a, b = map(np.asarray, operands(131, 259, 301), (None, None), orders)
         assert check(a, b, tau=0, recovery="fp32") == {"fp32"}
