@@ -152,7 +152,7 @@ def test_a_persistent_first_pass_has_whole_clusters_and_at_most_a_block_per_sm(s
 
 
 def test_a_deep_small_product_is_sliced_until_it_fills_the_gpu():
-    few, many = (planned(Plan(), Target.of(90, "auto", sms), 64, 64, 65536) for sms in (2, 132))
+    few, many = (planned(Plan(), Target.of(90, "auto", sms), 64, 64, 65536) for sms in (8, 132))
     assert 1 < few.route.slicing.slices < many.route.slicing.slices
     assert launches(many.program)[-1] == "gather"
 
