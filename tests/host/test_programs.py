@@ -1,6 +1,9 @@
 """What reaches the driver from a kept or replayed program is what planning afresh would give."""
 
+import contextlib
 import ctypes
+import functools
+import itertools
 import math
 import random
 import struct
@@ -80,31 +83,63 @@ def attributes_of(config):
 @pytest.fixture
 def gpu(monkeypatch):
     """A driver that notes each launch, and a planner that counts its runs."""
-    gpu = SimpleNamespace(launches=[], runs=0)
+    gpu = SimpleNamespace(launches=[], runs=0, kernels=[], pending=[], graphs=[], green=0, id=1)
 
     def encode(dtype, rank, address, dims, strides, box, *rest):
         made = cu.CUtensorMap()
         ctypes.memmove(made.getPtr(), descriptor(address, dims, strides, box), MAP_BYTES)
         return *SUCCESS, made
 
-    def launch_kernel(config, kernel, arguments, extra):
-        step = gpu.steps[len(gpu.launches)]
+    def described(sizes, kernel, arguments, stream, early, cluster):
+        step = gpu.steps[len(gpu.launches) + len(gpu.pending)]
         job, maps = (ctypes.c_uint64 * 2).from_address(arguments)
-        early = [x for x in attributes_of(config) if x.id == EARLY]
-        clusters = [x.value.clusterDim.x for x in attributes_of(config) if x.id != EARLY]
-        gpu.launches.append(
-            {
-                "kernel": kernel,
-                "grid": (config.gridDimX, config.gridDimY, config.gridDimZ),
-                "block": (config.blockDimX, config.blockDimY, config.blockDimZ),
-                "shared": config.sharedMemBytes,
-                "stream": int(config.hStream),
-                "early": any(x.value.programmaticStreamSerializationAllowed for x in early),
-                "cluster": math.prod(clusters),
-                "job": ctypes.string_at(job, abi.shape_of(type(step.job)).size),
-                "maps": ctypes.string_at(maps, MAP_BYTES * len(step.maps)),
-            }
+        return {
+            "kernel": gpu.kernels[int(kernel) - 1],
+            "grid": (sizes.gridDimX, sizes.gridDimY, sizes.gridDimZ),
+            "block": (sizes.blockDimX, sizes.blockDimY, sizes.blockDimZ),
+            "shared": sizes.sharedMemBytes,
+            "stream": stream,
+            "early": early,
+            "cluster": cluster,
+            "job": ctypes.string_at(job, abi.shape_of(type(step.job)).size),
+            "maps": ctypes.string_at(maps, MAP_BYTES * len(step.maps)),
+        }
+
+    def function(_, kernel):
+        if kernel not in gpu.kernels:
+            gpu.kernels.append(kernel)
+        return cu.CUfunction(gpu.kernels.index(kernel) + 1)
+
+    def launch_kernel(config, kernel, arguments, extra):
+        attributes = attributes_of(config)
+        early = any(
+            x.value.programmaticStreamSerializationAllowed for x in attributes if x.id == EARLY
         )
+        cluster = math.prod(x.value.clusterDim.x for x in attributes if x.id != EARLY)
+        gpu.launches.append(
+            described(config, kernel, arguments, int(config.hStream), early, cluster)
+        )
+        return SUCCESS
+
+    def add_node(graph, before, count, parameters):
+        assert before == graph[-1:] and count == len(before)
+        graph.append(SimpleNamespace(number=len(graph), cluster=1))
+        return *SUCCESS, graph[-1]
+
+    def set_cluster(node, which, value):
+        node.cluster = value.clusterDim.x
+        return SUCCESS
+
+    def rewrite(graph, node, own):
+        assert graph[len(gpu.pending)] is node
+        gpu.pending.append(described(own, own.func, own.kernelParams, None, False, node.cluster))
+        return SUCCESS
+
+    def launch_graph(graph, stream):
+        assert len(gpu.pending) == len(graph)
+        gpu.launches += [x | {"stream": int(stream)} for x in gpu.pending]
+        gpu.pending = []
+        gpu.graphs.append(graph)
         return SUCCESS
 
     def counted(*arguments):
@@ -114,16 +149,27 @@ def gpu(monkeypatch):
     monkeypatch.setattr(driver, "gpu", lambda _, one=Gpu(): one)  # noqa: B008
     monkeypatch.setattr(driver, "capture_of", lambda _: None)
     monkeypatch.setattr(launch, "load", lambda _: None)
-    monkeypatch.setattr(launch, "function", lambda _, kernel: kernel)
+    monkeypatch.setattr(launch, "function", function)
     monkeypatch.setattr(cu, "cuTensorMapEncodeTiled", encode)
     monkeypatch.setattr(formulas, "COMPILED_AFTER", 10)
-    monkeypatch.setattr(graphs, "LEAST_STEPS", math.inf)
+    monkeypatch.setattr(graphs, "chain", functools.cache(graphs.Chain))
+    monkeypatch.setattr(graphs, "_attempts", itertools.count())
+    monkeypatch.setattr(graphs, "outside_capture", contextlib.nullcontext)
+    monkeypatch.setattr(cu, "cuKernelGetFunction", lambda x: (*SUCCESS, cu.CUfunction(int(x))))
+    monkeypatch.setattr(cu, "cuStreamGetId", lambda _: (*SUCCESS, gpu.id))
+    monkeypatch.setattr(cu, "cuStreamGetGreenCtx", lambda _: (*SUCCESS, gpu.green))
+    monkeypatch.setattr(cu, "cuGraphCreate", lambda _: (*SUCCESS, []))
+    monkeypatch.setattr(cu, "cuGraphAddKernelNode", add_node)
+    monkeypatch.setattr(cu, "cuGraphKernelNodeSetAttribute", set_cluster)
+    monkeypatch.setattr(cu, "cuGraphInstantiate", lambda graph, _: (*SUCCESS, graph))
+    monkeypatch.setattr(cu, "cuGraphExecKernelNodeSetParams", rewrite)
+    monkeypatch.setattr(cu, "cuGraphLaunch", launch_graph)
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch_kernel)
     monkeypatch.setattr(programs, "routes", SimpleNamespace(choose=counted))
     return gpu
 
 
-def expected_launch(step, slots, first):
+def expected_launch(step, slots, first, in_graph):
     def bound(symbol):
         slot, offset = divmod(symbol, 1 << SLOT_SHIFT)
         return slots[slot - 1] + offset if slot else offset
@@ -132,13 +178,14 @@ def expected_launch(step, slots, first):
     for at in abi.shape_of(type(step.job)).late:
         struct.pack_into("Q", job, at, bound(*struct.unpack_from("Q", job, at)))
     maps = [descriptor(bound(x.address), *x[2:5]) if x else descriptor(0) for x in step.maps]
+    overlaps = step.kernel.overlaps_when_first if first else step.kernel.overlaps
     return {
         "kernel": step.kernel,
         "grid": (*step.grid, 1),
         "block": (step.kernel.threads, 1, 1),
         "shared": step.kernel.shared_bytes,
         "stream": STREAM,
-        "early": step.kernel.overlaps_when_first if first else step.kernel.overlaps,
+        "early": overlaps and not in_graph,
         "cluster": step.cluster,
         "job": job,
         "maps": b"".join(maps),
@@ -169,6 +216,7 @@ class Checked:
         new += [Layout.dense((n,), "int8") for n in [program.workspace_bytes] if n]
 
         self.gpu.steps, self.gpu.launches, self.arrays.made = program.steps, [], []
+        graphs_before = len(self.gpu.graphs)
         repeated = self.backend.repeat(self.arrays, views, alpha, beta, scalars) is not None
         if not repeated:
             self.backend.run(request)
@@ -178,8 +226,8 @@ class Checked:
         slots += [] if program.workspace_bytes else [0]
         for number in 1.0 if alpha.imag else alpha, beta, *scalars.values():
             slots += struct.unpack("Q", struct.pack("d", number))
-        steps = enumerate(program.steps)
-        assert self.gpu.launches == [expected_launch(x, slots, not i) for i, x in steps]
+        steps, in_graph = enumerate(program.steps), len(self.gpu.graphs) > graphs_before
+        assert self.gpu.launches == [expected_launch(x, slots, not i, in_graph) for i, x in steps]
         return repeated
 
 
@@ -281,6 +329,25 @@ def test_addresses_choose_the_program_where_they_matter(gpu):
     firsts = [run(x, endangered=names) for x, names in calls]
     assert firsts == [False, False, False, True, False, False, False]
     assert all(run(x, endangered=names) for x, names in calls)
+
+
+def test_each_stream_of_the_primary_context_has_one_graph_for_a_chain(gpu, monkeypatch):
+    def graph_of(run, m, stream_id, green=0):
+        gpu.graphs, gpu.id, gpu.green = [], stream_id, green
+        for _ in range(2):
+            run(placed(plain(m, 2048, 2048)))
+        return gpu.graphs[-1] if gpu.graphs else None
+
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
+    run = Checked(gpu, Plan())
+    first = graph_of(run, 2040, stream_id=1)
+    assert len(first) == len(gpu.steps) >= graphs.LEAST_STEPS
+    assert graph_of(Checked(gpu, Plan()), 2044, stream_id=1) is first
+    assert graph_of(run, 2040, stream_id=2, green=5) is None
+    other = graph_of(run, 2040, stream_id=3)
+    assert other and other is not first
+    assert graph_of(run, 2040, stream_id=4) is None  # there are enough
+    assert graph_of(run, 2040, stream_id=1) is first
 
 
 def test_a_kept_program_still_refuses_a_factor(gpu):
