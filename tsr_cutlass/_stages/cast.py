@@ -191,8 +191,10 @@ def build(target: Target, mode: str, any_type: bool) -> Build:
         kernels[f"cast_{mode}"] = f"cast<{chosen}, true>"
     if mode != "split":
         kernels |= {"cast_low": "make_parts", "count_pilots": "judge_pilots"}
+    # After Hopper, the larger build needs a few more registers than two blocks leave.
+    per_sm = 1 if any_type and target.capability > HOPPER else BLOCKS_PER_SM
     body = "".join(
-        builds.entry(name, f"{THREADS}, {BLOCKS_PER_SM}", CastJob, f"tsr::casting::{call}(job)")
+        builds.entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}(job)")
         for name, call in kernels.items()
     )
     source = builds.Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
