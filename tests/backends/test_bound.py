@@ -9,6 +9,7 @@ from helpers import TERMS, Reference, after_a_spike, bound_of, operands, run_che
 from tensor_cores import HOPPER, mma, truncated
 
 from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._planner import costs
 from tsr_cutlass._stages import first_pass_twin
 
 pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
@@ -32,6 +33,12 @@ def tensor_cores(monkeypatch):
         return total.astype(np.float32)
 
     monkeypatch.setattr(first_pass_twin, "add_products", truncating)
+
+
+@pytest.fixture
+def unsliced(monkeypatch):
+    """Slices of K shorten a sum, by a count that depends on the batch. These need it whole."""
+    monkeypatch.setattr(costs, "UNSLICED_SIDE", 0)
 
 
 def statistic_by_batch(tile):
@@ -100,7 +107,7 @@ def test_dominant(backend, inexact):
     assert needs("dominant", measure(backend, a, b))
 
 
-def test_drift(backend):
+def test_drift(backend, unsliced):
     """Sums climb for many segments and then cancel, so only the checkpoints see their size."""
     a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=16, k=16384)
     assert needs("drift", measure(backend, np.tile(a, 2), np.tile(b, (2, 1))))  # in each piece
@@ -115,7 +122,7 @@ def test_products(backend):
 
 
 @pytest.mark.parametrize("kind", ["equal", "random"])
-def test_drift_where_every_product_is_truncated(backend, kind):
+def test_drift_where_every_product_is_truncated(backend, kind, unsliced):
     assert needs("drift", measure(backend, *after_a_spike(4096, kind), recovery="fp32"))
 
 
@@ -138,11 +145,22 @@ def test_pieces_keep_a_long_sum_from_truncating_past_the_entry_floor(backend):
     assert 2.0**-16 * reference.size < reference.errors(d) < 2.0**-10 * reference.size
 
 
-def test_drift_over_pieces(backend):
+def test_drift_over_pieces(backend, unsliced):
     """Every piece loses nearly all that it can, and the pieces then cancel."""
     a, b = np.tile(np.stack([x.ravel() for x in after_a_spike(2048, "equal", side=1)]), 16)
     b[len(b) // 2 :: 2048] *= -1
     assert needs("drift", measure(backend, a[None], b[:, None], recovery="fp32"))
+
+
+@pytest.mark.parametrize("kind", ["equal", "random", "cancelling"])
+def test_the_bound_covers_drift_over_slices(gpu_backend, kind):
+    if kind == "cancelling":
+        a, b = CASES["rise_and_fall"](np.random.default_rng(0), n=16, k=16384)
+    else:
+        a, b = after_a_spike(16384, kind)
+    reference = Reference(a, b)
+    d, report = Plan(np.inf, backend=gpu_backend, recovery="fp32").run_with_report(a, b)
+    assert (reference.errors(d) <= report.scores * reference.norm * (1 + 1e-3)).all()
 
 
 def test_underflow(backend):

@@ -142,3 +142,9 @@ def test_a_subnormal_result_is_rounded_once(backend, force, route, pairs, alpha,
     d, report = Plan(0, backend=backend).run_with_report(a, b, alpha=alpha)
     assert engines_of(report) == {"short" if route == "direct" else "split"}
     assert (d == steps * 2.0**-149).all()
+
+
+@pytest.mark.parametrize("k", [2305, 5827])
+@pytest.mark.parametrize("shape", [(18, 5827), (18, 2305), (2305, 100)])
+def test_equal_terms_in_the_fp32_engine_where_sgemm_slices_k(gpu_backend, shape, k):
+    run_checked(gpu_backend, *constants(*shape, k), tau=0, recovery="fp32")

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 def as_on_ampere(monkeypatch, scored):
     monkeypatch.setattr(split, "promotion", lambda target: 16)
     monkeypatch.setattr(bf16, "depth", lambda target: 8)
-    for engine in split, bf16:
-        monkeypatch.setattr(engine, "kernel", engine.kernel.__wrapped__)  # past its cache
+    for engine, name in (split, "kernel"), (bf16, "_on_ampere"):
+        monkeypatch.setattr(engine, name, getattr(engine, name).__wrapped__)  # past its cache
 
 
 def test_split(as_on_ampere):

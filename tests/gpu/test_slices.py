@@ -46,7 +46,7 @@ def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slic
 
 @pytest.mark.parametrize(("tau", "engine"), [(2e-3, "fp16"), (0, "split"), (1e-5, "split")])
 def test_slices_repeat_their_bits_and_give_the_epilogue_the_whole_sum(gpu_backend, tau, engine):
-    shape = 260, 390, 40000
+    shape = 300, 450, 40000
     route = planned(Plan(tau), target_of(gpu_backend), *shape).route
     assert (route.first_pass.summation if engine == "fp16" else route.split_slicing).slices > 1
     a, b = operands(*shape)

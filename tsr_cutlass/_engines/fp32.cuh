@@ -8,7 +8,7 @@
 namespace tsr {
 
 // The emitted kernel takes its number of groups from the host, and sums all of K in one chain.
-// This one visits the device's list instead, and restarts the chain every kInnerSum.
+// This one visits the device's list instead, and adds up shorter chains.
 template <class Emitted>
 struct ListedGroups : Emitted {
   using Mma = typename Emitted::Mma;
@@ -29,13 +29,13 @@ struct ListedGroups : Emitted {
                     extent, threadIdx.x, {0, 0});
   }
 
-  // Adds kInnerSum of K to the totals, starting `done` into the slice. Returns whether more is
-  // left.
-  static TSR_DEVICE bool multiply(RawJob const& call, SharedStorage& shared, int group, int done) {
+  // Adds one chain to the totals, starting `done` into the slice. Returns whether more is left.
+  static TSR_DEVICE bool multiply(GroupedJob const& call, SharedStorage& shared, int group,
+                                  int done) {
     int const warp = cutlass::canonical_warp_idx_sync(), lane = threadIdx.x % 32;
     auto const [at, slice] = ListedItem(call, group);
     int const rows = min(kTile, call.m - at.row), columns = min(kTile, call.n - at.column);
-    int const k = slice.begin + done, depth = min(kInnerSum, slice.end - k);
+    int const k = slice.begin + done, depth = min(call.chain, slice.end - k);
     typename Mma::FragmentC sums;
     sums.clear();
     Mma mma(shared.mainloop, threadIdx.x, warp, lane);
@@ -55,7 +55,7 @@ struct ListedGroups : Emitted {
     return k + depth < slice.end;
   }
 
-  static TSR_DEVICE void run(RawJob const& call) {
+  static TSR_DEVICE void run(GroupedJob const& call) {
     extern __shared__ __align__(16) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     begin_kernel();
@@ -63,7 +63,7 @@ struct ListedGroups : Emitted {
          group += gridDim.x) {
       if (Tile const at = ListedItem(call, group).at; is_mirrored(call, at.row, at.column))
         continue;
-      for (int done = 0; multiply(call, shared, group, done);) done += kInnerSum;
+      for (int done = 0; multiply(call, shared, group, done);) done += call.chain;
       __syncthreads();
       auto const [at, slice] = ListedItem(call, group);
       int const column = threadIdx.x % 32 * 4;

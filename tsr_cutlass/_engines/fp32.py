@@ -1,15 +1,17 @@
 """The IEEE FP32 engine: CUTLASS's grouped GEMM, and kernels for small and thin products."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from .._model.bound import SHORT_K, TILE
 from .._model.options import Options
-from .._model.problem import Problem, ceil_div
+from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
+from .._program.abi import Int
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
@@ -17,12 +19,17 @@ from . import fp32_vector
 from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job
 from .slicing import undivided
 
-INNER_SUM = 256  # the grouped GEMM restarts its sums at this depth
+INNER_SUM = 256  # the grouped GEMM restarts its sums at this depth, or sooner
 RATE = 0.3e12  # FLOP/s in one SM of an H100
 
 _TINY_DEPTH = 16  # of a step
 _TINY_LATENCY = 0.3e-6  # of a step, whose loads wait for the one before
 _MEMORY_RATE = 19e9  # bytes/s in one SM of an H100
+
+
+class GroupedJob(NamedTuple):
+    base: RawJob
+    chain: Int  # of K, between restarts of the sums
 
 
 def _tiny(side: int, per_sm: int, setup: float, step: float) -> Block:
@@ -68,9 +75,9 @@ def _grouped(target: Target, along_k: tuple[bool, bool]) -> Kernel:
         "along_k": along_k,
     }
     body = "using Kernel = tsr::ListedGroups<emitted::Kernel>;\n" + builds.fits("Kernel", shared)
-    body += builds.entry("fp32", f"{threads}, {GROUPED.per_sm}", RawJob, "Kernel::run(job)")
+    body += builds.entry("fp32", f"{threads}, {GROUPED.per_sm}", GroupedJob, "Kernel::run(job)")
     name = f"fp32_{'k' if along_k[0] else 'm'}{'k' if along_k[1] else 'n'}"
-    source = builds.Source(["fp32.cuh"], [RawJob], {"INNER_SUM": INNER_SUM})
+    source = builds.Source(["fp32.cuh"], [GroupedJob])
     return Kernel(
         builds.plain(name, target, source, body, recipes=[recipe]), "fp32", threads, shared
     )
@@ -102,6 +109,18 @@ def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
     return (*short, GROUPED) if options.recovery == "fp32" else short
 
 
+def _chain(problem: Problem, depth: int) -> int:
+    """SGEMM slices K where M or N is small, and is more accurate there. So the chains shorten.
+
+    Equal terms lose least when the chains are as many as they are long.
+    """
+    if min(problem.m, problem.n) < UNSLICED_SIDE:
+        for chain in INNER_SUM // 4, INNER_SUM // 2:
+            if depth <= 2 * chain**2:
+                return chain
+    return INNER_SUM
+
+
 def _step(work: Work, share: Share) -> Step:
     if share.block == fp32_vector.BLOCK:
         return fp32_vector.step(work, share)
@@ -110,7 +129,8 @@ def _step(work: Work, share: Share) -> Step:
         blocks = ceil_div(product.m, block.rows) * ceil_div(product.n, block.columns)
         return Step(_small(work.target)[block], (product.batch.size * blocks * job.slices, 1), job)
     grouped = _grouped(work.target, (work.sources.a.along_rows, work.sources.b.along_rows))
-    return persistent(work.target, grouped, product.tiles * job.slices, GROUPED.per_sm, job)
+    chained = GroupedJob(job, _chain(work.problem, job.slice_depth))
+    return persistent(work.target, grouped, product.tiles * job.slices, GROUPED.per_sm, chained)
 
 
 def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:

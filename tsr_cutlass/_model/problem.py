@@ -19,6 +19,9 @@ VECTOR_BYTES = 16  # TMA and the widest loads need addresses that are multiples 
 
 Shape = tuple[int, ...]
 
+# With M and N this large, K alone decides the order of a sum. So a row's bits do not depend on M.
+UNSLICED_SIDE = 1024
+
 
 def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from .._engines import split
 from .._model import summation
 from .._model.bound import TILE
-from .._model.problem import Problem, ceil_div
+from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
 from .._stages import first_pass
@@ -29,8 +29,6 @@ _SCORED_LAUNCHES, _SPLIT_LAUNCHES = 16e-6, 11e-6
 _CAST_BYTES, _SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: read and written
 _SAMPLED_BYTES = 400  # what guessing a row's scale costs
 
-# With M and N this large, K alone decides the order of a sum. So a row's bits do not depend on M.
-UNSLICED_SIDE = 1024
 _LEAST_SLICE = 1024  # of K
 # The workspace limit leaves 0.4 bytes for each entry of A and B, and 1 MiB. The cast's statistics
 # and its padding may take half, and the sums of slices the rest.
