@@ -61,15 +61,6 @@ def test_its_neighbours_do_not_hide_a_matrix_that_misses_the_tolerance(backend, 
     assert (report.recovered == expected[:, None, None]).all() and not report.unmet.any()
 
 
-@pytest.mark.parametrize("m", [16, 64])
-def test_a_matrix_of_zeros_does_not_have_its_neighbours_recovered(backend, scored, m):
-    a, b = stack(11, m, 150, 300)
-    a[[1, 6, 8, 9]] = 0
-    d, report = Plan(backend=backend).run_with_report(a, b)
-    Reference(a, b).check(d, report)
-    assert (report.engine == "fp16").all() and not d[[1, 6, 8, 9]].any()
-
-
 @pytest.mark.parametrize(("route", "m"), [("direct", 1), ("direct", 50), ("scored", 16)])
 def test_the_report_marks_only_the_matrix_that_no_engine_can_serve(backend, force, route, m):
     force(route=route)

@@ -116,9 +116,8 @@ def _first_pass(
     tile = scoring.tile_stats(*casts, d, checkpoints, gemm.alpha, order)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
     if stacks:
-        exact = (casts[0].scale == 0).all(-2, keepdims=True) & np.isfinite(tile.norm)  # A is zero
-        scores = stacking.pooled(np.maximum, np.where(exact, 0, scores), problem)
-        accepted = stacking.pooled(np.logical_and, accepted | exact, problem)
+        scores = stacking.pooled(np.maximum, scores, problem)
+        accepted = stacking.pooled(np.logical_and, accepted, problem)
     accepted = (accepted | options.accepts_all) & guard.may_accept(options, order)
     return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
 

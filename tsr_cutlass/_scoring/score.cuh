@@ -88,12 +88,11 @@ struct Recorded {
     for (float& sum : total.sums) gather(sum);
     doubted = !samples_clear(of_a, of_b, call.k);
     largest = squares.x;
-    if (call.stacked_rows) take_worst_matrix(call, tile, a, reads);
+    if (call.stacked_rows) take_worst_matrix(call, tile, reads);
   }
 
   // The least result and the largest checkpoints. The cast has done likewise for the statistics.
-  // A matrix of zeros, such as padding, has an exact product, so it sets no least result.
-  TSR_DEVICE void take_worst_matrix(ScoreJob const& call, Tile tile, Panel a, bool reads) {
+  TSR_DEVICE void take_worst_matrix(ScoreJob const& call, Tile tile, bool reads) {
     int const matrices = reads ? extent(call.m, tile.row) / call.stacked_rows : 0;
     auto include = [&](float least, float most, float checkpoints) {
       squares = {fminf(squares.x, least), maximum(squares.y, checkpoints)};
@@ -102,14 +101,7 @@ struct Recorded {
     if (reads) squares.y = largest = 0;
     for (int i = threadIdx.x % kScoreLanes; i < matrices; i += kScoreLanes) {
       float2 const own = stacked_squares(call, tile, call.stacked_rows, i);
-      float const* roots = call.a.roots + int64_t(a.number) * kTile + i * call.stacked_rows;
-      bool zero = true;
-#pragma unroll 4
-      for (int row = 0; row < call.stacked_rows; row += 4) {
-        float4 const four = *reinterpret_cast<float4 const*>(roots + row);
-        zero &= four.x + four.y + four.z + four.w == 0;
-      }
-      include(zero ? INFINITY : own.x, own.x, own.y);
+      include(own.x, own.x, own.y);
     }
     for (int lanes = 1; lanes < kScoreLanes; lanes *= 2) {
       auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, lanes); };
