@@ -22,6 +22,14 @@ template <class T> TSR_DEVICE T tanh(T x) { return ::tanh(x); }
 template <class T> TSR_DEVICE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
 // clang-format on
 
+// The fences keep a strip's sigmoids from being interleaved, which would spill registers.
+TSR_DEVICE double sigmoid(double x) {
+  asm volatile("" : "+d"(x));
+  double y = sigmoid<double>(x);
+  asm volatile("" : "+d"(y));
+  return y;
+}
+
 // gelu(x) = max(x, 0) - |x| * Phi(-|x|), which does not cancel for negative x.
 TSR_DEVICE double gelu(double x) {
   double const t = ::fmin(::fabs(x), 40.);
