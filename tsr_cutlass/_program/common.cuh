@@ -43,18 +43,6 @@ TSR_DEVICE void synchronize(int barrier = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-// The same, which tells whether `x` holds in any of them.
-template <int Threads>
-TSR_DEVICE bool any_of(bool x) {
-  int result;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.s32 %0, 1, 0, p; }"
-      : "=r"(result)
-      : "r"(int(x)), "n"(Threads)
-      : "memory");
-  return result;
-}
-
 // Closes a group of cp.async copies.
 TSR_DEVICE void commit_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
