@@ -11,48 +11,63 @@ namespace tsr {
 struct Linear : Callbacks {
   using Callbacks::Callbacks;
   Real const* c;
-  float4 row_roots[kStripRows / 4];
-  float column_root;
   Real alpha, beta;
+  Real ahead, own;    // where C is a row: its value for the next step, and for this one
+  float shared_root;  // of the strip's rows, or zero if they differ
+  float column_root;
+
+  TSR_DEVICE Matrix const& source() const { return strip.call->c; }
 
   TSR_DEVICE void begin() {
     alpha = strip.call->alpha, beta = strip.call->beta;
-    c = strip.call->c.data ? strip.address<Real const>(strip.call->c) : nullptr;
-#pragma unroll
-    for (int i = 0; i < kStripRows / 4; ++i)
-      row_roots[i] = reinterpret_cast<float4 const*>(strip.row_roots)[i];
+    c = source().data ? strip.address<Real const>(source()) : nullptr;
+    ahead = 0, strip.look_ahead(ahead, c, source(), 0);
+    float const root = strip.row_roots[threadIdx.x % kStripRows];
+    shared_root = __all_sync(kWholeWarp, root == strip.row_roots[0]) ? root : 0;
   }
 
   TSR_DEVICE void begin_loop(int, int step) {
     column_root = strip.column_roots[step * kStepColumns + threadIdx.x % 32];
+    own = ahead, strip.look_ahead(ahead, c, source(), step + 1);
   }
 
-  TSR_DEVICE Real root_of(int row) const {
-    // FP64 values leave no registers to hold the roots in.
-    return Real(sizeof(Real) == 8 ? strip.row_roots[row] : (&row_roots[0].x)[row]) * column_root;
+  TSR_DEVICE Real root_of(int row) const { return Real(strip.row_roots[row]) * column_root; }
+
+  static TSR_DEVICE bool is_normal(Real x) {
+    return sizeof(Real) == 4 && fabs(x) >= FLT_MIN && fabs(x) <= FLT_MAX;
   }
 
   // alpha * sum * root * root + addend. Where alpha times the root is exact, it is taken first, so
   // that a subnormal result is rounded only once.
   TSR_DEVICE Real combine(float sum, Real root, Real addend) const {
     Real const part = sum * root, factor = alpha * root;
-    bool const exact = sizeof(Real) == 4 && fabs(factor) >= FLT_MIN && fabs(factor) <= FLT_MAX;
+    bool const exact = is_normal(factor);
     return fma(exact ? factor : alpha, exact ? part : part * root, addend);
   }
 
+  // The shorter forms round as `combine` does. The first pass nearly always takes the first.
   TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int step) {
+    Real const root = Real(shared_root) * column_root, scale = alpha * (root * root);
+    Real const addend = source().data ? beta * own : Real(-0.);
+    bool const varies = source().data && source().row_stride;
+    bool const has_one_scale = __all_sync(kWholeWarp, is_normal(root * root) && is_normal(scale));
     Fragment values;
-    if (strip.call->c.data) {
-      Fragment const addend = strip.load(c, strip.call->c, step);
+    if (__builtin_expect(has_one_scale && !varies, true)) {
+#pragma unroll
+      for (int i = 0; i < kStripRows; ++i) values[i] = fma(Real(sums[i]), scale, addend);
+    } else if (alpha == 1 && !varies) {
 #pragma unroll
       for (int i = 0; i < kStripRows; ++i)
-        values[i] = combine(sums[i], root_of(i), beta * addend[i]);
-    } else if (alpha != 1) {
-#pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] = combine(sums[i], root_of(i), Real(-0.));
+        values[i] = fma(sums[i] * root_of(i), root_of(i), addend);
     } else {
+      values.fill(addend);
+      if (varies) {
+        values = strip.load(c, source(), step);
 #pragma unroll
-      for (int i = 0; i < kStripRows; ++i) values[i] = sums[i] * root_of(i) * root_of(i);
+        for (int i = 0; i < kStripRows; ++i) values[i] *= beta;
+      }
+#pragma unroll
+      for (int i = 0; i < kStripRows; ++i) values[i] = combine(sums[i], root_of(i), values[i]);
     }
     return values;
   }
@@ -152,20 +167,14 @@ struct LoadOperand : Placed<Paired> {
   using Placed<Paired>::kStepWidth;
   using Callbacks::strip;
   Real const* first;
-  Real ahead;  // a scalar, or a row's value for the next step, whose load this step then hides
+  Real ahead;  // a scalar, or a row's value for the next step
   Fragment values;
 
   TSR_DEVICE Matrix const& source() const { return strip.call->operands[Index]; }
 
-  TSR_DEVICE void look_ahead(int step) {
-    if (source().data && step < strip.steps && strip.rows(step)) {
-      ahead = first[step * kStepWidth * source().column_stride];
-    }
-  }
-
   TSR_DEVICE void begin() {
     first = this->template address<Real const>(source()), ahead = source().value;
-    if (!source().row_stride) look_ahead(0);
+    strip.look_ahead(ahead, first, source(), 0, kStepWidth);
   }
 
   TSR_DEVICE void begin_loop(int, int step) {
@@ -173,7 +182,7 @@ struct LoadOperand : Placed<Paired> {
       values = strip.load(first, source(), step, kStepWidth);
     } else {
       Real const own = ahead;
-      look_ahead(step + 1);
+      strip.look_ahead(ahead, first, source(), step + 1, kStepWidth);
       values.fill(own);  // last, or else both sides of that branch would fill it
     }
   }

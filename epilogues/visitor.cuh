@@ -75,6 +75,13 @@ struct Strip {
     }
     return values;
   }
+
+  // If `x` is a row, loads its value for a later step, so that the present one hides the wait.
+  TSR_DEVICE void look_ahead(Real& to, Real const* first, Matrix const& x, int step,
+                             int step_width = kStepColumns) const {
+    if (x.data && !x.row_stride && step < steps && rows(step))
+      to = first[step * step_width * x.column_stride];
+  }
 };
 
 // The base of a node's callbacks. A node adds `visit(accumulators, _, _, step, inputs...)`.

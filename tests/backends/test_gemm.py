@@ -79,6 +79,22 @@ def test_c_broadcasts_and_beta_defaults_to_one(backend, engine, settings):
         run_checked(backend, a, b, c, engines=on_partly_cancelling(engine), **settings)
 
 
+@pytest.mark.parametrize("tau", [TAU, 0])
+@pytest.mark.parametrize("spread", [1, 2**-12])
+@pytest.mark.parametrize(
+    ("size", "alpha"), [(1, 1), (1, 0.3), (1e-20, 1), (1e-4, 1e-30), (1e17, 1)]
+)
+def test_a_bias_gives_the_bits_of_a_whole_c(backend, tau, spread, size, alpha):
+    """Rows that share a scale take a shorter way than others, and so does a C of one row."""
+    a, b = (x * np.float32(size) for x in operands(300, 700, 96))
+    a[::3] *= spread
+    bias = normal(np.random.default_rng(1), (1, 700)) * np.float32(alpha * size * size)
+    run = functools.partial(Plan(tau, backend=backend).run, a, b, alpha=alpha)
+    whole = bias.repeat(len(a), 0)
+    np.testing.assert_array_equal(run(bias, beta=0.7), run(whole, beta=0.7))
+    np.testing.assert_array_equal(run(), run(0 * whole))
+
+
 @ENGINES
 @DEPTHS
 def test_beta_zero_never_reads_c(backend, engine, settings, k):

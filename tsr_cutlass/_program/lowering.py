@@ -53,6 +53,12 @@ def constant_words(graph: Graph, real: str) -> tuple[int, ...]:
     return tuple(values.view(np.uint32).tolist())
 
 
+def unpaired_operands(graph: Graph) -> int:
+    """A bit for each one that is as wide as the product."""
+    unpaired = graph.arrays(paired=False)
+    return sum(1 << i for i, name in enumerate(graph.operands) if name in unpaired)
+
+
 def _is_scalar(step: Step) -> bool:
     """Whether it needs nothing but one entry of each input."""
     what = step.what

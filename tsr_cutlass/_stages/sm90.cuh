@@ -298,7 +298,11 @@ struct Mainloop : Stock {
     if (taken == 0) begin_or_end(context.job<Policy>());
     pipeline.consumer_wait(state);
     context.turn->order = scratch(context).orders + taken++ % kOrders;
-    fetch_scales(*context.call, own_corner(*context.turn), scratch(context).warps[own_warp()]);
+    Tile const corner = own_corner(*context.turn);
+    auto& staging = scratch(context).warps[own_warp()];
+    __syncwarp();
+    fetch_rows(*context.call, corner, staging);
+    fetch_scales(*context.call, corner, staging);  // which commits both
     Policy::template multiply<Cluster>(context.job<Policy>(), *context.turn, feed, result);
   }
 

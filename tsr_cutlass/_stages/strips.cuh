@@ -39,6 +39,25 @@ TSR_DEVICE void fetch_scales(TensorCall const& call, Tile corner, Staging<Rows, 
   commit_fetches();
 }
 
+// Brings into L1 the part's columns of each operand that is a row, such as a bias. The epilogue
+// would otherwise wait for L2, with nothing to do. The copies themselves are never read.
+template <int Rows, int Columns>
+TSR_DEVICE void fetch_rows(Call const& call, Tile corner, Staging<Rows, Columns>& staging) {
+  constexpr int kApart = Columns / 32;  // at most a sector of floats
+  static_assert(kUnpairedOperands < 1 << kStripRows - 1);
+  int const lane = own_lane(), column = corner.column + lane * kApart;
+  if (corner.row >= call.m || column >= call.n) return;
+  auto fetch_row = [&](Matrix const& x, int place) {
+    if (x.data && !x.row_stride)
+      fetch<4>(&staging.values[place][lane], address<Real>(x, call.batch, corner.batch, 0, column));
+  };
+  fetch_row(call.c, 0);
+#pragma unroll
+  for (int i = 0; kUnpairedOperands >> i; ++i) {
+    if (kUnpairedOperands >> i & 1) fetch_row(call.operands[i], i + 1);
+  }
+}
+
 TSR_DEVICE int steps_to_next_tile(int column) {
   return (kTile - unsigned(column) % kTile) / kStepColumns;
 }
