@@ -269,7 +269,7 @@ def test_the_only_engine_of_a_plan_divides_a_deep_small_product(recovery, dtype)
 @pytest.mark.parametrize("tau", [2e-3, 0])
 def test_few_deep_tiles_are_recovered_in_slices_that_a_spent_cast_holds(force, tau):
     force(route="scored")
-    for shape in (512, 512, 524288), (20, 600, 20000), (5, 5, 10**6):
+    for shape in (512, 512, 524288), (20, 600, 20000), (5, 5, 10**6), (8192, 768, 50257):
         program = planned(Plan(tau), H100, *shape).program
         assert launches(program)[-2:] == ["bf16", "gather"]
         job, (cast,) = program.steps[-1].job, (x for x in program.buffers if x.name == "A as FP16")

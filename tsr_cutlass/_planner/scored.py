@@ -23,6 +23,9 @@ FirstPass = Schedule | streamed_pass.Schedule
 
 _LEAST_SLICED_K = 16384  # from here on, one more launch that finds nothing to do costs little
 _LEAST_SLICE = 1024
+# Up to so many tiles for each SM, one flagged tile's whole K takes about as long as the first pass.
+_MOST_SLICED_WAVES = 8
+_CHEAP_SLICE = 4096  # its sums cost a few percent of its products, even if every tile is flagged
 
 
 class _Side(NamedTuple):
@@ -333,20 +336,22 @@ def _banded_steps(
 
 
 def _raw_steps(work: Work, buffers: _Buffers, engine: Engine, share: Share) -> list[Step]:
-    """Of an engine that reads the operands as they are. Few deep tiles would leave most SMs idle,
-    so it slices them, into A's cast, which is spent by then."""
-    problem, k = work.problem, work.product.k
-    most = work.target.sms // problem.tile_count
-    if k < _LEAST_SLICED_K or most < 2 or min(problem.m, problem.n) >= UNSLICED_SIDE:
+    """Of an engine that reads the operands as they are. A few deep tiles would leave most SMs
+    idle, so it slices them, into A's cast, which is spent by then."""
+    problem, k, sms = work.problem, work.product.k, work.target.sms
+    has_many = problem.tile_count > _MOST_SLICED_WAVES * sms
+    if k < _LEAST_SLICED_K or has_many or min(problem.m, problem.n) >= UNSLICED_SIDE:
         return [engine.step(work, share)]
+    most = max(sms // problem.tile_count, k // _CHEAP_SLICE)
     to = Matrices(buffers.a.first.data, Layout.dense(work.raw.layout.shape, "float64"))
     fitting = room_of_low_parts(problem) // to.layout.nbytes  # as large as the cast itself
     depth = even_depth(k, max(min(most, k // _LEAST_SLICE, fitting), 1))
     if (slices := ceil_div(k, depth)) == 1:
         return [engine.step(work, share)]
+    flagged = gather.Flagged(buffers.engines, _engines.code_of(engine), share.tiles.length)
     return [
         engine.step(work, share._replace(to=to, slicing=Slicing(slices, depth))),
-        gather.step(work, to, slices, buffers.engines, _engines.code_of(engine)),
+        gather.step(work, to, slices, flagged),
     ]
 
 

@@ -29,17 +29,21 @@ TSR_DEVICE double sum_of_slices(GatherJob const& job, int entry, int first, int 
   return total;
 }
 
-// A block takes a run of entries, and its threads share out the slices of each.
+// A block takes a run of entries, and its threads share out the slices of each. Returns false if no
+// run has any work.
 template <class T>
-TSR_DEVICE void gather(GatherJob const& job, double (&sums)[kGatherThreads]) {
+TSR_DEVICE bool gather_run(GatherJob const& job, int run, double (&sums)[kGatherThreads]) {
   int const t = threadIdx.x, width = 1 << job.log_width;
-  int const entry = blockIdx.x * width + (t & (width - 1));
+  int const entry = run * width + (t & (width - 1));
   Tile const at = tile_at(entry, job.m, job.n);
   Tile const tile = {at.batch, at.row / kTile, at.column / kTile};
   bool wanted = entry < job.entries && !is_mirrored(job, tile.row, tile.column);
   T* const to = address<T>(job.raw, job.batch, at.batch, at.row, at.column);
   begin_kernel();
-  if (wanted && job.engines) wanted = job.engines[index_of(job, tile)] == job.engine;
+  if (Flagged const& flagged = job.flagged; flagged.engines) {
+    if (!*flagged.length) return false;
+    wanted = wanted && flagged.engines[index_of(job, tile)] == flagged.engine;
+  }
   double total = 0;
   if (wanted)
     total = sum_of_slices(job, entry, t >> job.log_width, kGatherThreads >> job.log_width);
@@ -48,10 +52,18 @@ TSR_DEVICE void gather(GatherJob const& job, double (&sums)[kGatherThreads]) {
     __syncthreads();
     if (t < half) total += sums[t + half];
   }
-  if (!wanted || t >= width) return;
+  if (!wanted || t >= width) return true;
   total *= job.alpha;
   if (job.c.data) total += job.beta * *address<T>(job.c, job.batch, at.batch, at.row, at.column);
   *to = T(total);
+  return true;
+}
+
+template <class T>
+TSR_DEVICE void gather(GatherJob const& job, double (&sums)[kGatherThreads]) {
+  for (int run = blockIdx.x; gather_run<T>(job, run, sums); __syncthreads()) {
+    if ((run += gridDim.x) > (job.entries - 1) >> job.log_width) return;
+  }
 }
 
 }  // namespace tsr
