@@ -49,10 +49,12 @@ class Cuda:
         alpha: complex,
         beta: complex,
         scalars: dict[str, float],
+        as_graph: bool = True,
     ) -> list[Any] | None:
         """Run an ordinary call that is like an earlier one, so needs none of that one's checks.
 
         Returns its new arrays. For any other call it does nothing, and returns None.
+        A graph is quicker on the host, and without one the kernels overlap on the GPU.
         """
         weights = arrays["B"] if type(arrays["B"]) is Prepared else None
         glance = framework.glance((arrays | {"B": weights._view} if weights else arrays).values())
@@ -74,7 +76,7 @@ class Cuda:
         if made is None:
             return None
         slots = *addresses, alpha, beta, *scalars.values()
-        planned.executable.run(planned.fitted, slots, stream, is_ordinary=True)
+        planned.executable.run(planned.fitted, slots, stream, as_graph)
         return made[:-1]
 
     def run(self, request: Request) -> Outcome:

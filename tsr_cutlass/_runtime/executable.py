@@ -71,13 +71,13 @@ class Executable:
         return self._binding.cells(values), b"".join(maps)
 
     def run(
-        self, fitted: Fitted, slots: Sequence[Any], stream: int, is_ordinary: bool = False
+        self, fitted: Fitted, slots: Sequence[Any], stream: int, as_graph: bool = False
     ) -> None:
-        """`is_ordinary` is what the GPU has just said of the stream."""
+        """`as_graph` needs a stream that the GPU has just called ordinary."""
         with self._lock:  # the driver copies the arguments before each launch returns
             cells, self._map_bytes[:] = fitted
             self._binding.bind(cells, (*slots, stream))
-            if is_ordinary and self._is_long:
+            if as_graph and self._is_long:
                 chain, parameters = self._as_graph
                 if chain.launch(parameters, stream):
                     return
