@@ -33,15 +33,16 @@ struct Linear : Callbacks {
 
   TSR_DEVICE Real root_of(int row) const { return Real(strip.row_roots[row]) * column_root; }
 
-  static TSR_DEVICE bool is_normal(Real x) {
-    return sizeof(Real) == 4 && fabs(x) >= FLT_MIN && fabs(x) <= FLT_MAX;
+  // Of a product with a power of two. FLT_MIN itself may have been rounded up to.
+  static TSR_DEVICE bool is_exact(Real x) {
+    return sizeof(Real) == 4 && fabs(x) > FLT_MIN && fabs(x) <= FLT_MAX;
   }
 
   // alpha * sum * root * root + addend. Where alpha times the root is exact, it is taken first, so
   // that a subnormal result is rounded only once.
   TSR_DEVICE Real combine(float sum, Real root, Real addend) const {
     Real const part = sum * root, factor = alpha * root;
-    bool const exact = is_normal(factor);
+    bool const exact = is_exact(factor);
     return fma(exact ? factor : alpha, exact ? part : part * root, addend);
   }
 
@@ -50,7 +51,7 @@ struct Linear : Callbacks {
     Real const root = Real(shared_root) * column_root, scale = alpha * (root * root);
     Real const addend = source().data ? beta * own : Real(-0.);
     bool const varies = source().data && source().row_stride;
-    bool const has_one_scale = __all_sync(kWholeWarp, is_normal(root * root) && is_normal(scale));
+    bool const has_one_scale = __all_sync(kWholeWarp, is_exact(root * root) && is_exact(scale));
     Fragment values;
     if (__builtin_expect(has_one_scale && !varies, true)) {
 #pragma unroll

@@ -79,10 +79,14 @@ def test_c_broadcasts_and_beta_defaults_to_one(backend, engine, settings):
         run_checked(backend, a, b, c, engines=on_partly_cancelling(engine), **settings)
 
 
+# One of these, times the scales of ordinary data, lies just under the least normal number.
+ROUNDING_UP = [(1, (1 - 2**-24) * 2.0**-x) for x in (110, 112, 114)]
+
+
 @pytest.mark.parametrize("tau", [TAU, 0])
 @pytest.mark.parametrize("spread", [1, 2**-12])
 @pytest.mark.parametrize(
-    ("size", "alpha"), [(1, 1), (1, 0.3), (1e-20, 1), (1e-4, 1e-30), (1e17, 1)]
+    ("size", "alpha"), [(1, 1), (1, 0.3), (1e-20, 1), (1e-4, 1e-30), (1e17, 1), *ROUNDING_UP]
 )
 def test_a_bias_gives_the_bits_of_a_whole_c(backend, tau, spread, size, alpha):
     """Rows that share a scale take a shorter way than others, and so does a C of one row."""

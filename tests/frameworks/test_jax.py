@@ -1,6 +1,7 @@
 """tsr_cutlass.jax under each transformation, on the CPU and on a GPU."""
 
 import functools
+import itertools
 import re
 import warnings
 
@@ -330,6 +331,7 @@ def test_one_compiled_function_takes_one_buffer_or_two(platform, tau):
 def test_only_short_products_are_launched_as_graphs(platform, monkeypatch, long_from, graphs):
     launches, real = [], cu.cuGraphLaunch
     monkeypatch.setattr(cu, "cuGraphLaunch", lambda *x: launches.append(x) or real(*x))
+    monkeypatch.setattr("tsr_cutlass._runtime.graphs._attempts", itertools.count())
     monkeypatch.setattr("tsr_cutlass._jax.callbacks._LONG_PRODUCTS", long_from)
     a, b = operands(1024, 1024, 1024)
     product, expected = jax.jit(lambda a, b: tsr.matmul(a, b)), Plan().run(a, b)
