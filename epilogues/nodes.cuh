@@ -10,10 +10,11 @@ namespace tsr {
 // The first leaf in a Tensor Core kernel: undoes the scales, and forms alpha*P + beta*C.
 struct Linear : Callbacks {
   using Callbacks::Callbacks;
+  static constexpr bool kIsFloat = sizeof(Real) == 4;  // FP64 leaves no registers for short cuts
   Real const* c;
   Real alpha, beta;
-  Real ahead, own;    // where C is a row: its value for the next step, and for this one
-  float shared_root;  // of the strip's rows, or zero if they differ
+  Real ahead = 0, own = 0;  // where C is a row: its value for the next step, and for this one
+  float shared_root = 0;    // of the strip's rows, or zero if they differ
   float column_root;
 
   TSR_DEVICE Matrix const& source() const { return strip.call->c; }
@@ -21,21 +22,22 @@ struct Linear : Callbacks {
   TSR_DEVICE void begin() {
     alpha = strip.call->alpha, beta = strip.call->beta;
     c = source().data ? strip.address<Real const>(source()) : nullptr;
-    ahead = 0, strip.look_ahead(ahead, c, source(), 0);
+    if constexpr (!kIsFloat) return;
+    strip.look_ahead(ahead, c, source(), 0);
     float const root = strip.row_roots[threadIdx.x % kStripRows];
     shared_root = __all_sync(kWholeWarp, root == strip.row_roots[0]) ? root : 0;
   }
 
   TSR_DEVICE void begin_loop(int, int step) {
     column_root = strip.column_roots[step * kStepColumns + threadIdx.x % 32];
-    own = ahead, strip.look_ahead(ahead, c, source(), step + 1);
+    if constexpr (kIsFloat) own = ahead, strip.look_ahead(ahead, c, source(), step + 1);
   }
 
   TSR_DEVICE Real root_of(int row) const { return Real(strip.row_roots[row]) * column_root; }
 
   // Of a product with a power of two. FLT_MIN itself may have been rounded up to.
   static TSR_DEVICE bool is_exact(Real x) {
-    return sizeof(Real) == 4 && fabs(x) > FLT_MIN && fabs(x) <= FLT_MAX;
+    return kIsFloat && fabs(x) > FLT_MIN && fabs(x) <= FLT_MAX;
   }
 
   // alpha * sum * root * root + addend. Where alpha times the root is exact, it is taken first, so
@@ -49,9 +51,10 @@ struct Linear : Callbacks {
   // The shorter forms round as `combine` does. The first pass nearly always takes the first.
   TSR_DEVICE Fragment visit(cutlass::Array<float, kStripRows> const& sums, int, int, int step) {
     Real const root = Real(shared_root) * column_root, scale = alpha * (root * root);
-    Real const addend = source().data ? beta * own : Real(-0.);
-    bool const varies = source().data && source().row_stride;
-    bool const has_one_scale = __all_sync(kWholeWarp, is_exact(root * root) && is_exact(scale));
+    Real const addend = kIsFloat && source().data ? beta * own : Real(-0.);
+    bool const varies = source().data && (!kIsFloat || source().row_stride);
+    bool const has_one_scale =
+        kIsFloat && __all_sync(kWholeWarp, is_exact(root * root) && is_exact(scale));
     Fragment values;
     if (__builtin_expect(has_one_scale && !varies, true)) {
 #pragma unroll
