@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 MAX_OPERANDS = 8  # the kernels' argument block has room for this many
 MAX_OUTPUTS = 4
+PRODUCT = "product"  # the extra output that `keeping_product` adds
 
 
 class TileStats(NamedTuple):
@@ -116,6 +117,11 @@ class Graph:
         }
         stored = self.result is not None and self.steps[self.result].paired == paired
         return frozenset(names | {"out"} if stored else names)
+
+    def keeping_product(self) -> "Graph":
+        """The form that an elementwise epilogue takes where its gradient is needed."""
+        kept = Output(PRODUCT, len(self.steps), "entry", "")
+        return replace(self, steps=(*self.steps, Step(0)), outputs=(kept,))
 
     def evaluate(self, arguments: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
         """The result and the outputs by step, in the type of the first argument. They have its

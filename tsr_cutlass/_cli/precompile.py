@@ -1,6 +1,7 @@
 """Build the kernels ahead of their first use, and show their registers. Needs no GPU."""
 
 import argparse
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -62,17 +63,22 @@ def _builds(
     types = tuple(x for x in _TYPES if not named_types or x in ("float32", *named_types))
     reals = [x for x in _REALS if x in types]
     stored = [None, *(x for x in dtypes.OUT_DTYPES if x in types)]
-    plans = {("", x): Plan(out_dtype=x) for x in stored}
-    plans["instability", None] = Plan(1, score="instability")
+    plans = {("", x): Plan(out_dtype=x)._options for x in stored}
+    plans["instability", None] = Plan(1, score="instability")._options
     for name in epilogues:
-        plans[name, None] = plan = Plan(epilogue=_EPILOGUES[name])
-        if named_types and plan._options.epilogue.result is not None:
-            plans |= {(name, x): Plan(epilogue=plan.epilogue, out_dtype=x) for x in stored}
+        function = _EPILOGUES[name]
+        plans[name, None] = options = Plan(epilogue=function)._options
+        graph = options.epilogue
+        if named_types and graph.result is not None:
+            plans |= {(name, x): Plan(epilogue=function, out_dtype=x)._options for x in stored}
+        if not graph.outputs:  # so PyTorch's operators take it
+            training = dataclasses.replace(options, epilogue=graph.keeping_product())
+            plans[f"{name} with gradients", None] = training
 
     variants: dict[build.Build, str] = {}
-    for ((name, out_dtype), plan), real in itertools.product(plans.items(), reals):
+    for ((name, out_dtype), options), real in itertools.product(plans.items(), reals):
         words = name, real != "float32" and real, out_dtype and f"to {out_dtype}"
-        for one in catalog.builds(target, plan._options, (real,)):
+        for one in catalog.builds(target, options, (real,)):
             variants.setdefault(one, " ".join(word for word in words if word))
     for one in catalog.vector_builds(target, types):
         variants.setdefault(one, "16-bit operands")

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from .._model.problem import broadcasts
-from ..epilogues._graph import Graph, Output, Step
+from ..epilogues._graph import PRODUCT, Graph
 from ..errors import EpilogueError
 from ..plan import Plan
 from . import autograd, descriptions, internals, operators, twins
 
-_PRODUCT = "product"
 _MOST_PLANS = 64
 _OPTIONS = "tau", "atol", "recovery", "backend", "epilogue"
 
@@ -124,8 +123,7 @@ def _unfused(
 def _plan(graph: Graph, keeps_product: bool, *settings: Any) -> Plan:
     tau, atol, recovery, backend = settings
     if keeps_product:
-        kept = Output(_PRODUCT, len(graph.steps), "entry", "")
-        graph = dataclasses.replace(graph, steps=(*graph.steps, Step(0)), outputs=(kept,))
+        graph = graph.keeping_product()
     plan = Plan(tau, atol=atol, recovery=recovery, backend=backend)
     plan._options = dataclasses.replace(plan._options, epilogue=graph)
     return plan
@@ -147,7 +145,7 @@ def _run(call: Arguments) -> list[Tensor]:
 
         A, C, operands = merged(A), merged(C), {name: merged(x) for name, x in operands.items()}
     made = _plan(graph, call.keeps_product, *call.settings).run(A, B, C, **operands)
-    results = [made[0], made[1][_PRODUCT]] if call.keeps_product else [made]
+    results = [made[0], made[1][PRODUCT]] if call.keeps_product else [made]
     # Autograd would forbid changing a view in place.
     return [x.resize_(*call.A.shape[:-1], x.shape[-1]) for x in results] if merges else results
 

@@ -106,6 +106,21 @@ def test_precompile_covers_every_route_of_an_epilogue(succeeds, requested):
         assert [x.kernel.name for x in steps if x.kernel.build not in requested] == []
 
 
+@pytest.mark.parametrize("name", ["bias_gelu", "swiglu"])
+def test_precompile_covers_training_with_an_epilogue(name, succeeds, requested, monkeypatch):
+    torch = pytest.importorskip("torch")
+    import tsr_cutlass.torch as tsr
+
+    succeeds(f"precompile --arch sm_90 --dtype float32 --epilogue {name}")
+    plans, run = [], Plan.run
+    monkeypatch.setattr(Plan, "run", lambda x, *a, **k: plans.append(x) or run(x, *a, **k))
+    x, weight, bias = (torch.ones(s, requires_grad=True) for s in [(4, 8), (6, 8), (6,)])
+    y = tsr.linear(x, weight, bias, backend="numpy", epilogue=getattr(tsr_cutlass.epilogues, name))
+    y.sum().backward()
+    assert plans[0]._options.epilogue.outputs
+    assert {one for x in plans for one in catalog.builds(H100, x._options)} <= set(requested)
+
+
 def test_a_spill_fails_only_on_request(succeeds, fails, requested):
     command = "precompile --arch sm_90 --backend sm80"
     assert re.search(r"split_sm80 +168 +24", succeeds(command).out)
