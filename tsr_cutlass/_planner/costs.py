@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from .._engines import split
 from .._model import summation
 from .._model.bound import TILE
+from .._model.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
 from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
@@ -26,7 +27,6 @@ _LATENCY = 1e-6  # of a load that misses L2
 # Beyond one bare launch: the cast's start, the first load of the kernel that multiplies, and the
 # kernels that find nothing to do.
 _SCORED_LAUNCHES, _SPLIT_LAUNCHES = 16e-6, 11e-6
-_CAST_BYTES, _SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: read and written
 _SAMPLED_BYTES = 400  # what guessing a row's scale costs
 _SURVEYED_BYTES = 800  # and all of its survey, where no cast hides any of that
 
@@ -126,7 +126,7 @@ def best_split_slices(problem: Problem, target: Target) -> int:
 
 def of_casting(target: Target, cast: int, sampled: int, k: int) -> float:
     """Of casting some rows and only sampling others, with the route's fixed costs."""
-    nbytes = cast * (k * _CAST_BYTES + _SAMPLED_BYTES) + sampled * _SURVEYED_BYTES
+    nbytes = cast * (k * CAST_BYTES + _SAMPLED_BYTES) + sampled * _SURVEYED_BYTES
     return _SCORED_LAUNCHES + nbytes / (target.sms * MEMORY_RATE)
 
 
@@ -137,11 +137,11 @@ def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> floa
     if chosen:
         launches, per_entry, multiplying = (
             _SCORED_LAUNCHES,
-            _CAST_BYTES,
+            CAST_BYTES,
             of_first_pass(chosen, target),
         )
     else:
-        launches, per_entry = _SPLIT_LAUNCHES, _SPLIT_CAST_BYTES
+        launches, per_entry = _SPLIT_LAUNCHES, SPLIT_CAST_BYTES
         multiplying = _of_split(problem, target, best_split_slices(problem, target))
     casting = (in_a * m if problem.prepared else rows) * (k * per_entry + _SAMPLED_BYTES)
     moving = rows * k * (per_entry - 4) + 4 * problem.count * m * n

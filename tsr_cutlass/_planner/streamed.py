@@ -12,6 +12,7 @@ from .. import _engines
 from .._engines import bf16, ring, split, split_streamed
 from .._engines.engine import Estimate, Share, raw_job, transposed
 from .._model.bound import TILE
+from .._model.dtypes import SPLIT_CAST_BYTES
 from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.sizes import min
@@ -28,7 +29,6 @@ _LEAST_K = 2 * ring.DEPTH  # the guard compares the sums of two parts of K
 _LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
 _LAUNCHES = 10e-6  # seconds for those, and for the BF16 engine's
 _SPEED = ring.Speed(stage=0.8e-6, item=2.6e-6, line=6.5e-9)
-_CAST_BYTES = 4 + 4  # per entry: read and written
 
 
 class _Buffers(NamedTuple):
@@ -113,5 +113,5 @@ def estimate(problem: Problem, target: Target) -> tuple[Estimate, Streamed]:
     seconds, slicing = ring.estimate(
         problem, target, ring.Form(TILE, TILE, streamed.transposed), _SPEED
     )
-    casting = _CAST_BYTES * k * min(in_a * m, in_b * n) / (target.sms * ring.MEMORY_RATE)
+    casting = SPLIT_CAST_BYTES * k * min(in_a * m, in_b * n) / (target.sms * ring.MEMORY_RATE)
     return Estimate(_LAUNCHES + casting + seconds, slicing), streamed

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from .._model.bound import SHORT_K, TILE
+from .._model.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
 from .._model.problem import HOST, VECTOR_BYTES, Shape, ceil_div
 from ..plan import Plan
 
@@ -23,7 +24,6 @@ _KHZ = 1e3
 _FP32_SHARE, _FP16_SHARE, _MEMORY_SHARE = 0.64, 0.6, 0.86  # of the peaks
 _DIRECT_SECONDS, _SCORED_SECONDS = 26e-6, 62e-6  # beyond the fixed time of a product handed back
 _DIRECT_PRODUCTS, _SPLIT_PRODUCTS = 9, 3  # FP16 products that take as long as one of each engine's
-_CAST_BYTES, _SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: read and written
 _CUBLAS_READING = 1.35  # how much longer than a copy it takes over a matrix by a matrix
 _MISALIGNED_READING, _MISALIGNED_WRITING = 1.5, 3.5  # and we, over rows that TMA cannot take
 _THIN_BLOCK, _WIDE_BLOCK, _STEP = 32, 64, 32  # what a product is padded to, and its K
@@ -87,7 +87,7 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
     if k <= SHORT_K:
         return theirs - direct
 
-    products, cast_bytes = (1, _CAST_BYTES) if scores else (_SPLIT_PRODUCTS, _SPLIT_CAST_BYTES)
+    products, cast_bytes = (1, CAST_BYTES) if scores else (_SPLIT_PRODUCTS, SPLIT_CAST_BYTES)
     flops = 2 * count * _padded(m, TILE) * _padded(n, TILE) * k
     casting = cast_bytes * entries / rates.memory
     scored = _SCORED_SECONDS + casting + max(moving, products * flops / rates.fp16)
