@@ -225,7 +225,7 @@ def as_value(x: object, tape: Tape) -> Value:
             "a reduction is complete only after the last tile, so it can only be an extra output: "
             'return value, {"name": reduction}'
         )
-    cure = ": make it a parameter and pass it to run by name" if hasattr(x, "shape") else ""
+    cure = ": make it a parameter and pass it by name" if hasattr(x, "shape") else ""
     if isinstance(x, dict):
         cure = ': to store no result, return None, {"name": extra output}'
     elif isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):

@@ -87,6 +87,8 @@ def assert_close(
         raise TypeError(
             f"per_entry is a {type(per_entry).__name__}: pass True, False or the call's Report"
         )
+    if isinstance(D, tuple) and len(D) == 2 and isinstance(D[1], Report | dict):
+        raise TypeError("D is a result together with its report or extra outputs: pass D[0]")
     tau, atol = tolerance("tau", tau), tolerance("atol", atol)
     beta = float(C is not None) if beta is None else beta
     check_addend(C, beta)

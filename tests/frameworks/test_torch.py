@@ -247,6 +247,7 @@ def test_per_sample_gradients(device):
         (lambda x: tsr.matmul(x, x.T, tau=-1), ValueError, "tau must be zero or positive"),
         (lambda x: tsr.matmul(x, x.T, recovery="fast"), ValueError, "recovery must be"),
         (lambda x: tsr.linear(x, x[None]), ValueError, "weight has shape"),
+        (lambda x: tsr.linear(x, x.T), ValueError, r"weight takes 2 .*\(2, 3\) and \(3, 2\)"),
         (lambda x: tsr.linear(x, x, x[0]), ValueError, "bias has shape"),
     ],
 )

@@ -247,7 +247,7 @@ def test_a_transform_refuses_what_a_plain_call_does(transform, weight, arguments
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"gain": 1}, "unexpected argument gain: there is no epilogue"),
+        ({"gain": 1}, "unexpected argument gain: it is none of the operator's options"),
         ({"epilogue": epilogues.logsumexp}, "extra output logsumexp"),
         ({"epilogue": epilogues.bias_gelu}, "missing 1 .* 'bias'"),
         ({"epilogue": epilogues.relu, "gain": 1}, "unexpected operand gain"),

@@ -6,6 +6,7 @@ import pytest
 from cases import TILE
 from helpers import TAU, Reference, dtype_of, normal, operands, partly_cancelling
 
+from tsr_cutlass import Plan
 from tsr_cutlass.testing import assert_close
 
 
@@ -153,5 +154,8 @@ def test_bad_arguments():
         assert_close(a @ b, a, b, tau=-1)
     with pytest.raises(ValueError, match="there is no C"):
         assert_close(a @ b, a, b, beta=1)
+    for pair in Plan(backend="numpy").run_with_report(a, b), (a @ b, {"sums": a.sum(1)}):
+        with pytest.raises(TypeError, match=r"pass D\[0\]"):
+            assert_close(pair, a, b)
     with pytest.raises(TypeError, match="D has dtype int64"):
         assert_close((a @ b).astype(np.int64), a, b)

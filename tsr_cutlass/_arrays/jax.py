@@ -41,7 +41,7 @@ class Jax(Framework):
 
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
         if jax.dtypes.canonicalize_dtype(dtype).name != dtype:
-            raise TypeError(f"the result is {dtype}, which JAX holds only with jax_enable_x64")
+            raise TypeError(f"an output is {dtype}, which JAX holds only with jax_enable_x64")
         try:  # nothing else refers to a new array, so it is safe to fill
             array = jax.numpy.zeros(shape, dtype, device=like.owner.device)
             view = self.view("the result", array, stream)

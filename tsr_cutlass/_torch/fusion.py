@@ -65,7 +65,10 @@ def product(
     settings: tuple[Any, ...],
 ) -> Tensor:
     if epilogue is None:
-        raise TypeError(f"unexpected argument {next(iter(operands))}: there is no epilogue")
+        raise TypeError(
+            f"unexpected argument {next(iter(operands))}: it is none of the operator's options, "
+            "and there is no epilogue whose operand it could be"
+        )
     parameters = descriptions.parameters_of(epilogue)
     for name in ("input", "weight", *_OPTIONS) if is_linear else _OPTIONS:
         if name in parameters:
@@ -161,7 +164,7 @@ def _kernel(*arguments: Any) -> list[Tensor]:
 def _fake(*arguments: Any, device: str | None = None) -> list[Tensor]:
     call = Arguments(*arguments)
     graph, operands = call.read()
-    whole = operators.empty_result(call.A, call.right, call.C, device)
+    whole = operators.empty_result(call.is_linear, call.A, call.B, call.C, device)
     result = whole.new_empty(_checked_shape(graph, operands, whole, call.A, call.right))
     return [result, whole] if call.keeps_product else [result]
 

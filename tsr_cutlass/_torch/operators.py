@@ -37,11 +37,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
 
 
 def _fake_matmul(A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
-    return empty_result(A, B, C)
+    return empty_result(False, A, B, C)
 
 
 def _fake_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return empty_result(input, transposed(weight), bias)
+    return empty_result(True, input, weight, bias)
 
 
 def check_weight(shape: Sequence[int]) -> None:
@@ -55,7 +55,7 @@ def transposed(weight: Tensor) -> Tensor:
 
 
 def result_shape(a: Sequence[int], b: Sequence[int], c: Sequence[int] = ()) -> tuple[int, ...]:
-    """The shape of A @ B + C. Unlike `_problem.analyse`, it takes symbolic sizes."""
+    """The shape of A @ B + C. Unlike `problem.analyse`, it takes symbolic sizes."""
     a, b = tuple(a), tuple(b)
     for name, shape in ("A", a), ("B", b):
         if not shape:
@@ -74,7 +74,16 @@ def result_shape(a: Sequence[int], b: Sequence[int], c: Sequence[int] = ()) -> t
     return shape
 
 
-def empty_result(A: Tensor, B: Tensor, C: Tensor | None, device: str | None = None) -> Tensor:
+def empty_result(
+    is_linear: bool, A: Tensor, B: Tensor, C: Tensor | None, device: str | None = None
+) -> Tensor:
+    if is_linear:
+        weight, B = B, transposed(B)
+        if A.ndim and A.shape[-1] != B.shape[0]:
+            raise ValueError(
+                f"input has {A.shape[-1]} features but weight takes {B.shape[0]} (shapes "
+                f"{tuple(A.shape)} and {tuple(weight.shape)}): a weight is (outputs, features)"
+            )
     dtype = torch.float32
     for name, x in ("A", A), ("B", B), ("bias", C):
         if x is None:
@@ -101,7 +110,7 @@ def compute(operator: Any, A: Tensor, B: Tensor, C: Tensor | None, *settings: An
         return views.multiply(plan(*settings), _operands, is_linear, A, B, C)
     except (ValueError, TypeError, RuntimeError):
         # Its errors give the shapes as the caller did.
-        empty_result(A, transposed(B) if is_linear else B, C, "meta")
+        empty_result(is_linear, A, B, C, "meta")
         raise
 
 
