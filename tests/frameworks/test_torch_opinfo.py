@@ -5,7 +5,6 @@ import contextlib
 import pytest
 from torch_cases import taken, torch, tsr
 
-pytest.importorskip("expecttest")  # which PyTorch's samples import
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU", "ignore:An output with one or more")
 
 NAMES = (
