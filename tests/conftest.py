@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 from helpers import forcing
@@ -16,6 +17,12 @@ from tsr_cutlass.errors import BuildError
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for the tests of sharding
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # others use the GPU too
+
+# The processes that tests start find this checkout first, and then all that this one was given.
+TESTS = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")])
+)
 
 settings.register_profile(
     "seeded",

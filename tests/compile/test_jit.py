@@ -31,7 +31,6 @@ WRITES = f"echo cubin > {cache.BINARY}"  # as much of a compiler as the cache's 
 @pytest.fixture(autouse=True)
 def working_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TSR_CUTLASS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(PACKAGE.parent))
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     return tmp_path / "work"
@@ -368,7 +367,8 @@ print(*(build.name_of(x) for x in catalog.builds(target, Plan()._options)))
     shutil.copytree(PACKAGE, tree / "tsr_cutlass")
     shutil.copytree(cache.root(), copied)
     shutil.rmtree(cache.root())
-    moved = os.environ | {"PYTHONPATH": str(tree), "TSR_CUTLASS_CACHE": str(copied)}
+    paths = os.pathsep.join([str(tree), os.environ["PYTHONPATH"]])
+    moved = os.environ | {"PYTHONPATH": paths, "TSR_CUTLASS_CACHE": str(copied)}
     moved_out, err = finish(start(code, env=moved))
     assert moved_out.startswith(str(tree)) and "building" not in err
     assert moved_out.splitlines()[1] == out.splitlines()[1]

@@ -1,9 +1,7 @@
 """`tsr-cutlass exec`: a script runs as it would under `python`, with `enable` in force."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from torch_cases import taken, torch
@@ -63,9 +61,7 @@ def test_bad_commands(folder, capsys, words, message):
 
 
 def python(*words):
-    paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
-    environment = os.environ | {"PYTHONPATH": paths}
-    return subprocess.run([sys.executable, *words], env=environment, capture_output=True, text=True)
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True)
 
 
 SURROUNDINGS = """

@@ -3,13 +3,11 @@ a hang ends with it."""
 
 import ctypes
 import multiprocessing
-import os
 import random
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,13 +38,8 @@ while True:
 
 
 def in_a_process(program, seconds=150):
-    tests = Path(__file__).parents[1]
-    paths = os.pathsep.join([str(tests), str(tests.parent), *sys.path])
-    command, environment = (
-        [sys.executable, __file__, program.__name__],
-        os.environ | {"PYTHONPATH": paths},
-    )
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=seconds)
+    command = [sys.executable, __file__, program.__name__]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     assert "Exception ignored" not in done.stderr
 

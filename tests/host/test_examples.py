@@ -1,6 +1,5 @@
 """The examples, run as scripts, and the real operands of the benchmarks."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,10 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 def output_of(name):
     pytest.importorskip("torch")
-    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / name],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
         text=True,
         timeout=900,

@@ -4,13 +4,11 @@ import io
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import cases
 import numpy as np
 import pytest
 
-import tsr_cutlass
 from tsr_cutlass import Plan, Report
 
 pytest.importorskip("matplotlib")
@@ -114,6 +112,5 @@ def test_a_new_figure_needs_no_display(tmp_path):
     )
     hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MPLBACKEND")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    environment["PYTHONPATH"] = str(Path(tsr_cutlass.__file__).parents[1])
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

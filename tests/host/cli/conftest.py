@@ -1,13 +1,10 @@
 """Fixtures that run the tsr-cutlass command in an empty folder."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import tsr_cutlass
 from tsr_cutlass.__main__ import main
 from tsr_cutlass._runtime import driver
 
@@ -53,8 +50,6 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def in_new_process():
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(Path(tsr_cutlass.__file__).parents[1])}
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
     return run
