@@ -63,7 +63,7 @@ def first_result(case: Case) -> dict[str, Any]:
     started = time.perf_counter()
     import tsr_cutlass
 
-    plan = tsr_cutlass.Plan(**case.plan)
+    plan = tsr_cutlass.Plan(**{"tau": 2e-3, **case.plan})
     d, report = plan.run_with_report(a, plan.prepare(b) if case.prepared else b)
     seconds = time.perf_counter() - started
 

@@ -14,7 +14,7 @@ WIDTH, LAYERS, ROWS = 4096, 4, 8192
 MOST_ERROR = 1e-2  # far above rounding, and far below a wrong result
 
 # Ours, its peer, and the least ratio of their speeds.
-_TARGETS = ("tau=0", "FP32", 3.0), ("default", "TF32", 1.2)
+_TARGETS = ("tau=0", "FP32", 3.0), ("tau=2e-3", "TF32", 1.2)
 
 
 def _products() -> dict[str, dict[str, Any]]:
@@ -25,7 +25,7 @@ def _products() -> dict[str, dict[str, Any]]:
         "FP32": {"precision": "float32"},
         "TF32": {"precision": "tensorfloat32"},
         "tau=0": {"dot_general": functools.partial(dot_general, tau=0)},
-        "default": {"dot_general": dot_general},
+        "tau=2e-3": {"dot_general": functools.partial(dot_general, tau=2e-3)},
     }
 
 

@@ -32,7 +32,7 @@ class _Grade(NamedTuple):
     most_error: float  # of a result in the Frobenius norm, past which it counts as broken
 
 
-_GRADES = {"default": _Grade(2e-3, "TF32", 2**-8, 4e-3), "tau=0": _Grade(0, "FP32", 2**-15, 1e-5)}
+_GRADES = {"tau=2e-3": _Grade(2e-3, "TF32", 2**-8, 4e-3), "tau=0": _Grade(0, "FP32", 2**-15, 1e-5)}
 
 
 class _Fusion(NamedTuple):
@@ -90,7 +90,7 @@ def _nearest(offset: float) -> _Fusion:
         lambda: torch.addmm(squares, queries, points.T, alpha=-2).argmin(1),
         check,
         "wrong neighbours",
-        None if offset else {"default": 1.5, "tau=0": 3.5},
+        None if offset else {"tau=2e-3": 1.5, "tau=0": 3.5},
     )
 
 
@@ -174,7 +174,7 @@ def speed() -> Iterator[Row]:
 def first_results(n: int = 4096) -> Iterator[Row]:
     """From making a plan to its checked result, once a plain product's kernels are built."""
     a, b = inputs.gaussian(n)
-    plain = Plan().run(a, b)
+    plain = Plan(2e-3).run(a, b)
     source = f"// {uuid.uuid4()}, so that no cache has it\n"
     source += "template <class T> __device__ T halved(T x) { return x / 2; }"
     halved = epilogues.operation("halved", source, lambda x: np.divide(x, 2))
@@ -187,7 +187,7 @@ def first_results(n: int = 4096) -> Iterator[Row]:
         ("a changed constant", 0.2, None),
     ):
         started = time.perf_counter()
-        result = Plan(epilogue=leaky(slope)).run(a, b)
+        result = Plan(2e-3, epilogue=leaky(slope)).run(a, b)
         torch.cuda.synchronize()
         seconds = time.perf_counter() - started
         torch.testing.assert_close(result, functional.leaky_relu(plain, slope) / 2)

@@ -10,7 +10,7 @@ __all__ = ["MEANS", "OVER_SGEMM", "OVER_TF32", "geometric_mean"]
 
 Rows = list[dict[str, Any]]
 
-OVER_TF32, OVER_SGEMM = "default over TF32", "tau=0 over SGEMM"
+OVER_TF32, OVER_SGEMM = "tau=2e-3 over TF32", "tau=0 over SGEMM"
 
 
 def _summary(
@@ -38,7 +38,7 @@ def _ratios(rows: Rows, plan: str, peer: str) -> dict[str, float]:
 def _programs(rows: Rows) -> Rows:
     bound = [row for row in rows if row["shape"] in MEMORY_BOUND]
     return [
-        _summary(OVER_TF32, _ratios(rows, "default", "TF32"), 1.0, 0.6),
+        _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32"), 1.0, 0.6),
         _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.5, 0.85),
         _summary("tau=0 over TF32, where memory bounds", _ratios(bound, "tau=0", "TF32"), 0.9),
     ]
@@ -46,15 +46,15 @@ def _programs(rows: Rows) -> Rows:
 
 def _deepbench(rows: Rows) -> Rows:
     return [
-        _summary(OVER_TF32, _ratios(rows, "default", "TF32"), 1.0),
-        _summary("default over SGEMM", _ratios(rows, "default", "SGEMM"), None, 0.8),
+        _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32"), 1.0),
+        _summary("tau=2e-3 over SGEMM", _ratios(rows, "tau=2e-3", "SGEMM"), None, 0.8),
         _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.2, 0.8),
     ]
 
 
 def untargeted(rows: Rows) -> Rows:
     return [
-        _summary(OVER_TF32, _ratios(rows, "default", "TF32")),
+        _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32")),
         _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM")),
     ]
 

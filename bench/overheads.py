@@ -60,7 +60,7 @@ def _known(n: int, moves: bool, count: int = 1000) -> float:
         return a, b, {"out": out, "alpha": 1 + i / count} if moves else {}
 
     calls = [call(i if moves else 0) for i in range(count)]
-    return statistics.median(_host_microseconds(Plan(), calls))
+    return statistics.median(_host_microseconds(Plan(2e-3), calls))
 
 
 def _cycle(shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]:
@@ -71,8 +71,8 @@ def _cycle(shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]
     calls: list[Call] = [
         (left[: m * k].view(m, k), right[: k * n].view(k, n), {}) for m, n, k in shapes
     ]
-    _host_microseconds(Plan(), calls)
-    plan = Plan()
+    _host_microseconds(Plan(2e-3), calls)
+    plan = Plan(2e-3)
     return _host_microseconds(plan, calls), _host_microseconds(plan, calls)
 
 

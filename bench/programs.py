@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import tsr_cutlass.torch as tsr
-from tsr_cutlass._model.options import DEFAULT_TAU
+from tsr_cutlass._model.options import FP16_TAU
 from tsr_cutlass._torch.internals import allowing_tf32
 
 from . import torch_programs
@@ -21,7 +21,7 @@ from .torch_programs import Program
 ROUNDS = 5
 SAMPLE_SECONDS = 0.1
 _WARMING_RUNS = 3  # TorchScript optimises a function on its first few
-_MOST_LOSS = 4  # the error of tau=0 over FP32's, and of the default tau over TF32's
+_MOST_LOSS = 4  # the error of tau=0 over FP32's, and of tau=2e-3 over TF32's
 
 
 class Case(NamedTuple):
@@ -44,7 +44,7 @@ SETTINGS: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
     "FP32": contextlib.nullcontext,
     "TF32": lambda: allowing_tf32(True),
     "tau=0": tsr.enable,
-    "default": lambda: tsr.enable(DEFAULT_TAU),
+    "tau=2e-3": lambda: tsr.enable(FP16_TAU),
 }
 
 
@@ -93,7 +93,10 @@ def race(programs: Mapping[str, Candidate], rounds: int = ROUNDS) -> dict[str, T
 
 
 def rows(case: Case, timings: dict[str, Timing]) -> Iterator[Row]:
-    for plan, peer, least in ("tau=0", "FP32", case.over_fp32), ("default", "TF32", case.over_tf32):
+    for plan, peer, least in (
+        ("tau=0", "FP32", case.over_fp32),
+        ("tau=2e-3", "TF32", case.over_tf32),
+    ):
         ours, theirs = timings[plan], timings[peer]
         if not ours.error <= _MOST_LOSS * theirs.error:
             raise AssertionError(f"{case.name} errs far more at {plan} than in {peer}: {timings}")

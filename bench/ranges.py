@@ -14,7 +14,7 @@ from .inputs import Pair
 from .tables import ENGINES
 from .timing import Row, gflops, race
 
-_PLANS = {"default": Plan(), "tau=0": Plan(0)}
+_PLANS = {"tau=2e-3": Plan(2e-3), "tau=0": Plan(0)}
 _INPUTS: dict[str, Callable[[int], Pair]] = {
     "gaussian": inputs.gaussian,
     "opposed_decays": inputs.opposed_decays,
@@ -30,7 +30,7 @@ _INPUTS: dict[str, Callable[[int], Pair]] = {
 # (input, plan): the least ratio to SGEMM's speed.
 _TARGETS = {
     ("opposed_decays", "tau=0"): 1.3,
-    ("NaN in each panel", "default"): 1.3,
+    ("NaN in each panel", "tau=2e-3"): 1.3,
     ("NaN in each panel", "tau=0"): 1.3,
 }
 

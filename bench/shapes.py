@@ -24,7 +24,7 @@ def _row(shape: Shape, plans: dict[str, Plan], rounds: int, kernels: bool) -> Ro
         "shape": shape.name,
         "M×N×K": shape.sizes,
         "layout": shape.layout,
-        OVER_TF32: timings["TF32"].seconds / timings["default"].seconds,
+        OVER_TF32: timings["TF32"].seconds / timings["tau=2e-3"].seconds,
         OVER_SGEMM: timings["SGEMM"].seconds / timings["tau=0"].seconds,
         **{f"{key} µs": 1e6 * timing.seconds for key, timing in timings.items()},
         **{f"{key} tiles": engines(report) for key, report in reports.items()},
@@ -43,7 +43,7 @@ def measure(
     kernels: bool = False,
 ) -> Iterator[Row]:
     """With `kernels`, a row also has the microseconds of each of our kernels."""
-    plans = {"default": Plan(backend=backend), "tau=0": Plan(0, backend=backend)}
+    plans = {"tau=2e-3": Plan(2e-3, backend=backend), "tau=0": Plan(0, backend=backend)}
     for shape in shapes:
         try:
             yield _row(shape, plans, rounds, kernels)

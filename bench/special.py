@@ -56,7 +56,7 @@ def _rows(
 def vectors() -> Iterator[Row]:
     for shape, (name, least) in _VECTORS.items():
         reference = Reference(*inputs.shaped(shape))
-        plans = {f"{shape.sizes}, {shape.layout}": Plan()}
+        plans = {f"{shape.sizes}, {shape.layout}": Plan(2e-3)}
         yield from _rows(reference, plans, name, cublas(reference, name), least)
 
 
@@ -83,11 +83,11 @@ def float64(n: int = _SIZE) -> Iterator[Row]:
 def _narrow(dtype: torch.dtype, n: int) -> Iterator[Row]:
     a, b = (x.to(dtype) for x in inputs.gaussian(n))
     reference, name = Reference(a, b), str(dtype).removeprefix("torch.")
-    plans = {f"{name} in and out, {n}³": Plan(out_dtype=dtype)}
+    plans = {f"{name} in and out, {n}³": Plan(2e-3, out_dtype=dtype)}
     rival, rounding = peer(reference, lambda: a @ b), torch.finfo(dtype).eps / 2
     yield from _rows(reference, plans, "cuBLAS, same types", rival, 0.8, rounding)
     rival = peer(reference, lambda: torch.mm(a, b, out_dtype=torch.float32))
-    plans = {f"{name} in, float32 out, {n}³": Plan()}
+    plans = {f"{name} in, float32 out, {n}³": Plan(2e-3)}
     yield from _rows(reference, plans, "cuBLAS, same types", rival, 0.8)
 
 

@@ -76,7 +76,7 @@ def ceilings() -> Iterator[Row]:
     """The first pass against cuBLAS FP16, and the cast against a copy."""
     for n in 4096, 8192:
         reference = Reference(*inputs.gaussian(n))
-        times = _stage_times(ours(reference, Plan()))
+        times = _stage_times(ours(reference, Plan(2e-3)))
         fp16 = sum(kernel_times(cublas(reference, FP16)).values())
         copy = sum(kernel_times(_copy(torch.cat([reference.a, reference.b]))).values())
         extra = times["first pass"] / fp16 - 1

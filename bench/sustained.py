@@ -24,7 +24,7 @@ def _timing(candidate: Candidate) -> Timing:
 
 def speed(n: int = 8192) -> Iterator[Row]:
     reference = Reference(*inputs.gaussian(n))
-    for name, plan, peer in ("default", Plan(), TF32), ("tau=0", Plan(0), SGEMM):
+    for name, plan, peer in ("tau=2e-3", Plan(2e-3), TF32), ("tau=0", Plan(0), SGEMM):
         own, theirs = _timing(ours(reference, plan)), _timing(cublas(reference, peer))
         yield {
             "plan": name,

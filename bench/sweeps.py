@@ -19,7 +19,7 @@ _POINTS = 48  # tiles kept from each input
 
 
 def sizes() -> Iterator[Row]:
-    plans = {"tsr_cutlass": Plan(), "tsr_cutlass, tau=0": Plan(0)}
+    plans = {"tsr_cutlass": Plan(2e-3), "tsr_cutlass, tau=0": Plan(0)}
     for n in 512, 1024, 2048, 4096, 8192, 16384:
         reference = Reference(*inputs.gaussian(n))
         field = {name: ours(reference, plan) for name, plan in plans.items()}

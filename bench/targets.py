@@ -12,31 +12,31 @@ from .inputs import Reference
 from .timing import Candidate, Row, gflops, race
 
 _PLANS = {
-    "default": Plan(),
+    "tau=2e-3": Plan(2e-3),
     "tau=0": Plan(0),
     "tau=0, fp32": Plan(0, recovery="fp32"),
-    "default, sm80": Plan(backend="sm80"),
+    "tau=2e-3, sm80": Plan(2e-3, backend="sm80"),
     "tau=0, sm80": Plan(0, backend="sm80"),
 }
 
 # (input, its sizes): the plan, the peer, and the least ratio of their speeds.
 _TARGETS = {
-    ("gaussian", (512,)): [("default", SGEMM, 0.5)],
-    ("gaussian", (1024,)): [("default", SGEMM, 1.2)],
+    ("gaussian", (512,)): [("tau=2e-3", SGEMM, 0.5)],
+    ("gaussian", (1024,)): [("tau=2e-3", SGEMM, 1.2)],
     ("gaussian", (2048,)): [("tau=0", SGEMM, 2.7)],
-    ("gaussian", (4096,)): [("default", TF32, 1.2), ("tau=0", SGEMM, 3.3)],
+    ("gaussian", (4096,)): [("tau=2e-3", TF32, 1.2), ("tau=0", SGEMM, 3.3)],
     ("gaussian", (8192,)): [
-        ("default", TF32, 1.45),
+        ("tau=2e-3", TF32, 1.45),
         ("tau=0", SGEMM, 3.8),
         ("tau=0, fp32", SGEMM, 0.75),
-        ("default, sm80", SGEMM, 5),
+        ("tau=2e-3, sm80", SGEMM, 5),
         ("tau=0, sm80", SGEMM, 1.8),
     ],
-    ("planted", (8192,)): [("default", SGEMM, 6.5)],
-    ("covariance_with_offset", (8192,)): [("default", SGEMM, 3.3)],
-    ("gaussian", (16, 8192, 8192)): [("default", SGEMM, 0.7)],
-    ("gaussian", (8192, 8192, 16)): [("default", SGEMM, 0.7)],
-    ("gaussian", (256, 256, 65536)): [("default", SGEMM, 0.7)],
+    ("planted", (8192,)): [("tau=2e-3", SGEMM, 6.5)],
+    ("covariance_with_offset", (8192,)): [("tau=2e-3", SGEMM, 3.3)],
+    ("gaussian", (16, 8192, 8192)): [("tau=2e-3", SGEMM, 0.7)],
+    ("gaussian", (8192, 8192, 16)): [("tau=2e-3", SGEMM, 0.7)],
+    ("gaussian", (256, 256, 65536)): [("tau=2e-3", SGEMM, 0.7)],
 }
 
 
@@ -65,9 +65,9 @@ def speed() -> Iterator[Row]:
 
 def _fused(reference: Reference) -> Candidate:
     """Checked against the same plan's plain product, which is itself a checked candidate."""
-    plan, a, b = Plan(epilogue=epilogues.bias_gelu), reference.a, reference.b
+    plan, a, b = Plan(2e-3, epilogue=epilogues.bias_gelu), reference.a, reference.b
     bias = torch.randn(b.shape[1], device="cuda")
-    unfused = torch.nn.functional.gelu(_PLANS["default"].run(a, b).double() + bias)
+    unfused = torch.nn.functional.gelu(_PLANS["tau=2e-3"].run(a, b).double() + bias)
     exact = torch.nn.functional.gelu(reference.exact + bias)
 
     def check(d: torch.Tensor) -> float:
@@ -80,7 +80,7 @@ def _fused(reference: Reference) -> Candidate:
 
 def variants(n: int = 4096) -> Iterator[Row]:
     """What a layout, an odd size or an epilogue costs over the plain call, per operation."""
-    plan, (a, b) = _PLANS["default"], inputs.gaussian(n)
+    plan, (a, b) = _PLANS["tau=2e-3"], inputs.gaussian(n)
     plain, odd = Reference(a, b), Reference(*inputs.gaussian(n - 1))
     weights = plan.prepare(b)
     field = {

@@ -65,7 +65,7 @@ ROUTES = {
     "fp32_alone": Route(gaussian, {"tau": 0, "recovery": "fp32"}, {"fp32"}),
     "fp64": Route(gaussian, {"tau": 1e-9, "recovery": "fp64"}, {"fp64"}),
     "fp64_alone": Route(gaussian, {"tau": 0, "recovery": "fp64"}, {"fp64"}),
-    "short": Route(shallow, {}, {"short"}),
+    "short": Route(shallow, {"tau": 2e-3}, {"short"}),
     "mixed": Route(mixed, {"tau": 1e-2}, {"fp16", "split", "bf16"}),
     "mixed_fp64": Route(mixed, {"tau": 1e-2, "recovery": "fp64"}, {"fp16", "split", "fp64"}),
 }

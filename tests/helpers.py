@@ -35,6 +35,11 @@ def forcing(**settings):
         tsr_cutlass.plan._cached_plan.cache_clear()
 
 
+def fp16_plan(tau=TAU, **settings):
+    """A plan with a first pass, unless the settings name another tau."""
+    return tsr_cutlass.Plan(tau, **settings)
+
+
 def bound_of(stats):
     """The error bound, from its terms."""
     rounding, dominant, drift, products, *rest = (stats[name] for name in TERMS)
@@ -210,7 +215,7 @@ def run_checked(
 
     `engines` is exactly the set that must have made the tiles.
     """
-    plan = tsr_cutlass.Plan(backend=backend, **settings)
+    plan = fp16_plan(backend=backend, **settings)
     d, report = plan.run_with_report(a, b, c, alpha=alpha, beta=beta)
     reference = reference or Reference(a, b, c, alpha, 1.0 if beta is None else beta)
     reference.check(d, report, plan.tau, plan.atol, plan.score)

@@ -46,7 +46,7 @@ def scored_paths(backend):
     check(np.stack([a, a]), b, prepare=True, backend=backend)
     assert "fp64" in check(a, b, tau=1e-6, recovery="fp64", backend=backend)
     assert "fp16" in check(a.astype(float), b, backend=backend)
-    Plan(epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
+    Plan(2e-3, epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
     assert check(a, b, recovery="fp32", backend=backend) == {"fp16", "fp32"}
     for orders, k in itertools.product(itertools.product("CF", repeat=2), (133, 136)):
         a, b = operands(164, 292, k)
@@ -81,7 +81,7 @@ def main():
     assert check(*operands(131, 77, 301, float), tau=0) == {"fp64"}
     check(*operands(131, 77, 45, np.complex64))
     check(*operands(131, 77, 45, np.float16))
-    Plan(epilogue=epilogues.abs_max, out_dtype="bfloat16").run(*operands(131, 77, 5))
+    Plan(2e-3, epilogue=epilogues.abs_max, out_dtype="bfloat16").run(*operands(131, 77, 5))
 
     routes.ALWAYS_SCORED = scored_choice.PILOT_TILES = scored_choice.PILOT_WORK = 1
     for backend in ("sm90", "sm80")[driver.gpu(0).capability != 90 :]:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ._jax import axes, lowering, primitive
 from ._jax.callbacks import Settings
 from ._model import dtypes
-from ._model.options import DEFAULT_TAU, tolerance
+from ._model.options import tolerance
 from ._model.problem import Layout, analyse
 
 __all__ = ["dot_general", "matmul"]
@@ -20,7 +20,7 @@ lowering.register()
 def matmul(
     A: ArrayLike,
     B: ArrayLike,
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     *,
     atol: float = 0.0,
     recovery: str = "auto",
@@ -46,7 +46,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Any = None,
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     atol: float = 0.0,
     recovery: str = "auto",
     backend: str = "auto",

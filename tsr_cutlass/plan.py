@@ -12,7 +12,7 @@ from ._arrays.base import stream_handle
 from ._backends import numpy as numpy_backend
 from ._backends.request import Request
 from ._model import dtypes
-from ._model.options import DEFAULT_TAU, check_addend, parse, tolerance
+from ._model.options import check_addend, parse, tolerance
 from ._model.problem import HOST
 from ._prepared import Prepared
 from .errors import EpilogueError
@@ -32,7 +32,8 @@ class Plan:
 
     Each entry is also within a share of |alpha|*|A|*|B| + |beta*C|: see docs/accuracy.md.
 
-    tau: the relative tolerance, 2e-3 by default. 0 recovers every tile, and inf none.
+    tau: the relative tolerance. The default, 0, computes every tile at FP32's accuracy. 2e-3 keeps
+        the FP16 result of ordinary tiles, and is the default with a custom score. inf keeps all.
     atol: a tolerance on a tile's root-mean-square error.
     score: "error", "instability", or a function of `epilogues.TileStats`.
     recovery: "auto", "fp32" or "fp64".
@@ -337,7 +338,7 @@ def _cached_plan(tau: float, atol: float, recovery: str, out_dtype: Any, backend
 def matmul(
     A: Any,
     B: Any,
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     *,
     atol: float = 0.0,
     recovery: str = "auto",

@@ -7,7 +7,7 @@ import numpy as np
 from ._arrays import framework_of
 from ._model import bound, tiles
 from ._model.bound import FLOOR, FP64_FLOOR, TILE
-from ._model.options import DEFAULT_TAU, check_addend, tolerance
+from ._model.options import FP16_TAU, check_addend, tolerance
 from ._model.problem import Layout, Problem, analyse
 from ._model.tiles import per_tile, tile_entries
 from .report import Report
@@ -64,7 +64,7 @@ def assert_close(
     B: Any,
     C: Any = None,
     *,
-    tau: float = DEFAULT_TAU,
+    tau: float = FP16_TAU,
     atol: float = 0.0,
     alpha: complex = 1.0,
     beta: complex | None = None,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ._model.options import DEFAULT_TAU, tolerance
+from ._model.options import FP16_TAU, tolerance
 from ._torch import (
     autograd,
     batching,
@@ -69,7 +69,7 @@ def disable() -> None:
 
 def compare(
     function: Callable[[], Any],
-    taus: Iterable[float] = (DEFAULT_TAU, 1e-5, 0.0),
+    taus: Iterable[float] = (FP16_TAU, 1e-5, 0.0),
     *,
     atol: float = 0.0,
     recovery: str = "auto",
@@ -98,7 +98,7 @@ def compare(
 def matmul(
     A: Tensor,
     B: Tensor,
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     *,
     atol: float = 0.0,
     recovery: str = "auto",
@@ -125,7 +125,7 @@ def linear(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     *,
     atol: float = 0.0,
     recovery: str = "auto",
@@ -149,7 +149,7 @@ def linear(
 
 @contextlib.contextmanager
 def intercept(
-    tau: float = DEFAULT_TAU,
+    tau: float = 0.0,
     *,
     atol: float = 0.0,
     recovery: str = "auto",

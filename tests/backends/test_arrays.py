@@ -140,8 +140,8 @@ def test_host_arrays_that_are_not_plain(backend):
     field = np.zeros(a.shape, [("value", "f4"), ("tag", "u1")])["value"]
     unaligned[...] = field[...] = a
     for x in frozen, unaligned, field, a.astype(">f4"):
-        np.testing.assert_array_equal(Plan(backend=backend).run(x, b), expected)
-    assert Plan(backend=backend).run([[1.0, 2.0]], [[3.0], [4.0]]).tolist() == [[11.0]]
+        np.testing.assert_array_equal(Plan(2e-3, backend=backend).run(x, b), expected)
+    assert Plan(2e-3, backend=backend).run([[1.0, 2.0]], [[3.0], [4.0]]).tolist() == [[11.0]]
 
 
 SHAPES = [

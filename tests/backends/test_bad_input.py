@@ -89,7 +89,10 @@ BAD_CALLS = {  # changes to a good (4, 5) @ (5, 6)
 @pytest.mark.parametrize("kind", BAD_CALLS)
 def test_a_bad_call_leaves_out_and_the_plan_intact(backend, kind):
     changes, error, message = BAD_CALLS[kind]
-    plan, good = Plan(backend=backend), {"A": ones(4, 5), "B": ones(5, 6), "out": 7 * ones(4, 6)}
+    plan, good = (
+        Plan(2e-3, backend=backend),
+        {"A": ones(4, 5), "B": ones(5, 6), "out": 7 * ones(4, 6)},
+    )
     with pytest.raises(error, match=message):
         plan.run(**good | changes)
     assert (good["out"] == 7).all()
@@ -118,17 +121,17 @@ def test_a_bad_out_is_not_written(backend, kind):
     make, error, message = BAD_OUTS[kind]
     out = make()
     with pytest.raises(error, match=message):
-        Plan(backend=backend).run(ones(4, 5), ones(5, 6), out=out)
+        Plan(2e-3, backend=backend).run(ones(4, 5), ones(5, 6), out=out)
     assert (np.asarray(out) == 1).all()
 
 
 def test_a_complex_product_has_no_real_out_dtype(backend):
     with pytest.raises(TypeError, match="complex product cannot be stored as float16"):
-        Plan(out_dtype="float16", backend=backend).run(*operands(4, 4, 4, "complex64"))
+        Plan(2e-3, out_dtype="float16", backend=backend).run(*operands(4, 4, 4, "complex64"))
 
 
 def test_prepare(backend):
-    plan = Plan(backend=backend)
+    plan = Plan(2e-3, backend=backend)
     with pytest.raises(ValueError, match="B is a scalar"):
         plan.prepare(np.float32(1))
     with pytest.raises(TypeError, match="B has dtype int64"):
@@ -141,7 +144,7 @@ def test_prepare(backend):
 
 
 def test_a_copy_of_prepared_weights_outlives_them_and_a_pickle_is_refused(backend, scored):
-    plan, (a, b) = Plan(backend=backend), operands()
+    plan, (a, b) = Plan(2e-3, backend=backend), operands()
     for duplicate in copy.copy, copy.deepcopy:
         weights = duplicate(plan.prepare(b))
         plan.prepare(0 * b)  # would reuse the memory, had it been freed
@@ -160,7 +163,7 @@ def test_assert_close_does_not_take_a_tau_for_c():
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|data pointer)")
 def test_tensors_with_no_memory_of_their_own():
     torch = pytest.importorskip("torch")
-    plan, x, freed = Plan(backend="numpy"), torch.ones(4, 4), torch.ones(5, 4)[1:]
+    plan, x, freed = Plan(2e-3, backend="numpy"), torch.ones(4, 4), torch.ones(5, 4)[1:]
     freed.untyped_storage().resize_(0)
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(4, 4)
@@ -173,7 +176,7 @@ def test_tensors_with_no_memory_of_their_own():
 
 def test_tensors_that_cannot_be_read():
     torch = pytest.importorskip("torch")
-    plan, x = Plan(backend="numpy"), torch.ones(4, 4)
+    plan, x = Plan(2e-3, backend="numpy"), torch.ones(4, 4)
     with pytest.raises(ValueError, match=r"B needs a gradient.*tsr_cutlass\.torch"):
         plan.run(x, x.clone().requires_grad_())
     for bad in x.to_sparse(), x.to("meta"):
@@ -186,9 +189,9 @@ def test_tensors_that_cannot_be_read():
 def test_mismatched_devices(torch, name):
     arrays = {x: torch.ones(4, 4, device="cuda") for x in ("A", "B", "C", "out")}
     with pytest.raises(ValueError, match=f"{name} is on the host but A is on GPU"):
-        Plan().run(**arrays | {name: torch.ones(4, 4)})
+        Plan(2e-3).run(**arrays | {name: torch.ones(4, 4)})
     with pytest.raises(ValueError, match="takes host arrays"):
-        Plan(backend="numpy").run(**arrays)
+        Plan(2e-3, backend="numpy").run(**arrays)
     assert (arrays["out"] == 1).all()
 
 
@@ -201,16 +204,16 @@ def no_gpu():
 @pytest.mark.parametrize("name", ["sm90", "sm80"])
 def test_a_gpu_backend_never_falls_back(no_gpu, name):
     with pytest.raises(errors.DeviceError, match="GPU"):
-        Plan(backend=name).run(ones(4, 5), ones(5, 6))
+        Plan(2e-3, backend=name).run(ones(4, 5), ones(5, 6))
 
 
-@pytest.mark.parametrize("first", [Plan().run, tsr_cutlass.matmul])
+@pytest.mark.parametrize("first", [Plan(2e-3).run, tsr_cutlass.matmul])
 def test_auto_warns_once_that_it_runs_numpy(no_gpu, first):
     tsr_cutlass.plan._lacks_gpu.cache_clear()
     a, b = operands()
     with pytest.warns(RuntimeWarning, match="no GPU") as caught:
         first(a, b)
-        d, report = Plan().run_with_report(a, b)
+        d, report = Plan(2e-3).run_with_report(a, b)
     assert [warning.filename for warning in caught] == [__file__]
     assert report.backend == "numpy"
     Reference(a, b).check(d, report)

@@ -86,7 +86,7 @@ def test_narrow_types_give_the_bits_of_their_float32_copies(sm90, every_block, d
 
 @pytest.mark.parametrize(("n", "expected"), [(4096, []), (4092, ["convert"])])
 def test_narrow_weights_are_widened_only_if_tma_cannot_read_them(n, expected):
-    program = planned(Plan(), H100, 16, n, 4096, b_dtype="bfloat16").program
+    program = planned(Plan(2e-3), H100, 16, n, 4096, b_dtype="bfloat16").program
     assert launches(program) == [*expected, "bf16_32", "gather"]
 
 

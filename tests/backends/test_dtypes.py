@@ -45,7 +45,7 @@ def test_narrow_types_cast_exactly_and_return_float32(backend, dtype):
 def test_every_bit_pattern_is_read_as_its_value(backend, dtype):
     size = dtype_of(dtype).itemsize
     a = np.arange(256**size, dtype=f"u{size}").view(dtype_of(dtype))[:, None]
-    d = Plan(backend=backend).run(a, np.ones((1, 1), a.dtype))
+    d = Plan(2e-3, backend=backend).run(a, np.ones((1, 1), a.dtype))
     with np.errstate(invalid="ignore"):  # signalling NaNs
         np.testing.assert_array_equal(d, a.astype(np.float32), strict=True)
 
@@ -169,7 +169,7 @@ def test_complex_factors(backend, dtype, k, alpha, beta):
 def test_out_dtype_rounds_the_float32_result_to_nearest(backend, out_dtype, k):
     a, b = partly_cancelling(k=k)
     a[TILE:, 0], b[0] = 1e12, 0  # too wide a range for the split, in the lower panel alone
-    d, report = Plan(out_dtype=out_dtype, backend=backend).run_with_report(a, b)
+    d, report = Plan(2e-3, out_dtype=out_dtype, backend=backend).run_with_report(a, b)
     if k > 32:
         assert report.engine[0].tolist() == ["split", "fp16", "fp16"]
         assert (report.engine[1] == "bf16").all()
@@ -198,9 +198,9 @@ def test_other_types_are_refused_with_the_conversion_to_make(backend, name, dtyp
     arrays = {x: np.ones((4, 4), np.float32) for x in "ABC"}
     arrays[name] = np.ones((4, 4), dtype_of(dtype))
     with pytest.raises(TypeError, match=rf"{name} has dtype {dtype}.*{name}\.astype\('{cure}'\)"):
-        Plan(backend=backend).run(**arrays)
+        Plan(2e-3, backend=backend).run(**arrays)
     arrays[name] = arrays[name].astype(cure)
-    assert (Plan(backend=backend).run(**arrays) == 5).all()
+    assert (Plan(2e-3, backend=backend).run(**arrays) == 5).all()
 
 
 @pytest.mark.parametrize("tau", [2e-3, 1e-5])

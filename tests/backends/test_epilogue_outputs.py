@@ -76,7 +76,7 @@ def test_a_nan_reaches_only_its_own_tile_row_and_column(backend, route):
     ],
 )
 def test_empty_products(backend, m, n, k, max_tile, sum_row, max_column):
-    plan = Plan(epilogue=placed, backend=backend)
+    plan = Plan(2e-3, epilogue=placed, backend=backend)
     d, extras = plan.run(normal(m, k), normal(k, n), slope=0, offset=5)
     expected = np.full((m, n), 5), max_tile, sum_row, max_column
     for actual, values in zip((d, *extras.values()), expected, strict=True):

@@ -93,7 +93,7 @@ def test_an_operation_entry_by_entry(backend, name, dtype):
     """Over all pairs from a wide range, with inf and NaN. With K = 1 the product is exact."""
     sizes = np.r_[np.geomspace(1e-6, 1e6, 25), np.linspace(0.25, 8, 32), np.inf]
     y = np.r_[sizes, -sizes, 0, np.nan].astype(dtype)
-    plan = Plan(epilogue=menu, backend=backend)
+    plan = Plan(2e-3, epilogue=menu, backend=backend)
     d = plan.run(y[:, None], np.ones((1, len(y)), dtype), y=y, which=which(name))
     with np.errstate(all="ignore"):
         pairs = np.meshgrid(y.astype(np.float64), y.astype(np.float64), indexing="ij")

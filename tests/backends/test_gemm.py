@@ -13,6 +13,7 @@ from helpers import (
     TAU,
     Reference,
     engines_of,
+    fp16_plan,
     normal,
     only_first_tile,
     operands,
@@ -103,7 +104,7 @@ def test_a_bias_gives_the_bits_of_a_whole_c(backend, tau, spread, size, alpha):
 @DEPTHS
 def test_beta_zero_never_reads_c(backend, engine, settings, k):
     a, b = operands(k=k)
-    plan, c = Plan(backend=backend, **settings), np.full((200, 300), np.nan, np.float32)
+    plan, c = fp16_plan(backend=backend, **settings), np.full((200, 300), np.nan, np.float32)
     d, report = plan.run_with_report(a, b, c, beta=0, out=c)
     assert d is c and engines_of(report) == on_gaussians(engine, k)
     Reference(a, b).check(c, report, plan.tau)
@@ -135,7 +136,7 @@ def test_a_residual_in_place(place, engine, settings, k):
 
 def test_atol_recovers_an_offset_that_fp16_blurs(backend):
     a, identity = 3000 + operands(256, 1, 256)[0], np.eye(256, dtype=np.float32)
-    assert np.abs(Plan(backend=backend).run(a, identity) - a).max() > 0.5
+    assert np.abs(Plan(2e-3, backend=backend).run(a, identity) - a).max() > 0.5
     d, report = run_checked(backend, a, identity, tau=0, atol=1e-2)
     assert report.recovered.all() and np.abs(d - a).max() <= 1e-2
 
@@ -157,7 +158,7 @@ def test_atol_adds_to_tau(backend):
 def test_inf_times_zero_is_nan_and_inf_times_one_is_not(backend, engine, settings, k):
     a, b = np.ones((1, k), np.float32), np.ones((k, 2), np.float32)
     a[0, 0], b[0, 1] = np.inf, 0
-    d, report = Plan(backend=backend, **settings).run_with_report(a, b)
+    d, report = fp16_plan(backend=backend, **settings).run_with_report(a, b)
     np.testing.assert_array_equal(d, [[np.inf, np.nan]])
     if k > 32:
         assert_full_range(report.engine, engine)
@@ -280,7 +281,7 @@ def test_prepared_weights_serve_other_shapes_and_plans(backend):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "float64", "complex64"])
 @pytest.mark.parametrize("shape", [(160, 300), (33, 1), (160,), (3, 160, 130), (8, 300), (0, 5)])
 def test_prepared_weights_of_any_shape_and_type(backend, shape, dtype):
-    rng, plan = np.random.default_rng(0), Plan(backend=backend)
+    rng, plan = np.random.default_rng(0), Plan(2e-3, backend=backend)
     a, b = normal(rng, (150, shape[-2:][0])), normal(rng, shape, dtype)
     weights = plan.prepare(b)
     assert weights.nbytes <= 2.5 * b.nbytes
@@ -325,11 +326,11 @@ def test_pickling_keeps_every_setting():
 )
 def test_a_plan_is_immutable(name):
     with pytest.raises(AttributeError):
-        setattr(Plan(), name, 1.0)
+        setattr(Plan(2e-3), name, 1.0)
 
 
 def test_a_plan_neither_changes_nor_holds_its_operands(backend):
-    plan, arrays = Plan(backend=backend), [*partly_cancelling(), addend()]
+    plan, arrays = Plan(2e-3, backend=backend), [*partly_cancelling(), addend()]
     before = [x.copy() for x in arrays]
     arrays.append(plan.run(*arrays))
     assert all(map(np.array_equal, arrays, before))

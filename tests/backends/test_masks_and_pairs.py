@@ -74,7 +74,7 @@ def test_a_row_counts_within_its_own_matrix(backend, route):
 def test_a_place_that_float32_cannot_count_is_refused(backend):
     b = np.broadcast_to(np.float32(1), (1, 2**24 + 1))
     with pytest.raises(EpilogueError, match=r"epilogues.column, .* but N is 16777217"):
-        Plan(epilogue=masked, backend=backend).run(normal(1, 1), b, keep=1, y=0)
+        Plan(2e-3, epilogue=masked, backend=backend).run(normal(1, 1), b, keep=1, y=0)
 
 
 def test_a_score_may_compare(backend):
@@ -135,7 +135,9 @@ def test_swiglu_in_float16(backend, route):
 
 def test_a_tile_of_pairs_is_a_tile_of_the_product():
     plan = Plan(
-        epilogue=lambda x: (x, {"max": epilogues.reduce_max(x[..., 1::2], "tile")}), backend="numpy"
+        2e-3,
+        epilogue=lambda x: (x, {"max": epilogues.reduce_max(x[..., 1::2], "tile")}),
+        backend="numpy",
     )
     d, extras = plan.run(*even(MIXED))
     d[:, ::2] = -np.inf
@@ -154,7 +156,7 @@ def test_a_tile_of_pairs_is_a_tile_of_the_product():
 )
 def test_shapes_that_cannot_be_paired(backend, monkeypatch, b, operands, cause):
     monkeypatch.setattr(build, "_make", lambda *_: pytest.fail("a kernel was built"))
-    plan = Plan(epilogue=gated, backend=backend)
+    plan = Plan(2e-3, epilogue=gated, backend=backend)
     with pytest.raises(EpilogueError, match=cause):
         plan.run(normal(3, 4), normal(*b), **{"bias": 0, "gain": 1} | operands)
 
@@ -165,7 +167,7 @@ def test_a_mask_stays_one_when_it_is_paired_or_chosen():
         return chosen[..., 0::2] & ~keep[..., 1::2] | (acc < -1)[..., 1::2]
 
     x, keep = normal(5, 6), normal(5, 6, seed=1) > 0
-    d = Plan(epilogue=epilogue, backend="numpy").run(x, np.eye(6, dtype=x.dtype), keep=keep)
+    d = Plan(2e-3, epilogue=epilogue, backend="numpy").run(x, np.eye(6, dtype=x.dtype), keep=keep)
     np.testing.assert_array_equal(d, epilogue(x, keep))
 
 

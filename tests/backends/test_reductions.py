@@ -144,7 +144,7 @@ def test_a_shallow_product_has_the_bits_of_its_unfused_one(backend, k):
         d = run(ROUTES["short"], backend, arrays=arrays, alpha=0.3)
         for per, epilogue in SEARCHES.items():
             assert_searches(
-                Plan(epilogue=epilogue, backend=backend).run(*arrays, alpha=0.3), d, per
+                Plan(2e-3, epilogue=epilogue, backend=backend).run(*arrays, alpha=0.3), d, per
             )
 
 
@@ -182,13 +182,15 @@ def test_vectors(backend, a, b, rows, columns):
 
 
 def test_empty_products(backend):
-    plan = Plan(epilogue=SEARCHES["row"], backend=backend)
+    plan = Plan(2e-3, epilogue=SEARCHES["row"], backend=backend)
     fives = np.full((3, 2), 5, np.float32)
     assert_searches(plan.run(normal(3, 0), normal(0, 2), shift=5), fives, "row")
     assert {x.shape for x in plan.run(normal(0, 4), normal(4, 2))[1].values()} == {(0,)}
     with pytest.raises(EpilogueError, match="argmin of each row, but the rows are empty"):
         plan.run(normal(3, 4), normal(4, 0))
-    _, extras = Plan(epilogue=epilogues.logsumexp, backend=backend).run(normal(3, 4), normal(4, 0))
+    _, extras = Plan(2e-3, epilogue=epilogues.logsumexp, backend=backend).run(
+        normal(3, 4), normal(4, 0)
+    )
     np.testing.assert_array_equal(extras["logsumexp"], [-np.inf] * 3)
 
 
@@ -215,8 +217,10 @@ def test_logsumexp_of_large_values(backend, route):
 
 def test_what_needs_a_result(backend):
     with pytest.raises(EpilogueError, match="stores no result, so out_dtype"):
-        Plan(epilogue=epilogues.logsumexp, out_dtype="float16", backend=backend)
+        Plan(2e-3, epilogue=epilogues.logsumexp, out_dtype="float16", backend=backend)
     out = np.ones((3, 2), np.float32)
     with pytest.raises(EpilogueError, match="stores no result, so out would"):
-        Plan(epilogue=epilogues.logsumexp, backend=backend).run(normal(3, 4), normal(4, 2), out=out)
+        Plan(2e-3, epilogue=epilogues.logsumexp, backend=backend).run(
+            normal(3, 4), normal(4, 2), out=out
+        )
     assert (out == 1).all()

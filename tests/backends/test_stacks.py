@@ -22,7 +22,7 @@ def height_of(a, b, plan=None, **others):
         name: Layout(x.shape, tuple(s // x.itemsize for s in x.strides), x.dtype.name)
         for name, x in arrays.items()
     }
-    return stacking.height(analyse(layouts, None), (plan or Plan())._options, layouts)
+    return stacking.height(analyse(layouts, None), (plan or Plan(2e-3))._options, layouts)
 
 
 def test_matrices_are_stacked_only_where_every_array_has_their_rows_in_turn():
@@ -31,7 +31,7 @@ def test_matrices_are_stacked_only_where_every_array_has_their_rows_in_turn():
     assert height_of(a.reshape(2, 3, 20, 40), np.stack([b, b])[:, None]) == 3
     assert height_of(a[:, :16], b) == height_of(a, np.stack(6 * [b])) == 1
     assert height_of(a, b, C=np.zeros((20, 50), np.float32)) == 1
-    assert height_of(a, b, Plan(epilogue=epilogues.abs_max)) == 1
+    assert height_of(a, b, Plan(2e-3, epilogue=epilogues.abs_max)) == 1
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_its_neighbours_do_not_hide_a_matrix_that_misses_the_tolerance(backend, 
         c[together + 1] = -0.9 * (a[together + 1] @ b)
     else:
         a[together + 1] *= 1e-3
-    d, report = Plan(backend=backend).run_with_report(a, b, c, beta=1)
+    d, report = Plan(2e-3, backend=backend).run_with_report(a, b, c, beta=1)
     Reference(a, b, c, beta=1).check(d, report)
     expected = np.arange(len(a)) // together == 1
     assert report.recovered.shape == (len(a), 1, 2)
@@ -67,7 +67,7 @@ def test_the_report_marks_only_the_matrix_that_no_engine_can_serve(backend, forc
     a, b = stack(11, m, 150, 300)
     c = np.zeros((11, m, 150), np.float32)
     c[7] = -(a[7].astype(float) @ b)
-    d, report = Plan(backend=backend).run_with_report(a, b, c, beta=1)
+    d, report = Plan(2e-3, backend=backend).run_with_report(a, b, c, beta=1)
     Reference(a, b, c, beta=1).check(d, report)
     assert report.unmet.shape == (11, 1, 2)
     assert (report.unmet == (np.arange(11) == 7)[:, None, None]).all()
@@ -85,7 +85,7 @@ def test_a_matrix_across_two_tiles_reports_the_worse_engine(backend, scored):
 def test_a_reduction_keeps_each_matrix_apart(backend, force, route):
     force(route=route)
     a, b = stack(11, 32, 150, 300)
-    plan = Plan(epilogue=epilogues.abs_max, backend=backend)
+    plan = Plan(2e-3, epilogue=epilogues.abs_max, backend=backend)
     assert height_of(a, b, plan) == 11
     d, extras = plan.run(a, b)
     (tops,) = extras.values()

@@ -98,7 +98,7 @@ def test_the_score_bounds_the_error_closely(hopper, streaming):
 def test_the_twin_gives_the_kernels_scores(sm90, streaming, name):
     a, b = HARD[name]()
     a[20:30] = a[20]
-    ours, twins = (Plan(backend=x).run_with_report(a, b)[1] for x in (sm90, "numpy"))
+    ours, twins = (Plan(2e-3, backend=x).run_with_report(a, b)[1] for x in (sm90, "numpy"))
     np.testing.assert_allclose(ours.scores, twins.scores, rtol=0.03)
 
 
@@ -120,7 +120,7 @@ def test_every_layout_and_alignment_gives_the_same_bits(sm90, streaming, torch):
 def test_it_needs_no_clean_workspace_where_few_blocks_cast(sm90, long_side, torch):
     """The flags outnumber the threads that cast, so those that only sample must clear them too."""
     a, b = long_side(torch.randn(2**18, 256, device="cuda"), torch.randn(256, 16, device="cuda"))
-    plan = Plan(backend=sm90)
+    plan = Plan(2e-3, backend=sm90)
     clean, report = plan.run_with_report(a, b)
     assert engines_of(report) == {"fp16"}
     for fill in 1, -1:
@@ -137,7 +137,7 @@ def test_prepared_weights_give_the_same_bits(hopper, force, monkeypatch):
     a, b = operands(700, 128, 1024)
     cancelling(a, b)
     expected, _ = run_checked(hopper, a, b, engines={"fp16", "split"})
-    plan = Plan(backend=hopper)
+    plan = Plan(2e-3, backend=hopper)
     np.testing.assert_array_equal(plan.run(a, plan.prepare(b)), expected)
 
 
@@ -152,12 +152,12 @@ def test_it_rounds_as_the_cast_does(hopper, streaming):
 
 def test_a_long_operand_that_is_used_a_few_times_is_streamed_on_hopper_alone():
     for shape, transposed in ((65536, 256, 4096), False), ((256, 65536, 4096), True):
-        _, route, program = planned(Plan(), H100, *shape)
+        _, route, program = planned(Plan(2e-3), H100, *shape)
         assert route.streaming.transposed == transposed
         assert "first_pass_streamed_256" in launches(program)
-        others = [planned(Plan(), Target.of(80, "auto"), *shape)]
-        others.append(planned(Plan(), H100, *shape, dtype="bfloat16"))
-        for plan in Plan(1e-4), Plan(epilogue=epilogues.relu), Plan(99, score="instability"):
+        others = [planned(Plan(2e-3), Target.of(80, "auto"), *shape)]
+        others.append(planned(Plan(2e-3), H100, *shape, dtype="bfloat16"))
+        for plan in Plan(1e-4), Plan(2e-3, epilogue=epilogues.relu), Plan(99, score="instability"):
             others.append(planned(plan, H100, *shape))
         assert not any("first_pass_streamed" in x for y in others for x in launches(y.program))
-    assert not planned(Plan(), H100, 8192, 8192, 8192).route.streaming
+    assert not planned(Plan(2e-3), H100, 8192, 8192, 8192).route.streaming

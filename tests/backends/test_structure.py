@@ -60,7 +60,7 @@ def test_rows_that_share_a_dither_err_together_within_the_bound(backend):
 def test_a_state_that_is_fed_back_keeps_the_promise(backend):
     """With a dither fixed by place, each value would settle where its rounding is biased."""
     k = 256
-    plan, x = Plan(backend=backend), gaussian(32, k) - np.float32(0.2)
+    plan, x = Plan(2e-3, backend=backend), gaussian(32, k) - np.float32(0.2)
     identity, shift = plan.prepare(np.eye(k, dtype=np.float32)), np.full(k, 2e-4, np.float32)
     for _ in range(600):
         x = plan.run(x, identity, shift, alpha=0.9999)

@@ -38,14 +38,16 @@ def stored(x, transposed, offset):
 def test_they_take_that_kernel(target):
     for m, n, k in SHAPES if target == H100 else THIN:
         for shape in (m, n, k), (n, m, k):
-            assert launches(planned(Plan(), target, *shape).program)[0].startswith("short_vector")
+            assert launches(planned(Plan(2e-3), target, *shape).program)[0].startswith(
+                "short_vector"
+            )
 
 
 def test_only_a_deep_product_with_few_entries_takes_two_launches():
     for shape in (1, 512, 512), (1, 3072, 1024), (4096, 4, 4096), (1, 1, 10**4):
-        assert len(planned(Plan(), H100, *shape).program.steps) == 1
+        assert len(planned(Plan(2e-3), H100, *shape).program.steps) == 1
     for shape in (1, 1, 10**7), (4, 512, 500000):
-        steps = planned(Plan(), H100, *shape).program.steps
+        steps = planned(Plan(2e-3), H100, *shape).program.steps
         assert [x.kernel.name for x in steps[1:]] == ["gather"]
         assert steps[0].grid[0] * steps[0].grid[1] >= H100.sms
 

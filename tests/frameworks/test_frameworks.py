@@ -22,7 +22,7 @@ def planted():
 
 @gpu
 def test_every_framework_gives_the_same_bits(planted, torch, cupy):
-    plan = Plan()
+    plan = Plan(2e-3)
     expected = plan.run(*planted)
     assert type(expected) is np.ndarray
     assert_close(expected, *planted)
@@ -39,13 +39,13 @@ def test_every_framework_gives_the_same_bits(planted, torch, cupy):
 @pytest.mark.parametrize("wrap", [DLPackOnly, InterfaceOnly, lambda x: InterfaceOnly(x, version=2)])
 def test_other_producers_on_the_gpu(wrap, planted, torch, cupy):
     a, b = map(cupy.asarray, planted)
-    d, expected = Plan().run(wrap(a.T), wrap(b[:, 3:])), Plan().run(a.T, b[:, 3:]).get()
+    d, expected = Plan(2e-3).run(wrap(a.T), wrap(b[:, 3:])), Plan(2e-3).run(a.T, b[:, 3:]).get()
     assert np.array_equal(cupy.asarray(d).get(), expected)
     assert np.array_equal(torch.from_dlpack(d).cpu(), expected)
 
 
 def test_other_producers_on_the_host(planted, backend):
-    plan, (a, b) = Plan(backend=backend), (x[:200, :200] for x in planted)
+    plan, (a, b) = Plan(2e-3, backend=backend), (x[:200, :200] for x in planted)
     assert np.array_equal(plan.run(DLPackOnly(a), DLPackOnly(b)), plan.run(a, b))
 
 
@@ -60,7 +60,7 @@ def test_the_checker_reads_other_producers_in_their_real_layout():
 @gpu
 @pytest.mark.parametrize("as_argument", [False, True])
 def test_cupy_calls_are_ordered_in_their_stream(as_argument, planted, torch, cupy):
-    plan, (a, b), side = Plan(), map(cupy.asarray, planted), cupy.cuda.Stream(non_blocking=True)
+    plan, (a, b), side = Plan(2e-3), map(cupy.asarray, planted), cupy.cuda.Stream(non_blocking=True)
     expected, late = plan.run(a, b).get(), cupy.zeros_like(a)
     cupy.cuda.Device().synchronize()
     with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
@@ -79,16 +79,16 @@ def test_cupy_calls_are_ordered_in_their_stream(as_argument, planted, torch, cup
 def test_out_of_memory_is_the_same_error_everywhere(on_host, cupy):
     column = (np if on_host else cupy).ones((500_000, 64), np.float32)
     with pytest.raises(OutOfMemoryError, match=r"needs 100\d{10} bytes"):
-        Plan().run(column, column.T)
+        Plan(2e-3).run(column, column.T)
 
 
 @gpu
 def test_operands_on_different_devices_are_refused(planted, cupy):
     a, b = planted
     with pytest.raises(ValueError, match="B is on the host but A is on GPU 0"):
-        Plan().run(cupy.asarray(a), b)
+        Plan(2e-3).run(cupy.asarray(a), b)
     with pytest.raises(ValueError, match="takes host arrays"):
-        Plan(backend="numpy").run(cupy.asarray(a), cupy.asarray(b))
+        Plan(2e-3, backend="numpy").run(cupy.asarray(a), cupy.asarray(b))
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=gpu)])
@@ -99,12 +99,12 @@ def test_jax(platform, planted):
     device = jax.devices(platform)[0]
     a, b = (jax.device_put(x, device) for x in planted)
     backend = "numpy" if platform == "cpu" else "auto"
-    plan = Plan(backend=backend)
+    plan = Plan(2e-3, backend=backend)
     d, other = plan.run(a, b), plan.run(b, a)
     assert isinstance(d, jax.Array) and d.device == device
     assert np.array_equal(d, plan.run(*planted))
     assert_close(other, b, a)
-    fused = Plan(epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
+    fused = Plan(2e-3, epilogue=epilogues.bias_gelu, backend=backend).run(a, b, bias=b[0])
     assert np.allclose(fused, epilogues.gelu(np.asarray(d) + planted[1][0]), 1e-5, 1e-5)
     with pytest.raises(ValueError, match="out is read-only"):
         plan.run(a, b, out=d)
@@ -120,7 +120,7 @@ def test_weights_prepared_from_jax_outlive_their_use_by_pytorch(planted, torch):
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
         pytest.skip("needs JAX with CUDA")
-    plan, a, b = Plan(), torch.from_numpy(planted[0]).cuda(), jax.numpy.asarray(planted[1])
+    plan, a, b = Plan(2e-3), torch.from_numpy(planted[0]).cuda(), jax.numpy.asarray(planted[1])
     expected = plan.run(*planted)
     for hold in False, True:  # the first round fills the pools, since a new allocation may wait
         weights = plan.prepare(b)
@@ -169,13 +169,13 @@ def test_an_unsupported_type_through_dlpack_is_named():
     torch = pytest.importorskip("torch")
     x = DLPackOnly(torch.ones(3, 3).to(torch.float8_e4m3fnuz))
     with pytest.raises(TypeError, match="A has dtype float8_e4m3fnuz"):
-        Plan(backend="numpy").run(x, x)
+        Plan(2e-3, backend="numpy").run(x, x)
 
 
 @gpu
 def test_a_bfloat16_result_through_dlpack(torch):
     a, b = (torch.from_numpy(x).cuda() for x in operands())
-    plan = Plan(out_dtype="bfloat16")
+    plan = Plan(2e-3, out_dtype="bfloat16")
     assert torch.equal(torch.from_dlpack(plan.run(DLPackOnly(a), DLPackOnly(b))), plan.run(a, b))
 
 
@@ -195,4 +195,4 @@ def test_an_interface_that_cannot_be_honoured_is_refused(change, cause):
             self.__cuda_array_interface__ = plain | change
 
     with pytest.raises((TypeError, ValueError), match=f"A.* {cause}"):
-        Plan().run(Described(), Described())
+        Plan(2e-3).run(Described(), Described())

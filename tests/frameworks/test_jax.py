@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from helpers import NARROW, Reference, normal, operands, partly_cancelling, wide_range
+from helpers import NARROW, Reference, fp16_plan, normal, operands, partly_cancelling, wide_range
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,7 +36,7 @@ def library(platform, scored):
     """`Plan.run` on the backend that JAX will use. Small products are scored, so tau counts."""
     jax.clear_caches()  # a compiled function keeps its plan
     backend = "numpy" if platform == "cpu" else "auto"
-    yield lambda a, b, **settings: Plan(backend=backend, **settings).run_with_report(a, b)
+    yield lambda a, b, **settings: fp16_plan(backend=backend, **settings).run_with_report(a, b)
     jax.clear_caches()
 
 
@@ -334,7 +334,7 @@ def test_only_short_products_are_launched_as_graphs(platform, monkeypatch, long_
     monkeypatch.setattr("tsr_cutlass._runtime.graphs._attempts", itertools.count())
     monkeypatch.setattr("tsr_cutlass._jax.callbacks._LONG_PRODUCTS", long_from)
     a, b = operands(1024, 1024, 1024)
-    product, expected = jax.jit(lambda a, b: tsr.matmul(a, b)), Plan().run(a, b)
+    product, expected = jax.jit(lambda a, b: tsr.matmul(a, b)), Plan(2e-3).run(a, b)
     product(a, b).block_until_ready()
     launches.clear()
     for _ in range(2):

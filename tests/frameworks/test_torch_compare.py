@@ -25,7 +25,7 @@ def test_it_measures_each_precision_against_the_most_accurate(device, capsys):
         assert "No float32 product reached the library" in table
         return
     exact = A.double() @ B.double()
-    assert runs["tau=0.002"].distance == pytest.approx(error(Plan().run(A, B), exact), rel=0.01)
+    assert runs["tau=0.002"].distance == pytest.approx(error(Plan(2e-3).run(A, B), exact), rel=0.01)
     assert 0 < runs["tau=0"].distance < FP32_GRADE and 0 < runs["FP32"].distance < FP32_GRADE
     assert device == "cpu" or runs["TF32"].distance > 100 * FP32_GRADE
     assert [run.products for run in runs.values()] == [0] * len(peers) + [1] * 3
@@ -48,7 +48,7 @@ def test_it_shows_wrong_answers_that_no_score_does(here):
         distances = x.square().sum(1) - 2 * (x @ x.T)
         return {"index": distances.fill_diagonal_(math.inf).argmin(1), "note": "ignored"}
 
-    assert not Plan().run_with_report(x, x.T)[1].recovered.any()
+    assert not Plan(2e-3).run_with_report(x, x.T)[1].recovered.any()
     runs = tsr.compare(nearest, [2e-3, 0], hand_back=False, quiet=True)
     assert runs["tau=0"].distance < 0.02 and runs["tau=0.002"].distance > 0.1
 

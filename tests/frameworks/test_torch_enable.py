@@ -60,7 +60,7 @@ def test_odd_calls_and_errors_are_pytorchs(device, hands_back):
 
 def test_it_holds_until_it_is_undone_and_blocks_nest(device):
     A, B = randn(device, (256, 256), (256, 256))
-    own, exact, loose = A @ B, Plan(0).run(A, B), Plan().run(A, B)
+    own, exact, loose = A @ B, Plan(0).run(A, B), Plan(2e-3).run(A, B)
     before = registered(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?s).*Overriding")
@@ -196,7 +196,7 @@ def test_other_threads_go_through_it(device):
         thread = threading.Thread(target=lambda: results.append(A @ A))
         thread.start()
         thread.join()
-    assert torch.equal(results[0], Plan().run(A, A))
+    assert torch.equal(results[0], Plan(2e-3).run(A, A))
 
 
 def test_a_thread_may_be_inside_a_kernel_when_it_is_disabled(device):
@@ -268,7 +268,7 @@ def hands_back(plan, a, b):
 
 def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch):
     monkeypatch.setattr(hand_back, "rates_of", lambda device: H100)
-    plan, sizes = Plan(), [2**i for i in range(19)]
+    plan, sizes = Plan(2e-3), [2**i for i in range(19)]
     for m, n, k in itertools.product(sizes, repeat=3):
         if m * k * k * n < hand_back.LEAST_SIZE:
             assert hand_back.chooser_of(plan).hands_back(0, (m, k), (k, n), (k, 1), (n, 1))
@@ -277,7 +277,7 @@ def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch
 def test_slow_tensor_cores_are_used_only_with_a_tolerance(monkeypatch):
     monkeypatch.setattr(hand_back, "rates_of", lambda device: H100._replace(fp16=2 * H100.fp32))
     shape = 8192, 8192
-    assert hands_back(Plan(0), shape, shape) and not hands_back(Plan(), shape, shape)
+    assert hands_back(Plan(0), shape, shape) and not hands_back(Plan(2e-3), shape, shape)
 
 
 def test_when_shapes_keep_changing_a_new_one_must_repay_its_planning(monkeypatch):

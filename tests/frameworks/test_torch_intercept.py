@@ -118,7 +118,7 @@ def test_report_by_site_tells_short_from_flagged(device, capsys):
     assert (benign.tiles, benign.recovered, benign.short) == (tiles, 0, 0)
     assert (cancelling.recovered, cancelling.recovered_fraction) == (1, 1 / tiles)
     assert benign.worst_score < 2e-3 < cancelling.worst_score
-    assert cancelling.worst_score == Plan().run_with_report(A, B, C)[1].scores.max()
+    assert cancelling.worst_score == Plan(2e-3).run_with_report(A, B, C)[1].scores.max()
     assert (short.short, short.recovered) == (tiles, 0) and 0 < short.worst_score < 1e-2
     rows = [row.split()[-3:] for row in capsys.readouterr().out.splitlines()]
     assert rows[0][0] == "unmet"

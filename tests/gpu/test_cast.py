@@ -69,7 +69,7 @@ def test_a_narrow_type_gives_the_bits_of_its_float32_copy(torch, scored, dtype):
     a[:128, ::5] *= 1e-6
     a[200, 3] = np.nan
     a, b = (x.to(getattr(torch, dtype)) for x in (a, b))
-    for plan in Plan(), Plan(1e-6), Plan(0):
+    for plan in Plan(2e-3), Plan(1e-6), Plan(0):
         for x, y in (a, b), (a[:, 1:], b[1:]), (b.T, a.T):
             expected, its_report = plan.run_with_report(x.float(), y.float())
             for weights in y, plan.prepare(y):

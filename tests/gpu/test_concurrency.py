@@ -48,12 +48,12 @@ def multiply_in_threads(seconds, count, beside=None):
     """Each thread has its own stream, and sometimes a plan that it throws away."""
     import torch
 
-    problems, kept, errors = [], Plan(), []
+    problems, kept, errors = [], Plan(2e-3), []
     for shape in SHAPES:
         a, b = (torch.from_numpy(x).cuda() for x in operands(*shape))
         a[:128] += 50  # so that some tiles are recovered
         b -= b.mean(0)
-        problems += [(a, b, alpha, Plan().run(a, b, alpha=alpha)) for alpha in (1.0, 2.0, 3.0)]
+        problems += [(a, b, alpha, Plan(2e-3).run(a, b, alpha=alpha)) for alpha in (1.0, 2.0, 3.0)]
     torch.cuda.synchronize()
     end = time.monotonic() + seconds
 
@@ -64,7 +64,7 @@ def multiply_in_threads(seconds, count, beside=None):
             while time.monotonic() < end:
                 (a, b, alpha, expected), plan = (
                     dice.choice(problems),
-                    Plan() if dice.random() < 0.3 else kept,
+                    Plan(2e-3) if dice.random() < 0.3 else kept,
                 )
                 for _ in range(3):
                     wrong += (plan.run(a, b, alpha=alpha) != expected).any()
@@ -106,7 +106,7 @@ def beside_a_capture():
 
     a, b = operands(1024, 1024, 1024)
     x, y = (torch.from_numpy(z).cuda() for z in (a, b))
-    plan, graph, side, results = Plan(), torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
+    plan, graph, side, results = Plan(2e-3), torch.cuda.CUDAGraph(), torch.cuda.Stream(), []
 
     def elsewhere():
         results.append(plan.run(a, b))
@@ -131,7 +131,7 @@ def in_a_green_context():
     source = """
     __device__ float sm(float) { int n; asm volatile("mov.u32 %0, %%smid;" : "=r"(n)); return n; }
     """
-    plan = Plan(epilogue=epilogues.operation("sm", source, np.zeros_like))
+    plan = Plan(2e-3, epilogue=epilogues.operation("sm", source, np.zeros_like))
     a, out = torch.randn(2, 4096, 4096, device="cuda")
     everywhere = len(plan.run(a, a).unique())
 
@@ -160,14 +160,14 @@ def in_a_green_context():
 
 
 def child_of_a_fork(plan, a, b):
-    for call in lambda: plan.run(a, b), lambda: Plan().run(a, b), lambda: Plan().prepare(b):
+    for call in lambda: plan.run(a, b), lambda: Plan(2e-3).run(a, b), lambda: Plan(2e-3).prepare(b):
         with pytest.raises(DeviceError, match="spawn"):
             call()
-    assert_close(Plan(backend="numpy").run(a, b), a, b)
+    assert_close(Plan(2e-3, backend="numpy").run(a, b), a, b)
 
 
 def forking():
-    plan, (a, b) = Plan(), operands()
+    plan, (a, b) = Plan(2e-3), operands()
     for start in lambda: ctypes.CDLL("libcuda.so.1").cuInit(0), lambda: plan.run(a, b):
         start()  # first someone else starts CUDA, and then the library does
         child = multiprocessing.get_context("fork").Process(
@@ -181,7 +181,7 @@ def exiting():
     """With plans, weights and results still alive."""
     import torch
 
-    plan, (a, b) = Plan(), operands(1024, 1024, 1024)
+    plan, (a, b) = Plan(2e-3), operands(1024, 1024, 1024)
     x = InterfaceOnly(torch.from_numpy(a).cuda(), version=2)
     sys.left = plan, plan.prepare(b), [plan.run(x, x) for _ in range(5)]
 

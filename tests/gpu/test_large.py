@@ -54,7 +54,7 @@ def test_many_waves_with_partial_tiles(shape, tau, inputs, gpu_backend):
 )
 def test_only_hopeless_products_skip_the_first_pass(name, share, skipped, inputs, gpu_backend):
     reference = inputs.Reference(*getattr(inputs, name)(4096))
-    d, report = Plan(backend=gpu_backend).run_with_report(reference.a, reference.b)
+    d, report = Plan(2e-3, backend=gpu_backend).run_with_report(reference.a, reference.b)
     reference.check(d, 2e-3)
     assert report.recovered_fraction == share
     assert (np.isnan(report.scores) == skipped).all()
@@ -84,7 +84,7 @@ def test_full_recovery_is_more_accurate_than_cublas(inputs, gpu_backend):
 def test_the_largest_extent(torch, inputs):
     needs(torch, 20)
     a = torch.ones((MAX_EXTENT, 1), dtype=torch.int8, device="cuda")
-    d = Plan().run(a, torch.full((1, 1), 3.0, device="cuda"))
+    d = Plan(2e-3).run(a, torch.full((1, 1), 3.0, device="cuda"))
     assert d.min() == d.max() == 3
 
 
@@ -94,7 +94,7 @@ def test_a_skipped_first_pass_with_batch_nan_and_in_place_c(torch, gpu_backend, 
     a, b = torch.randn(3, 1700, 8200, device="cuda"), torch.randn(1700, 8200, device="cuda").T
     a[1, 5, 4000], a[2, 300, 4001], a[0, 1699] = np.nan, 1e9, 0
     c = (a.double() @ b.double()).float().nan_to_num() * 0.999
-    exact, plan = c.double() - a.double() @ b.double(), Plan(backend=gpu_backend)
+    exact, plan = c.double() - a.double() @ b.double(), Plan(2e-3, backend=gpu_backend)
     d, report = plan.run_with_report(a, plan.prepare(b) if prepare else b, c, alpha=-1, out=c)
     assert np.isnan(report.scores).all() and torch.equal(d.isnan(), exact.isnan())
     error, norm = ((x.nan_to_num() ** 2).sum(-1).sqrt() for x in (d - exact, exact))

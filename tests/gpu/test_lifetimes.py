@@ -35,7 +35,7 @@ def as_kind(kind, cupy, x):
 @pytest.mark.parametrize("kind", ["cupy", "torch", "interface", "dlpack", "on a stream"])
 def test_a_graph_owns_its_workspace_and_then_gives_it_back(kind, torch, cupy, pair):
     """CuPy begins the capture, so PyTorch's allocator does not know of it either."""
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     expected, out = plan.run(a, b), torch.zeros_like(a)
     x, y = (as_kind(kind, cupy, z) for z in (a, b))
     torch.cuda.synchronize()
@@ -68,7 +68,7 @@ def test_a_graph_owns_its_workspace_and_then_gives_it_back(kind, torch, cupy, pa
 
 
 def test_pytorchs_own_graph_takes_the_workspace_from_its_pool(torch, pair):
-    plan, (a, b), graph = Plan(), pair("planted"), torch.cuda.CUDAGraph()
+    plan, (a, b), graph = Plan(2e-3), pair("planted"), torch.cuda.CUDAGraph()
     before = set(lifetimes._graphs)
     with torch.cuda.graph(graph):
         d = plan.run(a, plan.prepare(b))
@@ -82,7 +82,7 @@ def test_pytorchs_own_graph_takes_the_workspace_from_its_pool(torch, pair):
 @pytest.mark.parametrize("how", ["torch", "cupy", "handle"])
 @pytest.mark.parametrize("kind", ["torch", "borrowed", "cupy", "dlpack", "interface"])
 def test_operands_may_be_freed_as_soon_as_a_call_returns(kind, how, prepared, torch, cupy, pair):
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     side = cupy.cuda.Stream(non_blocking=True) if how == "cupy" else torch.cuda.Stream()
     handle = side.ptr if how == "cupy" else side.cuda_stream
     stream, expected, out = handle if how == "handle" else side, plan.run(a, b), torch.empty_like(a)
@@ -102,7 +102,7 @@ def test_operands_may_be_freed_as_soon_as_a_call_returns(kind, how, prepared, to
 
 
 def test_weights_that_were_prepared_in_another_stream_outlive_their_use(torch, pair):
-    plan, (a, b), side = Plan(), pair("planted"), torch.cuda.Stream()
+    plan, (a, b), side = Plan(2e-3), pair("planted"), torch.cuda.Stream()
     expected, other = plan.run(a, b), torch.zeros_like(b)
     for hold in False, True:
         torch.cuda.synchronize()
@@ -117,7 +117,7 @@ def test_weights_that_were_prepared_in_another_stream_outlive_their_use(torch, p
 
 
 def test_held_operands_are_released_by_a_later_call(torch, cupy, pair):
-    plan, (a, b) = Plan(), pair("gaussian")
+    plan, (a, b) = Plan(2e-3), pair("gaussian")
     x = as_kind("dlpack", cupy, a)
     plan.run(x, b)
     gone, x = weakref.ref(x), None
@@ -127,7 +127,7 @@ def test_held_operands_are_released_by_a_later_call(torch, cupy, pair):
 
 
 def test_the_producers_stream_is_ordered_before_and_after_the_call(torch, cupy, pair):
-    plan, (a, b), own, ours = Plan(), pair("planted"), torch.cuda.Stream(), torch.cuda.Stream()
+    plan, (a, b), own, ours = Plan(2e-3), pair("planted"), torch.cuda.Stream(), torch.cuda.Stream()
     expected, late, out = plan.run(a, b), torch.zeros_like(a), torch.zeros_like(a)
     x, y, to = (InterfaceOnly(z, version=3, stream=own.cuda_stream) for z in (late, b, out))
     plan.run(x, y, out=to, stream=ours)
@@ -154,7 +154,7 @@ def test_a_result_keeps_the_stream_that_it_exports(torch, cupy, pair):
 
     (a, b), stream = pair("planted"), Owner()
     torch.cuda.synchronize()
-    d = Plan().run(InterfaceOnly(a, version=2), InterfaceOnly(b, version=2), stream=stream)
+    d = Plan(2e-3).run(InterfaceOnly(a, version=2), InterfaceOnly(b, version=2), stream=stream)
     alive, handle, stream = weakref.ref(stream), stream.__cuda_stream__()[1], None
     gc.collect()
     assert alive() and d.__cuda_array_interface__["stream"] == handle
@@ -166,7 +166,7 @@ def test_a_result_keeps_the_stream_that_it_exports(torch, cupy, pair):
 def test_a_gpu_without_memory_pools(torch, cupy, pair, monkeypatch):
     monkeypatch.setattr(driver.gpu(0), "has_pools", False)
     monkeypatch.setattr(cu, "cuMemAllocAsync", lambda *_: pytest.fail("it used a pool"))
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     expected = plan.run(a, b).cpu().numpy()
     assert np.array_equal(plan.run(a.cpu().numpy(), b.cpu().numpy()), expected)
     assert np.array_equal(cupy.asarray(plan.run(DLPackOnly(a), DLPackOnly(b))).get(), expected)

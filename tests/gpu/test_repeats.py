@@ -30,11 +30,11 @@ def graph_launches(monkeypatch):
 
 
 def test_graphs_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backend, graph_launches):
-    plan, x = Plan(backend=gpu_backend), torch.randn(1300, 1300, device="cuda")
+    plan, x = Plan(2e-3, backend=gpu_backend), torch.randn(1300, 1300, device="cuda")
     x[:128] += 50  # so that some tiles are recovered
     y = x - x.mean(0)
     calls = [(x[i : 1030 + 9 * i, :1200], y[:1200, 4 * i :], 1.0 + i) for i in range(20)]
-    expected = [Plan(backend=gpu_backend).run(a, b, alpha=alpha) for a, b, alpha in calls]
+    expected = [Plan(2e-3, backend=gpu_backend).run(a, b, alpha=alpha) for a, b, alpha in calls]
     for _ in range(2):  # fills the pool, since a new allocation may wait for the GPU
         found = [plan.run(a, b, alpha=alpha) for a, b, alpha in calls]
         del found
@@ -47,7 +47,7 @@ def test_graphs_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backen
 
 
 def test_one_stream_does_not_wait_for_another(torch, pair, graph_launches):
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     expected, held, free = plan.run(a, b), torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
     for is_held in False, True:
@@ -91,12 +91,12 @@ def test_each_launch_has_its_own_grid_and_cluster(torch, graph_launches, as_grap
 def test_a_stream_that_gets_no_graph_is_launched_directly(torch, pair, graph_launches, monkeypatch):
     monkeypatch.setattr(graphs, "chain", graphs.Chain)
     monkeypatch.setattr(graphs, "_attempts", itertools.count(graphs.MOST_GRAPHS))
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     assert torch.equal(plan.run(a, b), plan.run(a, b)) and not graph_launches
 
 
 def test_a_thread_with_no_context_takes_known_and_new_shapes(torch, pair):
-    plan, (a, b) = Plan(), pair("gaussian")
+    plan, (a, b) = Plan(2e-3), pair("gaussian")
     tall = torch.cat([a, a])
     heights = 1030, 1031, 1032, 1033
     for rows in heights[:3]:
@@ -108,7 +108,7 @@ def test_a_thread_with_no_context_takes_known_and_new_shapes(torch, pair):
 
 
 def test_a_warm_call_is_captured_as_its_kernels(torch, pair, graph_launches):
-    plan, (a, b), graph = Plan(), pair("planted"), torch.cuda.CUDAGraph()
+    plan, (a, b), graph = Plan(2e-3), pair("planted"), torch.cuda.CUDAGraph()
     expected = [plan.run(a, b) for _ in range(2)][-1]
     with torch.cuda.graph(graph):
         d = plan.run(a, b)
@@ -118,7 +118,7 @@ def test_a_warm_call_is_captured_as_its_kernels(torch, pair, graph_launches):
 
 
 def test_a_warm_call_takes_c_out_and_prepared_weights(torch, pair, graph_launches):
-    plan, (a, b) = Plan(), pair("gaussian")
+    plan, (a, b) = Plan(2e-3), pair("gaussian")
     weights, c = plan.prepare(b), torch.randn_like(a)
     expected = plan.run(a, weights, c, beta=2)
     assert_close(expected, a, b, c, beta=2)
@@ -134,7 +134,7 @@ def test_a_warm_plan_reads_and_refuses_what_a_new_one_does(torch):
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    plan, (a, b) = Plan(), torch.randn(2, 64, 64, device="cuda")
+    plan, (a, b) = Plan(2e-3), torch.randn(2, 64, 64, device="cuda")
     z, freed = torch.complex(a, b), a.clone()
     d = plan.run(a, b), plan.run(z, z.clone())
     assert torch.equal(plan.run(a._neg_view(), b), -d[0])
@@ -156,7 +156,7 @@ def test_a_warm_plan_reads_and_refuses_what_a_new_one_does(torch):
 
 
 def test_a_new_shape_that_a_tape_gives_may_be_out_of_memory(torch):
-    plan, column = Plan(), torch.ones(500_003, 64, device="cuda")
+    plan, column = Plan(2e-3), torch.ones(500_003, 64, device="cuda")
     for rows in 500_000, 500_001, 500_002, 500_002:
         with pytest.raises(OutOfMemoryError, match="needs"):
             plan.run(column[:rows], column[1:].T)

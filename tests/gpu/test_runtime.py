@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("how", ["current", "argument", "handle"])
 def test_a_call_is_ordered_in_a_stream_that_is_held_back(how, torch, pair, gpu_backend):
-    plan, (a, b), side = Plan(backend=gpu_backend), pair("planted"), torch.cuda.Stream()
+    plan, (a, b), side = Plan(2e-3, backend=gpu_backend), pair("planted"), torch.cuda.Stream()
     expected, late = plan.run(a, b), torch.empty_like(a)
 
     def call():
@@ -47,7 +47,7 @@ def test_a_call_is_ordered_in_a_stream_that_is_held_back(how, torch, pair, gpu_b
 
 
 def test_a_graph_recovers_what_its_new_data_needs(torch, pair, gpu_backend):
-    plan, (a, b), graph = Plan(backend=gpu_backend), pair("gaussian"), torch.cuda.CUDAGraph()
+    plan, (a, b), graph = Plan(2e-3, backend=gpu_backend), pair("gaussian"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # the plan's first call, so it is also planned in the capture
         d = plan.run(a, b)
     engines = set()
@@ -65,13 +65,13 @@ def test_a_graph_recovers_what_its_new_data_needs(torch, pair, gpu_backend):
 def test_a_report_cannot_be_captured(torch, pair):
     a, b = pair("gaussian")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        Plan().run(a, b)
+        Plan(2e-3).run(a, b)
         with pytest.raises(ValueError, match="cannot be captured"):
-            Plan().run_with_report(a, b)
+            Plan(2e-3).run_with_report(a, b)
 
 
 def test_repeated_calls_see_new_scalars_and_new_values(torch, pair):
-    plan, (a, b) = Plan(), pair("planted")
+    plan, (a, b) = Plan(2e-3), pair("planted")
     out, once = torch.empty_like(a), plan.run(a, b)
     for alpha in 1, 1, 1, 2, 2, 2, -4, 1:
         assert torch.equal(plan.run(a, b, alpha=alpha, out=out), alpha * once)
@@ -81,9 +81,9 @@ def test_repeated_calls_see_new_scalars_and_new_values(torch, pair):
 def test_one_plan_serves_several_threads_and_streams(torch, pair, gpu_backend):
     names = ["gaussian", "planted", "range_along_k", "covariance_with_offset"] * 2
     pairs = [pair(name, seed) for seed, name in enumerate(names)]
-    expected = [Plan(backend=gpu_backend).run(a, b) for a, b in pairs]
+    expected = [Plan(2e-3, backend=gpu_backend).run(a, b) for a, b in pairs]
     torch.cuda.synchronize()
-    plan, start = Plan(backend=gpu_backend), threading.Barrier(len(pairs))
+    plan, start = Plan(2e-3, backend=gpu_backend), threading.Barrier(len(pairs))
 
     def work(operands, wanted):
         start.wait()
@@ -99,19 +99,19 @@ def test_a_call_leaves_the_context_as_it_found_it(torch):
 
     def in_a_new_thread():
         before = int(cu.cuCtxGetCurrent()[1])
-        d = Plan().run(x, x)
+        d = Plan(2e-3).run(x, x)
         return before, int(cu.cuCtxGetCurrent()[1]), d[0, 0]
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(in_a_new_thread).result() == (0, 0, 200)
     on_gpu = torch.from_numpy(x).cuda()
     before = int(cu.cuCtxGetCurrent()[1])
-    Plan().run(on_gpu, on_gpu)
+    Plan(2e-3).run(on_gpu, on_gpu)
     assert int(cu.cuCtxGetCurrent()[1]) == before != 0
 
 
 def test_a_thousand_repeats_give_the_same_bits(torch, pair, gpu_backend):
-    plan, (a, b) = Plan(backend=gpu_backend), pair("planted")
+    plan, (a, b) = Plan(2e-3, backend=gpu_backend), pair("planted")
     a[5, 7] = float("inf")
     first, report = plan.run_with_report(a, b)
     assert set(report.engine.flat) == {"fp16", "split", "bf16"}
@@ -141,7 +141,7 @@ def resident_bytes():
 
 def test_calls_on_more_shapes_than_are_kept_leak_nothing(torch, scored, monkeypatch):
     monkeypatch.setattr(programs, "MOST_KEPT", 200)
-    plan, x = Plan(), torch.randn(700, 700, device="cuda")
+    plan, x = Plan(2e-3), torch.randn(700, 700, device="cuda")
     shapes = np.random.default_rng(0).integers(1, 700, (1000, 3))
 
     def after(passes):
@@ -179,7 +179,7 @@ def test_everything_taken_from_the_driver_goes_back(torch, force, monkeypatch, r
     for name in "cuMemAlloc", "cuMemAllocAsync", "cuMemFree", "cuMemFreeAsync":
         counted(name)
     force(route=route)
-    plan, x = Plan(), np.ones((700, 700), np.float32)
+    plan, x = Plan(2e-3), np.ones((700, 700), np.float32)
     for m, n, k in np.random.default_rng(0).integers(1, 700, (50, 3)):
         before = len(taken)
         plan.run(x[:m, :k], plan.prepare(x[:k, :n]))
@@ -192,13 +192,13 @@ def test_results_go_to_the_operands_device_whatever_is_current(torch, pair, monk
     a, b = pair("gaussian")
     monkeypatch.setattr(adapter, "_current_device", lambda: 1)
     monkeypatch.setattr(adapter, "_empty_cuda", lambda *_: pytest.fail("it used the current one"))
-    d = Plan().run(a, b)
+    d = Plan(2e-3).run(a, b)
     assert d.device == a.device
     assert_close(d, a, b)
 
 
 def test_out_of_memory_names_the_size_and_the_plan_goes_on(torch, pair):
-    plan, column = Plan(), torch.ones(500_000, 64, device="cuda")
+    plan, column = Plan(2e-3), torch.ones(500_000, 64, device="cuda")
     held = torch.cuda.memory_allocated()
     with pytest.raises(OutOfMemoryError, match=r"needs 100\d{10} bytes"):
         plan.run(column, column.T)
@@ -211,6 +211,6 @@ def test_the_workspace_comes_from_the_operands_pool_and_goes_back(torch, pair):
     (a, b), out = pair("planted"), torch.empty(1024, 1024, device="cuda")
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    Plan().run(a, b, out=out)
+    Plan(2e-3).run(a, b, out=out)
     assert torch.cuda.max_memory_allocated() >= held + (a.nbytes + b.nbytes) // 2
     assert torch.cuda.memory_allocated() == held

@@ -36,7 +36,7 @@ def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slic
                     problem, target, *x, order
                 ),
             )
-            d, report = Plan(backend=gpu_backend).run_with_report(a, b)
+            d, report = Plan(2e-3, backend=gpu_backend).run_with_report(a, b)
             results.append((d, report.scores))
     assert order.slices == slices
     expected, report = run_checked(gpu_backend, a, b, engines={"fp16"})

@@ -22,7 +22,9 @@ PACKAGE = Path(tsr_cutlass.__file__).parent
 
 def test_the_order_of_the_table_changes_nothing(monkeypatch):
     def outcome():
-        return _engines.header(), planned(Plan(recovery="fp64"), H100, 2048, 2048, 2048).program
+        return _engines.header(), planned(
+            Plan(2e-3, recovery="fp64"), H100, 2048, 2048, 2048
+        ).program
 
     expected = outcome()
     for table in itertools.permutations(_engines.TABLE):
@@ -42,11 +44,11 @@ def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
     )
     monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
     a, b = partly_cancelling()
-    d, report = Plan(backend="numpy").run_with_report(a, b)
+    d, report = Plan(2e-3, backend="numpy").run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert report.engine[0, 0] == "new" and calls == [(128, 320)]
     assert "kNewEngine" in _engines.header()
-    names = launches(planned(Plan(), H100, 2048, 2048, 2048).program)
+    names = launches(planned(Plan(2e-3), H100, 2048, 2048, 2048).program)
     assert names.index("fp64_float32") + 1 == names.index("split")
 
 
@@ -59,7 +61,7 @@ def test_a_row_need_not_offer_the_direct_route(monkeypatch):
         serves=lambda *_: True,
     )
     monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
-    assert planned(Plan(), H100, 64, 64, 64).route.label == "short"
+    assert planned(Plan(2e-3), H100, 64, 64, 64).route.label == "short"
     assert planned(Plan(0, recovery="fp64"), H100, 64, 64, 64).route.label == "fp64"
 
 
@@ -75,9 +77,9 @@ def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkey
         monkeypatch.setattr(_engines, "TABLE", (*table, new))
         return planned(plan, H100, 200, 200, 16, dtype=dtype).route.engine.name
 
-    assert chosen(Plan()) == "new"
-    assert chosen(Plan(), copes_with=Hazard.WIDE_RANGE) == "fp32"
-    assert chosen(Plan(recovery="fp64")) == chosen(Plan(), "float64") == "fp64"
+    assert chosen(Plan(2e-3)) == "new"
+    assert chosen(Plan(2e-3), copes_with=Hazard.WIDE_RANGE) == "fp32"
+    assert chosen(Plan(2e-3, recovery="fp64")) == chosen(Plan(2e-3), "float64") == "fp64"
 
 
 def test_an_engine_needs_a_grade_and_a_row():

@@ -154,7 +154,7 @@ def test_bad_arguments():
         assert_close(a @ b, a, b, tau=-1)
     with pytest.raises(ValueError, match="there is no C"):
         assert_close(a @ b, a, b, beta=1)
-    for pair in Plan(backend="numpy").run_with_report(a, b), (a @ b, {"sums": a.sum(1)}):
+    for pair in Plan(2e-3, backend="numpy").run_with_report(a, b), (a @ b, {"sums": a.sum(1)}):
         with pytest.raises(TypeError, match=r"pass D\[0\]"):
             assert_close(pair, a, b)
     with pytest.raises(TypeError, match="D has dtype int64"):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from helpers import fp16_plan
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
@@ -34,7 +35,7 @@ def test_bands_cover_each_tile_once_within_the_workspaces_limit(target, settings
     for (batch, m, n, k), epilogue in itertools.product(
         SHAPES, (epilogues.logsumexp, epilogues.swiglu)
     ):
-        plan = Plan(**settings, epilogue=epilogue)
+        plan = fp16_plan(**settings, epilogue=epilogue)
         program = planned(plan, target, m, n, k, batch, wants_report=True).program
         count = int(np.prod(batch))
         partials = 4 * count * m * -(-n // 32) if epilogue is epilogues.logsumexp else 0
@@ -57,7 +58,7 @@ def test_bands_cover_each_tile_once_within_the_workspaces_limit(target, settings
 
 
 def test_what_a_report_reads_lies_outside_the_band():
-    plan = Plan(recovery="fp64", epilogue=epilogues.logsumexp)
+    plan = Plan(2e-3, recovery="fp64", epilogue=epilogues.logsumexp)
     program = planned(plan, H100, 4096, 4096, 1024, wants_report=True).program
     assert launches(program).count("divide_list") == 2
     assert launches(program).index("split") < launches(program).index("divide_list")
@@ -69,10 +70,12 @@ def test_what_a_report_reads_lies_outside_the_band():
 
 def test_a_shallow_product_needs_no_bands():
     for k, epilogue in itertools.product((1, 3, 16), (epilogues.logsumexp, epilogues.swiglu)):
-        program = planned(Plan(epilogue=epilogue), H100, 8192, 8192, k).program
+        program = planned(Plan(2e-3, epilogue=epilogue), H100, 8192, 8192, k).program
         assert launches(program)[0] == "finish_shallow" and len(program.steps) <= 2
 
 
 def test_a_product_that_fits_takes_one_band():
-    names = launches(planned(Plan(epilogue=epilogues.swiglu), H100, 4096, 28672, 4096).program)
+    names = launches(
+        planned(Plan(2e-3, epilogue=epilogues.swiglu), H100, 4096, 28672, 4096).program
+    )
     assert names[-3:] == ["split", "bf16", "finish"]

@@ -66,7 +66,7 @@ def test_a_long_score(backend, scored):
 
 @pytest.mark.parametrize("epilogue", [chain, series])
 def test_memory_does_not_grow_with_the_length(epilogue):
-    graph, x = Plan(epilogue=epilogue)._options.epilogue, np.ones((512, 512), np.float32)
+    graph, x = Plan(2e-3, epilogue=epilogue)._options.epilogue, np.ones((512, 512), np.float32)
     tracemalloc.start()
     try:
         graph.evaluate([x, x])
@@ -93,4 +93,4 @@ def test_a_hundred_thousand_operations_are_traced_and_dropped():
         return x
 
     one = np.ones((1, 1), np.float32)
-    assert Plan(epilogue=negations, backend="numpy").run(one, one) == -1
+    assert Plan(2e-3, epilogue=negations, backend="numpy").run(one, one) == -1

@@ -43,7 +43,7 @@ def legend(ax):
 
 def test_a_real_report_shows_its_scores_and_recovered_tiles():
     a, b = cases.planted(np.random.default_rng(0))
-    _, report = Plan(backend="numpy").run_with_report(a, b[:, :512])
+    _, report = Plan(2e-3, backend="numpy").run_with_report(a, b[:, :512])
     ax = draw(report)
     image = ax.images[-1]
     np.testing.assert_array_equal(image.get_array(), report.scores)
@@ -108,7 +108,7 @@ def test_without_matplotlib_the_error_names_it(monkeypatch):
 def test_a_new_figure_needs_no_display(tmp_path):
     code = (
         "import numpy, tsr_cutlass; x = numpy.ones((200, 200), 'f4');"
-        "tsr_cutlass.Plan(backend='numpy').run_with_report(x, x)[1].plot().savefig('map.png')"
+        "tsr_cutlass.Plan(2e-3, backend='numpy').run_with_report(x, x)[1].plot().savefig('map.png')"
     )
     hidden = ("DISPLAY", "WAYLAND_DISPLAY", "MPLBACKEND")
     environment = {name: value for name, value in os.environ.items() if name not in hidden}

@@ -268,18 +268,18 @@ def scaled_with_maxima(x, bias, scale):
 
 
 KINDS = {
-    "plain": (Plan(), plain),
+    "plain": (Plan(2e-3), plain),
     "tau=0": (Plan(0), plain),
-    "sm80": (Plan(backend="sm80"), plain),
+    "sm80": (Plan(2e-3, backend="sm80"), plain),
     "fp32": (Plan(0, recovery="fp32"), plain),
     "strided": (Plan(1e-4), strided),
-    "batched": (Plan(), batched),
-    "stacked": (Plan(), stacked),
-    "vector": (Plan(), lambda m, n, k: plain(m, n, k) | {"B": Layout.dense((k,), "float32")}),
-    "bfloat16": (Plan(out_dtype="bfloat16"), lambda *sizes: plain(*sizes, "bfloat16")),
-    "float64": (Plan(), lambda *sizes: plain(*sizes, "float64")),
-    "complex": (Plan(), lambda *sizes: plain(*sizes, "complex64")),
-    "epilogue": (Plan(epilogue=scaled_with_maxima), with_bias),
+    "batched": (Plan(2e-3), batched),
+    "stacked": (Plan(2e-3), stacked),
+    "vector": (Plan(2e-3), lambda m, n, k: plain(m, n, k) | {"B": Layout.dense((k,), "float32")}),
+    "bfloat16": (Plan(2e-3, out_dtype="bfloat16"), lambda *sizes: plain(*sizes, "bfloat16")),
+    "float64": (Plan(2e-3), lambda *sizes: plain(*sizes, "float64")),
+    "complex": (Plan(2e-3), lambda *sizes: plain(*sizes, "complex64")),
+    "epilogue": (Plan(2e-3, epilogue=scaled_with_maxima), with_bias),
 }
 
 
@@ -313,7 +313,7 @@ def test_few_of_a_range_of_shapes_run_the_planner(gpu, tau, least):
 
 
 def test_addresses_choose_the_program_where_they_matter(gpu):
-    run, square = Checked(gpu, Plan()), Layout.dense((1024, 1024), "float32")
+    run, square = Checked(gpu, Plan(2e-3)), Layout.dense((1024, 1024), "float32")
     layouts = {"A": square, "B": square.transposed(), "C": square, "out": square}
     views = placed(layouts)
     at = {name: views[name]._replace(layout=square) for name in views}
@@ -340,10 +340,10 @@ def test_each_stream_of_the_primary_context_has_one_graph_for_a_chain(gpu, monke
         return gpu.graphs[-1] if gpu.graphs else None
 
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
-    run = Checked(gpu, Plan())
+    run = Checked(gpu, Plan(2e-3))
     first = graph_of(run, 2040, stream_id=1)
     assert len(first) == len(gpu.steps) >= graphs.LEAST_STEPS
-    assert graph_of(Checked(gpu, Plan()), 2044, stream_id=1) is first
+    assert graph_of(Checked(gpu, Plan(2e-3)), 2044, stream_id=1) is first
     assert graph_of(run, 2040, stream_id=2, green=5) is None
     other = graph_of(run, 2040, stream_id=3)
     assert other and other is not first
@@ -352,7 +352,7 @@ def test_each_stream_of_the_primary_context_has_one_graph_for_a_chain(gpu, monke
 
 
 def test_a_kept_program_still_refuses_a_factor(gpu):
-    run, views = Checked(gpu, Plan()), placed(plain(64, 64, 64))
+    run, views = Checked(gpu, Plan(2e-3)), placed(plain(64, 64, 64))
     run(views)
     for alpha, error in (1e-40, ValueError), (1e39, ValueError), (2j, TypeError):
         assert run.backend.repeat(run.arrays, views, alpha, 0.0, {}) is None
@@ -364,7 +364,7 @@ def test_a_kept_program_still_refuses_a_factor(gpu):
 
 def test_a_tuned_shape_is_told_from_its_neighbours(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("TSR_CUTLASS_TUNING", str(tmp_path))
-    run = Checked(gpu, Plan())
+    run = Checked(gpu, Plan(2e-3))
     tuned = first_pass.candidates(run.target)[0]
     tuning.store(run.target, 2005, 2048, 1024, 1, tuned)
     for m in range(2000, 2008):
@@ -374,7 +374,7 @@ def test_a_tuned_shape_is_told_from_its_neighbours(gpu, tmp_path, monkeypatch):
 
 def test_a_cycle_that_does_not_fit_loses_only_some_of_its_programs(gpu, monkeypatch):
     monkeypatch.setattr(programs, "MOST_KEPT", 50)
-    run = Checked(gpu, Plan())
+    run = Checked(gpu, Plan(2e-3))
     for _ in range(3):
         repeats = sum(run(placed(plain(m, 16, 16))) for m in range(100, 160))
         assert len(run.backend._programs._kept) <= 50 + gpu.runs < 60

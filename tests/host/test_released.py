@@ -189,7 +189,7 @@ def test_the_benchmarks_operands(home, monkeypatch, variable, value, file):
 
 
 PICKLED = {
-    "default": {},
+    "default": {"tau": 2e-3},
     "tolerances": {"tau": 1e-4, "atol": 1e-6, "recovery": "fp64", "backend": "numpy"},
     "others": {
         "tau": 50.0,
@@ -198,8 +198,8 @@ PICKLED = {
         "out_dtype": "float16",
         "backend": "sm80",
     },
-    "ready_made": {"epilogue": epilogues.bias_gelu, "backend": "numpy"},
-    "operation": {"epilogue": epilogues.relu, "backend": "numpy"},
+    "ready_made": {"tau": 2e-3, "epilogue": epilogues.bias_gelu, "backend": "numpy"},
+    "operation": {"tau": 2e-3, "epilogue": epilogues.relu, "backend": "numpy"},
 }
 
 

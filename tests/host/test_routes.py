@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from cases import BENIGN, CASES
-from helpers import Reference, operands, partly_cancelling
+from helpers import Reference, fp16_plan, operands, partly_cancelling
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
@@ -53,13 +53,13 @@ def step_named(name, program):
     ],
 )
 def test_launch_order(target, settings, expected):
-    assert launches(planned(Plan(**settings), target, *LARGE).program) == expected
+    assert launches(planned(fp16_plan(**settings), target, *LARGE).program) == expected
 
 
 @every_target
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int8"])
 def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target, dtype):
-    program = planned(Plan(), target, *LARGE, dtype=dtype).program
+    program = planned(Plan(2e-3), target, *LARGE, dtype=dtype).program
     names = launches(program)
     assert names[:3] == CAST and names.count("convert") == 2
     assert program.steps[0].job.a.source.dtype == dtypes.CODES[dtype]
@@ -72,20 +72,20 @@ def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target,
 
 def test_an_operand_that_out_overwrites_is_copied_before_the_cast():
     traits = {"endangered": frozenset("A")}
-    program = planned(Plan(), H100, *LARGE, dtype="bfloat16", **traits).program
+    program = planned(Plan(2e-3), H100, *LARGE, dtype="bfloat16", **traits).program
     assert launches(program)[:2] == ["convert", CAST[0]] and not program.steps[0].job.wanted
 
 
 @every_target
 def test_many_short_rows_are_cast_in_one_kernel(target):
-    first, second = planned(Plan(), target, 16384, 16384, 128).program.steps[:2]
+    first, second = planned(Plan(2e-3), target, 16384, 16384, 128).program.steps[:2]
     assert (first.kernel.name, second.kernel.name) == ("cast_stochastic", "first_pass")
     assert first.grid == (256, 1) and first.cluster == 1
 
 
 @every_target
 def test_only_hopper_casts_in_clusters(target):
-    step = planned(Plan(), target, 1024, 262144, 1024).program.steps[0]
+    step = planned(Plan(2e-3), target, 1024, 262144, 1024).program.steps[0]
     assert (
         (step.cluster > 1) == (step.kernel.name == "cast_stochastic") == (target.capability == 90)
     )
@@ -94,22 +94,24 @@ def test_only_hopper_casts_in_clusters(target):
 
 @every_target
 def test_a_report_is_audited_before_the_epilogue_overwrites_the_tiles(target):
-    program = planned(Plan(epilogue=epilogues.relu), target, *LARGE, wants_report=True).program
+    program = planned(
+        Plan(2e-3, epilogue=epilogues.relu), target, *LARGE, wants_report=True
+    ).program
     assert launches(program)[-2:] == ["audit", "finish"]
 
 
 @every_target
 def test_large_products_are_scored_and_shallow_ones_are_not(target):
     for shape in itertools.product((1024, 1025, 30000), repeat=3):
-        assert isinstance(planned(Plan(), target, *shape).route, Scored)
+        assert isinstance(planned(Plan(2e-3), target, *shape).route, Scored)
     for m, n in itertools.product(SIZES, repeat=2):
-        assert planned(Plan(), target, m, n, 32).route.label == "short"
+        assert planned(Plan(2e-3), target, m, n, 32).route.label == "short"
 
 
 def test_numpy_scores_every_product_that_is_deeper_than_32():
     for m, n, k in itertools.product(SIZES, SIZES, (1, 32, 33, 640)):
-        problem = planned(Plan(), H100, m, n, k).problem
-        assert isinstance(routes.choose(problem, Plan()._options, NUMPY), Scored) == (k > 32)
+        problem = planned(Plan(2e-3), H100, m, n, k).problem
+        assert isinstance(routes.choose(problem, Plan(2e-3)._options, NUMPY), Scored) == (k > 32)
 
 
 @every_target
@@ -125,7 +127,7 @@ def test_the_workspace_keeps_its_limit_and_is_what_the_route_says(target, tau):
 
 @every_target
 def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
-    plans = Plan(), Plan(0), Plan(1e-5, recovery="fp64", epilogue=epilogues.abs_max)
+    plans = Plan(2e-3), Plan(0), Plan(1e-5, recovery="fp64", epilogue=epilogues.abs_max)
     for plan, shape in itertools.product(plans, itertools.product((1, 130, 4095), repeat=3)):
         program = planned(plan, target, *shape, batch=(3,), wants_report=True).program
         assert len({buffer.name for buffer in program.buffers}) == len(program.buffers)
@@ -147,14 +149,14 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
 
 @pytest.mark.parametrize("sms", [1, 2, 7, 132])
 def test_a_persistent_first_pass_has_whole_clusters_and_at_most_a_block_per_sm(sms):
-    _, route, program = planned(Plan(), Target.of(90, "auto", sms), 8192, 8192, 8192)
+    _, route, program = planned(Plan(2e-3), Target.of(90, "auto", sms), 8192, 8192, 8192)
     step = step_named("first_pass", program)
     blocks, (down, _) = step.job.multiplying, route.first_pass.config.cluster
     assert blocks % down == step.grid[0] % down == 0 and down <= blocks <= max(sms, down)
 
 
 def test_a_deep_small_product_is_sliced_until_it_fills_the_gpu():
-    few, many = (planned(Plan(), Target.of(90, "auto", sms), 64, 64, 65536) for sms in (8, 132))
+    few, many = (planned(Plan(2e-3), Target.of(90, "auto", sms), 64, 64, 65536) for sms in (8, 132))
     assert 1 < few.route.slicing.slices < many.route.slicing.slices
     assert launches(many.program)[-1] == "gather"
 
@@ -162,7 +164,7 @@ def test_a_deep_small_product_is_sliced_until_it_fills_the_gpu():
 @every_target
 def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
     plain, halved = (
-        planned(Plan(), target, 8192, 8192, 8192, symmetric=x).program for x in (False, True)
+        planned(Plan(2e-3), target, 8192, 8192, 8192, symmetric=x).program for x in (False, True)
     )
     assert launches(halved) == [*launches(plain), "mirror"]
     assert 2 * halved.steps[0].grid[0] == plain.steps[0].grid[0]
@@ -173,7 +175,7 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
 
 
 def test_prepared_weights_are_cast_once_and_never_overwritten():
-    plan = Plan()
+    plan = Plan(2e-3)
     prepared = preparation.plan(H100, plan._options, Layout.dense((4096, 2048), "float32"))
     assert launches(prepared.program) == ["convert", *CAST]
     plain, kept = (planned(plan, H100, *LARGE, cast=x).program for x in (None, prepared.cast))
@@ -183,7 +185,7 @@ def test_prepared_weights_are_cast_once_and_never_overwritten():
 
 def test_only_float64_is_marked_where_float32_cannot_hold_it():
     """Prepared weights bring a cast of their true values, which a mark would contradict."""
-    program = planned(Plan(), H100, *LARGE, dtype="float64", b_dtype="bfloat16").program
+    program = planned(Plan(2e-3), H100, *LARGE, dtype="float64", b_dtype="bfloat16").program
     forms = [step.job.form for step in program.steps if step.kernel.name == "convert"]
     assert forms == [1, 0, 0]
 
@@ -195,10 +197,10 @@ def test_only_float64_is_marked_where_float32_cannot_hold_it():
 def test_numpy_can_follow_a_gpus_route(force, shape, engines):
     force(routed_for=H100)
     a, b = operands(*shape)
-    d, report = Plan(backend="numpy").run_with_report(a, b)
+    d, report = Plan(2e-3, backend="numpy").run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert set(report.engine.flat) == engines
-    assert isinstance(planned(Plan(), H100, *shape).route, Direct) == (engines == {"short"})
+    assert isinstance(planned(Plan(2e-3), H100, *shape).route, Direct) == (engines == {"short"})
 
 
 @pytest.mark.parametrize(
@@ -207,7 +209,7 @@ def test_numpy_can_follow_a_gpus_route(force, shape, engines):
 def test_every_backend_carries_out_a_forced_route(backend, force, route, engines):
     force(route=route)
     a, b = partly_cancelling()
-    d, report = Plan(backend=backend).run_with_report(a, b)
+    d, report = Plan(2e-3, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert set(report.engine.flat) == engines
 
@@ -229,7 +231,9 @@ def test_pilots_leave_benign_data_its_first_pass(backend, force, monkeypatch, na
     force(route="scored", routed_for=H100)
     monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
     monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
-    _, report = Plan(backend=backend).run_with_report(*CASES[name](np.random.default_rng(0), 256))
+    _, report = Plan(2e-3, backend=backend).run_with_report(
+        *CASES[name](np.random.default_rng(0), 256)
+    )
     assert not np.isnan(report.scores).any() and not report.recovered.any()
 
 
@@ -242,7 +246,7 @@ def test_a_nan_in_two_thirds_of_the_panels_skips_the_first_pass(
     monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
     a, b = operands(11 * 128, 128, 256)
     a[: 128 * panels : 128, 7] = np.nan
-    d, report = Plan(backend=backend).run_with_report(a, b)
+    d, report = Plan(2e-3, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert (report.engine[:panels] == "bf16").all()
     assert report.engine[-1, 0] == ("split" if skipped else "fp16")
@@ -279,8 +283,8 @@ def test_few_deep_tiles_are_recovered_in_slices_that_a_spent_cast_holds(force, t
 
 
 def test_a_first_pass_that_k_alone_would_waste_is_not_chosen():
-    assert isinstance(planned(Plan(), H100, 512, 512, 2**19).route, Scored)
-    assert isinstance(planned(Plan(), H100, 512, 512, 2**20).route, Direct)
+    assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**19).route, Scored)
+    assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**20).route, Direct)
     assert isinstance(planned(Plan(0.1), H100, 512, 512, 2**20).route, Scored)
     for step in planned(Plan(1e3), H100, 5, 5, 2**30, symmetric=True).program.steps:
         assert abi.pack(step.job)
@@ -301,7 +305,7 @@ def test_the_search_for_a_streamed_pass_is_skipped_only_where_it_would_fail(cast
     for _ in range(200):
         m, n, k = (round(2 ** dice.uniform(least, 15)) for least in (0, 0, 9))
         batch = dice.choice([(), (3,)])
-        problem = planned(Plan(), H100, m, n, k, batch, cast=cast).problem
+        problem = planned(Plan(2e-3), H100, m, n, k, batch, cast=cast).problem
         if best := streamed_pass_choice.best(problem, H100, math.inf):
             seconds, found = streamed_pass_choice.seconds(problem, H100, best), found + 1
             assert streamed_pass_choice.best(problem, H100, seconds * (1 + 1e-9)) == best
@@ -310,14 +314,16 @@ def test_the_search_for_a_streamed_pass_is_skipped_only_where_it_would_fail(cast
 
 
 def test_a_batch_is_not_charged_for_the_b_that_it_shares():
-    assert planned(Plan(), H100, 16, 28672, 16384, batch=(4096,)).problem.stack == 4096
+    assert planned(Plan(2e-3), H100, 16, 28672, 16384, batch=(4096,)).problem.stack == 4096
 
 
 def test_a_thin_narrow_operand_is_read_in_place_and_not_widened_for_streaming():
     for shape in (64, 16384, 4096), (16384, 48, 4096), (16, 14336, 4096):
         assert "convert" not in launches(planned(Plan(0), H100, *shape, dtype="bfloat16").program)
     for dtype in "int8", "float8_e4m3fn":
-        assert "convert" not in launches(planned(Plan(), H100, 1, 4096, 4096, dtype=dtype).program)
+        assert "convert" not in launches(
+            planned(Plan(2e-3), H100, 1, 4096, 4096, dtype=dtype).program
+        )
 
 
 @pytest.mark.parametrize(("k", "n"), [(768, 50257), (50257, 768)])

@@ -31,7 +31,7 @@ def test_every_order_covers_k_in_whole_stages_and_leaves_the_guard_a_share(capab
 
 def test_too_many_pieces_for_the_entry_floor_are_not_accepted():
     order = summation.choose(2**27, bound.TRUNCATION)
-    assert not guard.may_accept(Plan()._options, order)
+    assert not guard.may_accept(Plan(2e-3)._options, order)
     assert guard.may_accept(Plan(np.inf)._options, order)
 
 
@@ -45,14 +45,14 @@ def test_an_ordinary_depth_is_one_piece_on_hopper():
 def test_k_alone_decides_the_order_of_a_large_product(target):
     for k in 1024, 9000, 70000:
         sides = itertools.product((1024, 1100, 5000), repeat=2)
-        routes = [planned(Plan(), target, m, n, k).route for m, n in sides]
+        routes = [planned(Plan(2e-3), target, m, n, k).route for m, n in sides]
         assert len({route.first_pass.summation for route in routes}) == 1
         assert {route.split_slicing.slices for route in routes} == {1}
 
 
 @pytest.mark.parametrize("shape", [(768, 768, 65536), (512, 512, 524288)])
 def test_few_tiles_are_sliced_until_they_fill_the_gpu(scored, shape):
-    problem, route, _ = planned(Plan(), H100, *shape)
+    problem, route, _ = planned(Plan(2e-3), H100, *shape)
     assert route.first_pass.clusters * route.first_pass.config.cluster[0] >= 0.8 * H100.sms
     assert problem.tile_count * route.split_slicing.slices >= 0.8 * H100.sms
 
@@ -69,7 +69,7 @@ def test_waiting_sums_keep_the_workspace_limit(scored, target, tau):
 
 def test_the_bound_accepts_deep_gaussian_data():
     """In one chain of the usual segments, this depth scored 2.4e-3."""
-    report = Plan(backend="numpy").run_with_report(*operands(64, 64, 32768))[1]
+    report = Plan(2e-3, backend="numpy").run_with_report(*operands(64, 64, 32768))[1]
     assert report.engine == "fp16" and report.scores > 1.5e-3
 
 

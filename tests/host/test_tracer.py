@@ -110,22 +110,22 @@ def row_sum(x):
 )
 def test_a_bad_epilogue(no_builds, epilogue, cause):
     with pytest.raises(EpilogueError, match=re.escape(cause)):
-        Plan(epilogue=epilogue)
+        Plan(2e-3, epilogue=epilogue)
 
 
 def test_a_value_from_another_trace():
     kept = []
-    Plan(epilogue=lambda x, y: kept.append(y) or x)
+    Plan(2e-3, epilogue=lambda x, y: kept.append(y) or x)
     with pytest.raises(EpilogueError, match="kept from an earlier call"):
-        Plan(epilogue=lambda x: x + kept[0])
+        Plan(2e-3, epilogue=lambda x: x + kept[0])
 
 
 def test_a_pytorch_function_is_named():
     torch = pytest.importorskip("torch")
     with pytest.raises(EpilogueError, match="torch's sin"):
-        Plan(epilogue=lambda x: torch.sin(x))
+        Plan(2e-3, epilogue=lambda x: torch.sin(x))
     with pytest.raises(EpilogueError, match=r"torch's gelu .* use epilogues\.gelu"):
-        Plan(epilogue=lambda x: torch.nn.functional.gelu(x))
+        Plan(2e-3, epilogue=lambda x: torch.nn.functional.gelu(x))
 
 
 @pytest.mark.parametrize(
@@ -174,21 +174,21 @@ def test_a_bad_definition(make, arguments, cause):
 def test_bad_operands_change_nothing(no_builds, backend, operands, cause):
     out = np.full_like(X, 7)
     with pytest.raises(TypeError, match=re.escape(cause)):
-        Plan(epilogue=epilogues.bias, backend=backend).run(X, EYE, out=out, **operands)
+        Plan(2e-3, epilogue=epilogues.bias, backend=backend).run(X, EYE, out=out, **operands)
     assert (out == 7).all()
 
 
 def test_what_a_plan_cannot_do(no_builds, backend):
     with pytest.raises(EpilogueError, match=r"unexpected operand bias.*takes none"):
-        Plan(backend=backend).run(X, EYE, bias=1)
+        Plan(2e-3, backend=backend).run(X, EYE, bias=1)
     with pytest.raises(EpilogueError, match="operands are complex"):
-        Plan(epilogue=epilogues.relu, backend=backend).run(X * 1j, EYE)
+        Plan(2e-3, epilogue=epilogues.relu, backend=backend).run(X * 1j, EYE)
     with pytest.raises(ValueError, match=r"out_dtype must be one of .* not 'int8'"):
-        Plan(out_dtype=np.int8, backend=backend)
+        Plan(2e-3, out_dtype=np.int8, backend=backend)
     with pytest.raises(ValueError, match="atol belongs to"):
         Plan(1, atol=1, score=lambda tile: tile.norm, backend=backend)
     with pytest.raises(ValueError, match=r"arch must be .* not 'hopper'"):
-        Plan(backend=backend).inspect("hopper")
+        Plan(2e-3, backend=backend).inspect("hopper")
 
 
 @dataclasses.dataclass  # which makes it unhashable
@@ -247,17 +247,17 @@ def horner(acc, /, first, *rest, mode="double", flip=False, last=2, **others):
     ],
 )
 def test_any_callable_works(epilogue, operands, expected):
-    plan = Plan(epilogue=epilogue, backend="numpy")
+    plan = Plan(2e-3, epilogue=epilogue, backend="numpy")
     np.testing.assert_allclose(plan.run(X, EYE, **operands), expected, rtol=1e-6, strict=True)
     assert "tsr::Store<>" in dict(fused(plan)[0].files)["recipe.json"]
 
 
 def test_a_closure_is_read_when_the_plan_is_made():
     scale = Scale(3)
-    plan = Plan(epilogue=scale, backend="numpy")
+    plan = Plan(2e-3, epilogue=scale, backend="numpy")
     scale.factor = 4
     np.testing.assert_array_equal(plan.run(X, EYE), 3 * X)
-    np.testing.assert_array_equal(Plan(epilogue=scale, backend="numpy").run(X, EYE), 4 * X)
+    np.testing.assert_array_equal(Plan(2e-3, epilogue=scale, backend="numpy").run(X, EYE), 4 * X)
 
 
 def fused(plan, real="float32"):
@@ -310,16 +310,16 @@ def test_different_epilogues_never_share_a_cache_key():
         lambda x: custom("x + 1")(custom("x * 2")(x)),
         lambda x: custom("x * 2")(custom("x + 1")(x)),
     ]
-    builds = [x for function in functions for x in fused(Plan(epilogue=function))]
-    builds += fused(Plan(out_dtype="float16")) + fused(Plan(out_dtype="bfloat16"))
-    builds += fused(Plan(), "float64") + fused(Plan(out_dtype="float32"), "float64")
+    builds = [x for function in functions for x in fused(Plan(2e-3, epilogue=function))]
+    builds += fused(Plan(2e-3, out_dtype="float16")) + fused(Plan(2e-3, out_dtype="bfloat16"))
+    builds += fused(Plan(2e-3), "float64") + fused(Plan(2e-3, out_dtype="float32"), "float64")
     assert len(set(keys(builds))) == len(builds)
 
 
 @pytest.mark.parametrize("real", ["float32", "float64"])
 def test_constants_are_in_the_argument_and_not_in_the_key(real):
     factors = 1, 2, -2, 0.0, -0.0, 0.1, math.nextafter(0.1, 1), math.inf, math.nan
-    plans = [Plan(epilogue=times(factor)) for factor in factors]
+    plans = [Plan(2e-3, epilogue=times(factor)) for factor in factors]
     assert len({tuple(keys(fused(plan, real))) for plan in plans}) == 1
     for plan, factor in zip(plans, factors, strict=True):
         call = planned(plan, H100, 8, 8, 8, dtype=real).program.steps[-1].job.base
@@ -330,7 +330,7 @@ def test_constants_are_in_the_argument_and_not_in_the_key(real):
 def test_constants_that_the_argument_has_no_room_for_are_in_the_key(real, room):
     def key(changed):
         terms = [float(i == changed) for i in range(room + 1)]
-        return keys(fused(Plan(epilogue=lambda x: functools.reduce(np.add, terms, x)), real))
+        return keys(fused(Plan(2e-3, epilogue=lambda x: functools.reduce(np.add, terms, x)), real))
 
     assert key(0) == key(room - 1) != key(room)
 
@@ -351,7 +351,10 @@ def test_names_defaults_and_tolerances_are_not_in_the_key():
     def same(product, offset=3.0):
         return epilogues.gelu(product + offset)
 
-    plans = Plan(epilogue=epilogues.bias_gelu), Plan(1e-5, atol=1, recovery="fp32", epilogue=same)
+    plans = (
+        Plan(2e-3, epilogue=epilogues.bias_gelu),
+        Plan(1e-5, atol=1, recovery="fp32", epilogue=same),
+    )
     assert keys(fused(plans[0])) == keys(fused(plans[1]))
 
 
@@ -359,7 +362,7 @@ def test_names_defaults_and_tolerances_are_not_in_the_key():
 def test_inspect_needs_no_gpu(monkeypatch):
     monkeypatch.setattr("tsr_cutlass._runtime.driver.device_count", lambda: 0)
     monkeypatch.setattr("tsr_cutlass._runtime.driver.gpu", lambda _: pytest.fail("it took a GPU"))
-    kernels = Plan(epilogue=epilogues.bias_gelu).inspect()
+    kernels = Plan(2e-3, epilogue=epilogues.bias_gelu).inspect()
     assert list(kernels) == ["first_pass", "score", "split", "finish"]
     for name, kernel in kernels.items():
         assert f"'{name}' for 'sm_90a'" in kernel.ptxas
@@ -374,7 +377,7 @@ def test_an_operation_may_call_cutlasss_activations_with_no_include():
     source = (
         "__device__ float silu(float x) { return cutlass::epilogue::thread::SiLu<float>()(x); }"
     )
-    plan = Plan(epilogue=epilogues.operation("silu", source, abs))
+    plan = Plan(2e-3, epilogue=epilogues.operation("silu", source, abs))
     (folder,) = build.ensure(fused(plan)[-1:]).values()
     assert (folder / "kernel.cubin").stat().st_size
 
@@ -382,7 +385,7 @@ def test_an_operation_may_call_cutlasss_activations_with_no_include():
 @pytest.mark.nvcc
 def test_a_cpp_error_shows_the_users_line_first():
     source = "#include <cmath>\n\n__device__ float broken(float x) {\n  return x + typo;\n}"
-    plan = Plan(epilogue=epilogues.operation("broken", source, abs))
+    plan = Plan(2e-3, epilogue=epilogues.operation("broken", source, abs))
     with pytest.raises(BuildError) as caught:
         build.ensure(fused(plan)[-1:])  # the quickest of the three that fail
     first, line, *_, last = str(caught.value).splitlines()

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._jit import build
 from .._model.bound import SHORT_K
-from .._model.options import parse
+from .._model.options import FP16_TAU, parse
 from .._model.problem import Layout, analyse, ceil_div
 from .._model.target import Target
 from .._planner import costs
@@ -34,7 +34,7 @@ class Tuned:
 
 def tune(m: int, n: int, k: int, backend: str, progress: Callable[[int, int], None]) -> Tuned:
     """`progress(done, total)` follows the measurements. Nothing is stored."""
-    options = parse(None, 0, "error", "auto", None, None, backend)
+    options = parse(FP16_TAU, 0, "error", "auto", None, None, backend)
     rng = np.random.default_rng(0)
     watch = Stopwatch(*(rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))))
     gpu = watch.gpu

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _engines
 from .._model.bound import TILE
-from .._model.options import DEFAULT_TAU
+from .._model.options import FP16_TAU
 from ..plan import Plan
 from ..report import Report
 from .common import add_backend, print_table
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"of the matrices, a multiple of {TILE} from {_SMALLEST} "
         f"(default: {_ON_GPU} on a GPU, {_SMALLEST} without)",
     )
-    parser.add_argument("--tau", type=float, default=DEFAULT_TAU, help="default: %(default)g")
+    parser.add_argument("--tau", type=float, default=FP16_TAU, help="default: %(default)g")
     add_backend(parser, numpy=True)
 
 

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from .. import _plot
 from .._model import dtypes
-from .._model.options import DEFAULT_TAU, RECOVERIES, SCORES
+from .._model.options import RECOVERIES, SCORES
 from ..plan import Plan
 from .common import add_backend
 
@@ -33,7 +33,9 @@ _HEADER_READERS = {  # by the format's version. The third differs only in its na
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A.npy")
     parser.add_argument("b", type=Path, metavar="B.npy")
-    parser.add_argument("--tau", type=float, help=f"relative tolerance (default: {DEFAULT_TAU:g})")
+    parser.add_argument(
+        "--tau", type=float, help="relative tolerance (default: 0, FP32's accuracy)"
+    )
     parser.add_argument(
         "--atol", type=float, default=0.0, help="tolerance on a tile's root-mean-square error"
     )

@@ -12,7 +12,7 @@ from . import dtypes
 from .problem import Problem
 from .target import NUMPY, Target
 
-DEFAULT_TAU = 2e-3  # twice the bound on Gaussian data, so that ordinary tiles are accepted
+FP16_TAU = 2e-3  # twice the first pass's bound on Gaussian data, so ordinary tiles are accepted
 SCORES = ("error", "instability")
 RECOVERIES = ("auto", "fp32", "fp64")
 BACKENDS = ("auto", "sm90", "sm80", "numpy")
@@ -122,6 +122,8 @@ def parse(
             'score="instability" needs tau: a threshold on |A panel|*|B panel|/|tile|, which is '
             "never below 1 and is about sqrt(K) on Gaussian data"
         )
+    if tau is None:  # a custom score needs a threshold to judge by
+        tau = 0.0 if scorer == "error" else FP16_TAU
     atol = tolerance("atol", atol)
     if atol and scorer != "error":
         raise ValueError('atol belongs to score="error": with another score, drop it')
@@ -131,7 +133,7 @@ def parse(
     if out_dtype and graph.result is None:
         raise EpilogueError("the epilogue stores no result, so out_dtype has no use: drop it")
     return Options(
-        DEFAULT_TAU if tau is None else tolerance("tau", tau),
+        tolerance("tau", tau),
         atol,
         scorer,
         _choice("recovery", recovery, RECOVERIES),

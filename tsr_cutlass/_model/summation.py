@@ -14,7 +14,7 @@ _SEGMENTS = {bound.SEGMENT: 0.0, 256: 0.012, 128: 0.14, 64: 0.27}
 LONGEST_PIECE = 16384  # a chain this long leaves most of an accepted entry's floor
 _LEAST_PIECE = 2048  # below this, adding the pieces would cost about as much as making them
 # What `drift` and `products` may add up to on Gaussian data, and what the cast's terms add to that.
-# The default tau accepts their sum.
+# A tau of 2e-3 accepts their sum.
 _GAUSSIAN_TRUNCATION, _GAUSSIAN_CAST = 1.2e-3, 0.5e-3
 _GAUSSIAN_REACH = 0.315  # `products`, over its loss and Z
 _ADDING_A_PIECE = 450  # takes as long as multiplying this much of K

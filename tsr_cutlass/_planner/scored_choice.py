@@ -4,7 +4,7 @@ from .._engines import Engine, streamed_pass
 from .._engines.engine import Slicing
 from .._model import summation
 from .._model.bound import TILE
-from .._model.options import DEFAULT_TAU, Options
+from .._model.options import FP16_TAU, Options
 from .._model.problem import Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
@@ -30,7 +30,7 @@ def is_too_deep(options: Options, chosen: FirstPass | None) -> bool:
     """Whether K alone would have ordinary data recovered."""
     if not (chosen and options.has_tolerance) or options.atol:
         return False
-    return chosen.summation.gaussian_score > max(options.tau, DEFAULT_TAU)
+    return chosen.summation.gaussian_score > max(options.tau, FP16_TAU)
 
 
 def _first_pass(

@@ -70,7 +70,7 @@ def test_precompile_says_which_compiler_made_the_kernels(succeeds, requested):
 def test_precompile_narrows_to_the_types_named(succeeds, requested):
     out = succeeds("precompile --arch sm_90 --dtype bfloat16 --epilogue bias").out
     assert "bias to bfloat16" in out and not re.search(r"\bfloat(16|64)", out)
-    plan = Plan(epilogue=tsr_cutlass.epilogues.bias, out_dtype="bfloat16")
+    plan = Plan(2e-3, epilogue=tsr_cutlass.epilogues.bias, out_dtype="bfloat16")
     assert set(catalog.builds(H100, plan._options)) <= set(requested)
 
 
@@ -80,20 +80,20 @@ def test_precompile_builds_what_this_gpu_was_tuned_to(succeeds, requested, monke
     winner = first_pass.Config(256, (1, 2), 3)
     tuning.store(HOPPER, 4096, 4096, 4096, 1, winner)
     succeeds("precompile")
-    assert first_pass.kernel(HOPPER, Epilogue.of(Plan()._options), winner).build in requested
+    assert first_pass.kernel(HOPPER, Epilogue.of(Plan(2e-3)._options), winner).build in requested
 
 
 def test_precompile_knows_every_ready_made_epilogue(succeeds, requested):
     succeeds("precompile --arch sm_90 --epilogue all")
     for name in "bias", "bias_relu", "bias_gelu", "bias_silu", "residual_add", "abs_max":
-        plan = Plan(epilogue=getattr(tsr_cutlass.epilogues, name))
+        plan = Plan(2e-3, epilogue=getattr(tsr_cutlass.epilogues, name))
         assert set(catalog.builds(Target.of(90, "auto"), plan._options)) <= set(requested)
 
 
 @pytest.mark.parametrize("name", ["nearest", "logsumexp", "swiglu"])
 def test_precompile_takes_types_with_an_epilogue_that_stores_less(name, succeeds, requested):
     succeeds(f"precompile --arch sm_90 --dtype bfloat16 --epilogue {name}")
-    plan = Plan(epilogue=getattr(tsr_cutlass.epilogues, name))
+    plan = Plan(2e-3, epilogue=getattr(tsr_cutlass.epilogues, name))
     assert set(catalog.builds(H100, plan._options)) <= set(requested)
 
 

@@ -48,4 +48,4 @@ def test_tune_on_a_gpu(succeeds, gpu_backend, monkeypatch):
 
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((rows, 1024), np.float32) for rows in (2048, 1024))
-    assert_close(Plan(backend=gpu_backend).run(a, b), a, b)
+    assert_close(Plan(2e-3, backend=gpu_backend).run(a, b), a, b)
