@@ -61,6 +61,9 @@ struct Kernel {
     auto read = [&](int slot, int step) {
       shared.template read_a<AlongK>(job.a, first, slot, step, values[step]);
     };
+    // cp.async writes the statistics through the generic proxy, and wgmma reads them through the
+    // async one. So each wait for a stage is followed by a proxy fence.
+    cutlass::arch::fence_view_async_shared();
     read(at.slot, 0), read(at.slot, 1);
     convert(values[0], dither, rows, even);
     // The halves take their checkpoints in turn.
@@ -74,6 +77,7 @@ struct Kernel {
         take_step(shared, x, even, odd, at.slot, 0);
         if (held >= 0) shared.release(held);
         shared.loaded[next.slot].wait(next.lap);
+        cutlass::arch::fence_view_async_shared();
         read(next.slot, 0), convert(values[1], dither, rows, odd);
         take_step(shared, x, odd, even, at.slot, 1);
         held = at.slot, at = at.next();

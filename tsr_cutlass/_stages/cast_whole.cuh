@@ -125,6 +125,11 @@ TSR_DEVICE bool attempt(Shared<M>& shared, Mail& mail, CastJob const& call, Pane
 template <Mode M>
 TSR_DEVICE void cast_whole(Shared<M>& shared, CastJob const& call, int block) {
   __shared__ Mail mail;
+  // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
+  if (block >> Team::log_size() >= panels_to_cast(call.a) + panels_to_cast(call.b)) {
+    await_previous_kernel();
+    return clear_flags(call);
+  }
   set_bells(mail);
   Panel const panel = panel_in_turn(call, block >> Team::log_size());
   await_previous_kernel();
