@@ -118,6 +118,8 @@ def model() -> Iterator[Row]:
     shapes = (2048,) * 3, (4096,) * 3, (8192,) * 3, (3000, 5000, 2000), (16384, 1024, 4096)
     for m, n, k in shapes:
         tuned = tuner.tune(m, n, k, "auto", lambda done, total: None)
+        if not tuned.modelled:  # its route on this GPU has nothing to tune
+            continue
         yield {
             "M×N×K": f"{m}×{n}×{k}",
             "model's choice": str(tuned.modelled),

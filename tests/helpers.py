@@ -196,8 +196,6 @@ class Reference:
 
         if report is not None:
             assert report.scores.shape == report.engine.shape == report.unmet.shape == error.shape
-            # Its sums are sequential. No other engine has an allowance, nor has a short path.
-            floor = np.where(report.engine == "fp32", 2 * floor, floor)
         require("the promise", np.maximum(tolerance, floor))
         if report is not None:
             assert not (report.unmet & ~report.recovered).any()

@@ -8,13 +8,16 @@ from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import assembly, routes, stacking, tuning
 
 H100 = Target.of(90, "auto")
+GEFORCE = Target.of(89, "auto", 128, "NVIDIA GeForce RTX 4090")
+L40S = Target.of(89, "auto", 142, "NVIDIA L40S")
 TARGETS = [
     H100,
     Target.of(90, "auto", sms=16),  # the smallest MIG slice
     Target.of(90, "sm80"),
+    GEFORCE,
     *(
         Target.of(x, "auto", sms)
-        for x, sms in ((80, 108), (86, 20), (87, 4), (89, 128), (100, 148), (120, 1))
+        for x, sms in ((80, 108), (86, 20), (87, 4), (89, 142), (100, 148), (120, 1))
     ),
 ]
 
@@ -36,6 +39,7 @@ def planned(
     b_dtype=None,
     cast=None,
     symmetric=False,
+    tuned=None,
     **traits,
 ):
     options = plan._options
@@ -49,7 +53,7 @@ def planned(
     problem = dataclasses.replace(problem, stack=stacking.height(problem, options, layouts))
     if options.epilogue.result is not None:
         layouts["out"] = problem.out
-    route = routes.choose(problem, options, target)
+    route = routes.choose(problem, options, target, tuned)
     program = assembly.assemble(route, problem, options, target, layouts, assembly.Traits(**traits))
     return Planned(problem, route, program)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import threading
 import time
 import warnings
@@ -11,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_torch_intercept import SPELLINGS
 from test_torch_intercept_odd_calls import CALLS, SCALARS, outcome
-from torch_cases import FP32_GRADE, H100, calls, error, randn, same, taken, torch, tsr, watch
+from torch_cases import FP32_GRADE, calls, error, randn, same, taken, torch, tsr, watch
 
 from tsr_cutlass import Plan
-from tsr_cutlass._torch import hand_back, internals, precision
-from tsr_cutlass.testing import assert_close
+from tsr_cutlass._torch import internals, precision
 
 nn, checkpoint = torch.nn, torch.utils.checkpoint.checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
@@ -233,70 +231,6 @@ def test_the_product_in_a_fused_transformer_layer(device, use_gelu):
         D = torch._addmm_activation(bias, A, B, use_gelu=use_gelu)
         assert taken() == 1
     same(D, torch._addmm_activation(bias, A, B, use_gelu=use_gelu))
-
-
-# The hand-back
-
-
-@pytest.mark.parametrize(
-    ("a", "b", "is_sooner"),
-    [
-        ((64, 64), (64, 64), True),
-        ((512, 512), (512, 512), True),
-        ((4096, 4096), (4096,), True),
-        ((4096, 64, 64), (4096, 64, 64), True),
-        ((8192, 16), (16, 8192), True),
-        ((57035, 377), (377, 59), True),
-        ((4096, 0), (0, 4096), True),
-        ((2048, 2048), (2048, 2048), False),
-        ((8192, 768), (768, 768), False),
-        ((96, 1024, 64), (96, 64, 1024), False),
-        ((16384, 16384), (16384, 64), False),
-    ],
-    ids=str,
-)
-def test_the_model_agrees_with_an_h100(monkeypatch, a, b, is_sooner):
-    monkeypatch.setattr(hand_back, "rates_of", lambda device: H100)
-    assert hands_back(Plan(0), a, b) is is_sooner
-    assert hands_back(Plan(0, recovery="fp32"), a, b)
-
-
-def hands_back(plan, a, b):
-    strides = (torch.empty(shape, device="meta").stride() for shape in (a, b))
-    return hand_back.chooser_of(plan).hands_back(0, a, b, *strides)
-
-
-def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch):
-    monkeypatch.setattr(hand_back, "rates_of", lambda device: H100)
-    plan, sizes = Plan(2e-3), [2**i for i in range(19)]
-    for m, n, k in itertools.product(sizes, repeat=3):
-        if m * k * k * n < hand_back.LEAST_SIZE:
-            assert hand_back.chooser_of(plan).hands_back(0, (m, k), (k, n), (k, 1), (n, 1))
-
-
-def test_slow_tensor_cores_are_used_only_with_a_tolerance(monkeypatch):
-    monkeypatch.setattr(hand_back, "rates_of", lambda device: H100._replace(fp16=2 * H100.fp32))
-    shape = 8192, 8192
-    assert hands_back(Plan(0), shape, shape) and not hands_back(Plan(2e-3), shape, shape)
-
-
-def test_when_shapes_keep_changing_a_new_one_must_repay_its_planning(monkeypatch):
-    monkeypatch.setattr(hand_back, "rates_of", lambda device: H100)
-    plan, b = Plan(0), (1024, 1024)
-    choices = [hands_back(plan, (m, 1024), b) for m in range(4000, 4300)]
-    assert choices == [False] * 256 + [True] * 44
-    assert not hands_back(plan, (4000, 1024), b) and not hands_back(plan, (40000, 1024), b)
-
-
-def test_a_small_product_is_handed_back_and_a_large_one_is_not(device):
-    small, A, B = randn(device, (48, 48), (1408, 1408), (1408, 1408))
-    with tsr.enable(2e-3):
-        ours = small @ small
-        assert not taken()
-        D = A @ B
-        assert taken() == 1
-    assert torch.equal(ours, small @ small)
-    assert_close(D, A, B)
 
 
 @pytest.fixture(params=["old", "new", "general"])

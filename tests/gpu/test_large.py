@@ -71,7 +71,7 @@ def test_at_tau_zero_a_rows_bits_do_not_depend_on_its_batch(
     a *= torch.logspace(-3, 3, len(a), device="cuda")[:, None]
     whole = plan.run(a, b)
     parts = np.s_[7:8], np.s_[100:400], np.s_[1001:2025]  # each width of the split engine
-    for rows in parts[2:] if recovery == "fp32" else parts:  # it shortens its chains under 1024
+    for rows in parts:
         assert torch.equal(plan.run(a[rows], b), whole[rows])
 
 

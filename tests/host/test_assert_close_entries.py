@@ -135,11 +135,10 @@ def test_a_wrong_per_entry_is_refused():
         assert_close(a @ b, a, b, per_entry=1e-3)
 
 
-@pytest.mark.parametrize("engine", ["short", "bf16", "split"])
-def test_the_oracle_allows_only_fp32_more_than_the_tiles_floor(engine):
+@pytest.mark.parametrize("engine", ["short", "bf16", "split", "fp32"])
+def test_the_oracle_allows_no_engine_more_than_the_tiles_floor(engine):
     a, b = operands(100, 100)
     reference = Reference(a, b)
     d = (reference.exact + 1.1 * reference.floor / 100).astype(np.float32)
-    reference.check(d, report_of([["fp32"]]), TAU)
     with pytest.raises(AssertionError, match="FP32 grade after recovery"):
         reference.check(d, report_of([[engine]]), TAU)

@@ -20,8 +20,15 @@ from tsr_cutlass._planner.scored import Scored
 from tsr_cutlass._program import abi
 from tsr_cutlass._program.memory import SLOT_SHIFT
 
-every_target = pytest.mark.parametrize(
-    "target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}-{x.sms}"
+
+def name_of(target):
+    return f"{target.arch}-{target.family}-{target.sms}"
+
+
+every_target = pytest.mark.parametrize("target", TARGETS, ids=name_of)
+# Those whose Tensor Cores are fast enough for both of their engines. test_gpus.py has the others.
+fast_targets = pytest.mark.parametrize(
+    "target", [x for x in TARGETS if x.capability in (80, 87, 90, 100)], ids=name_of
 )
 LARGE = (2048, 2048, 4096)
 CAST = ["guess_stochastic", "cast_share_stochastic", "recast_stochastic"]
@@ -32,7 +39,7 @@ def step_named(name, program):
     return program.steps[launches(program).index(name)]
 
 
-@every_target
+@fast_targets
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -56,7 +63,7 @@ def test_launch_order(target, settings, expected):
     assert launches(planned(fp16_plan(**settings), target, *LARGE).program) == expected
 
 
-@every_target
+@fast_targets
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int8"])
 def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target, dtype):
     program = planned(Plan(2e-3), target, *LARGE, dtype=dtype).program

@@ -3,14 +3,17 @@
 import dataclasses
 import itertools
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from planning import tuned_to
+from planning import planned, tuned_to
 
+from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._backends import tuner
 from tsr_cutlass._model.problem import Layout, analyse
 from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import costs, tuning
+from tsr_cutlass._planner import costs, routes, tuning
 from tsr_cutlass._stages import first_pass
 from tsr_cutlass.errors import BuildError
 
@@ -53,6 +56,15 @@ def test_storing_replaces_one_shape_and_keeps_the_others():
     tuning.store(HOPPER, *OTHER, FIRST)
     tuning.store(HOPPER, *SHAPE, SECOND)
     assert (tuned_to(HOPPER, *SHAPE), tuned_to(HOPPER, *OTHER)) == (SECOND, FIRST)
+
+
+def test_dropping_a_shape_keeps_the_others_and_makes_no_file(folder):
+    tuning.store(HOPPER, *SHAPE, None)
+    assert not folder.exists()
+    tuning.store(HOPPER, *SHAPE, FIRST)
+    tuning.store(HOPPER, *OTHER, SECOND)
+    tuning.store(HOPPER, *SHAPE, None)
+    assert tuning.winners(HOPPER) == {OTHER: SECOND}
 
 
 def test_simultaneous_writers_lose_nothing():
@@ -112,6 +124,63 @@ def test_an_unusable_folder_names_the_cure(folder):
     assert tuned_to(HOPPER, *SHAPE) is None
     with pytest.raises(BuildError, match="TSR_CUTLASS_TUNING"):
         tuning.store(HOPPER, *SHAPE, FIRST)
+
+
+WIDE = first_pass.Config(256, (1, 2), 4, 8)
+
+
+@pytest.mark.parametrize("call", [{}, {"cast": "stochastic"}, {"dtype": "bfloat16"}], ids=str)
+def test_an_entry_serves_the_calls_that_run_its_kernel(call):
+    route = planned(Plan(2e-3), HOPPER, 4096, 4096, 4096, tuned=WIDE, **call).route
+    assert route.first_pass.config == WIDE
+
+
+@pytest.mark.parametrize(
+    ("settings", "call"),
+    [
+        ({"epilogue": epilogues.relu}, {}),
+        ({"out_dtype": "float16"}, {}),
+        ({}, {"dtype": "float64"}),
+        ({}, {"symmetric": True}),
+    ],
+    ids=["epilogue", "narrow result", "float64", "symmetric"],
+)
+def test_an_entry_leaves_alone_the_calls_that_it_did_not_measure(settings, call):
+    plan, shape = Plan(2e-3, **settings), (4096, 4096, 4096)
+    untuned = planned(plan, HOPPER, *shape, **call).route
+    assert planned(plan, HOPPER, *shape, tuned=WIDE, **call).route == untuned
+
+
+@pytest.mark.parametrize("cast", [None, "stochastic"])
+def test_an_entry_never_streams_less_or_changes_the_route(cast):
+    plan, dice, kinds = Plan(2e-3), random.Random(0), set()
+    shapes = [[round(2 ** dice.uniform(6, 16)) for _ in "mnk"] for _ in range(300)]
+    for shape in (65536, 256, 4096), *shapes:
+        problem, untuned, _ = planned(plan, HOPPER, *shape, cast=cast)
+        for config in dice.sample(first_pass.candidates(HOPPER), 4):
+            route = routes.choose(problem, plan._options, HOPPER, config)
+            assert routes.schedule_of(route) if routes.schedule_of(untuned) else route == untuned
+        kinds.add(type(getattr(untuned, "first_pass", None)))
+    assert len(kinds) == 3  # direct, streamed, and on two casts
+
+
+def test_an_entry_that_would_leave_most_sms_idle_is_ignored():
+    """It may have won where the host bounded every candidate."""
+    untuned, tuned = (planned(Plan(2e-3), HOPPER, *[1024] * 3, tuned=x).route for x in (None, WIDE))
+    assert tuned == untuned
+
+
+@pytest.mark.parametrize(
+    ("at_first", "later", "wins"),
+    [(0.9, 0.9, True), (0.99, 0.99, False), (1.5, 1.5, False), (0.9, 1.0, False)],
+    ids=["faster", "within noise", "slower", "lucky"],
+)
+def test_a_winner_must_beat_the_untuned_call_twice(at_first, later, wins):
+    times, steps = itertools.chain([at_first] * 5, itertools.repeat(later)), []
+    measures = {FIRST: lambda: 1.0, SECOND: lambda: next(times)}
+    tuned = tuner.race(HOPPER, measures, FIRST, lambda *step: steps.append(step))
+    assert tuned.winner == (SECOND if wins else None)
+    assert steps[-1] == (len(steps), len(steps))
 
 
 def modelled(target, m, n, k, batch=(), narrow=False):

@@ -1,6 +1,5 @@
 """Times a plan on the GPU with no framework, for the demo and for tuning."""
 
-import dataclasses
 import statistics
 from collections.abc import Callable
 
@@ -44,10 +43,6 @@ class Stopwatch:
         self._request = Request(self._pool, views, 1.0, 0.0, {}, 0, None, False)
         problem = analyse(self._request.layouts(), None)
         views["out"] = self._pool.empty(problem.shape, problem.result, views["A"], 0)[0]
-
-    def is_scored(self, options: Options) -> bool:
-        report = Cuda(options).run(dataclasses.replace(self._request, wants_report=True))[2]
-        return report is not None and not np.isnan(report.scores).all()
 
     def prepare(self, options: Options, forced: Config | None = None) -> Callable[[], float]:
         """Build and warm up. The function returned measures seconds per call."""

@@ -1,60 +1,88 @@
 """Measures every configuration of the first pass for one shape."""
 
+import itertools
 import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from .._jit import build
-from .._model.bound import SHORT_K
+from .._model.bound import TILE
 from .._model.options import FP16_TAU, parse
 from .._model.problem import Layout, analyse, ceil_div
 from .._model.target import Target
-from .._planner import costs
+from .._planner import routes
 from .._program.builds import Epilogue
+from .._runtime import driver
 from .._stages import first_pass
 from .._stages.first_pass import Config
 from .timing import Stopwatch
 
 _ROUNDS = 5
+_FINAL_ROUNDS = 9
+_NOISE = 0.02  # ratios of times move by about this much from one run to the next
+
+Measure = Callable[[], float]  # gives the seconds of a whole call
+Progress = Callable[[int, int], None]  # is given the measurements done, and their total
 
 
 @dataclass(frozen=True)
 class Tuned:
     target: Target
-    seconds: dict[Config, float]  # of a whole call; empty when the shape takes a short path
-    modelled: Config
+    seconds: dict[Config, float]  # of a whole call; empty where the route has nothing to tune
+    modelled: Config | None = None  # what a call takes with no tuning
+    winner: Config | None = None  # if any is faster than that by more than noise
 
     @property
     def best(self) -> Config:
         return min(self.seconds, key=self.seconds.__getitem__)
 
 
-def tune(m: int, n: int, k: int, backend: str, progress: Callable[[int, int], None]) -> Tuned:
-    """`progress(done, total)` follows the measurements. Nothing is stored."""
+def race(
+    target: Target, measures: Mapping[Config, Measure], modelled: Config, progress: Progress
+) -> Tuned:
+    """The best of many may only have been lucky, so it must beat the untuned call a second time."""
+    order, done = random.Random(0), itertools.count(1)
+    total = _ROUNDS * len(measures) + 2 * _FINAL_ROUNDS
+
+    def medians(configs: list[Config], rounds: int) -> dict[Config, float]:
+        samples: dict[Config, list[float]] = {x: [] for x in configs}
+        for _ in range(rounds):
+            for config in order.sample(configs, len(configs)):
+                samples[config].append(measures[config]())
+                progress(next(done), total)
+        return {x: statistics.median(times) for x, times in samples.items()}
+
+    seconds = medians(list(measures), _ROUNDS)
+    best = Tuned(target, seconds).best
+    final = medians([modelled, best], _FINAL_ROUNDS)
+    wins = all(x[best] < (1 - _NOISE) * x[modelled] for x in (seconds, final))
+    return Tuned(target, seconds, modelled, best if wins else None)
+
+
+def tune(m: int, n: int, k: int, backend: str, progress: Progress) -> Tuned:
+    """Nothing is stored, and what is stored already has no effect."""
     options = parse(FP16_TAU, 0, "error", "auto", None, None, backend)
-    rng = np.random.default_rng(0)
-    watch = Stopwatch(*(rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))))
-    gpu = watch.gpu
+    gpu = driver.gpu(driver.current_device())
     target = Target.of(gpu.capability, backend, gpu.sms, gpu.name)
     problem = analyse(
         {"A": Layout.dense((m, k), "float32"), "B": Layout.dense((k, n), "float32")}, None
     )
-    modelled = costs.best_first_pass(problem, target, first_pass.shipped(target)).config
-    if k <= SHORT_K or not watch.is_scored(options):
-        return Tuned(target, {}, modelled)
+
+    def taken(tuned: Config | None) -> Config | None:
+        chosen = routes.schedule_of(routes.choose(problem, options, target, tuned))
+        return chosen.config if chosen else None
+
+    if not (modelled := taken(None)):
+        return Tuned(target, {})
 
     # Bands taller than the matrix all give the same order.
-    useful = [x for x in first_pass.candidates(target) if x.raster < 2 * max(ceil_div(m, 128), 4)]
+    tallest = 2 * max(ceil_div(m, TILE), 4)
+    useful = [x for x in first_pass.candidates(target) if x.raster < tallest and taken(x) == x]
     candidates = list(dict.fromkeys([modelled, *useful]))
+    rng = np.random.default_rng(0)
+    watch = Stopwatch(*(rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n))))
     build.ensure(first_pass.kernel(target, Epilogue.of(options), x).build for x in candidates)
-    measures = {x: watch.prepare(options, x) for x in candidates}
-    samples: dict[Config, list[float]] = {x: [] for x in candidates}
-    order = random.Random(0)
-    turns = [x for _ in range(_ROUNDS) for x in order.sample(candidates, len(candidates))]
-    for done, candidate in enumerate(turns, 1):
-        samples[candidate].append(measures[candidate]())
-        progress(done, len(turns))
-    return Tuned(target, {x: statistics.median(times) for x, times in samples.items()}, modelled)
+    return race(target, {x: watch.prepare(options, x) for x in candidates}, modelled, progress)

@@ -1,4 +1,4 @@
-"""Measure the first pass's configurations on this GPU, and keep the best for each shape."""
+"""Measure the first pass's configurations on this GPU, and keep any that beats no tuning."""
 
 import argparse
 import functools
@@ -43,8 +43,9 @@ def execute(arguments: argparse.Namespace) -> None:
     for m, n, k in dict.fromkeys(arguments.shapes):
         name = f"{m}x{n}x{k}"
         tuned = tuner.tune(m, n, k, arguments.backend, functools.partial(_progress, name))
-        if not tuned.seconds:
-            print(f"{name} takes a short path, which has no first pass: nothing to tune")
+        if not tuned.modelled:
+            print(f"{name} takes a short path or streams an operand: nothing to tune")
+            tuning.store(tuned.target, m, n, k, 1, None)
             continue
         print(f"{name} on the {tuned.target.name}, {len(tuned.seconds)} candidates, whole calls:")
         rows = []
@@ -55,4 +56,6 @@ def execute(arguments: argparse.Namespace) -> None:
         print_table(rows, labels=2)
         share = tuned.seconds[tuned.best] / tuned.seconds[tuned.modelled]
         print(f"  The model's choice reaches {share:.1%} of the best speed.")
-        print(f"  Stored in {tuning.store(tuned.target, m, n, k, 1, tuned.best)}", flush=True)
+        path = tuning.store(tuned.target, m, n, k, 1, tuned.winner)
+        kept = f"Stored in {path}" if tuned.winner else "No gain beyond noise, so it stays untuned."
+        print(f"  {kept}", flush=True)

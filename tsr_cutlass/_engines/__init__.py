@@ -3,19 +3,48 @@
 To add one, write name.py and name.cuh here, and add its row to TABLE. See docs/architecture.md.
 """
 
+import functools
+
+from .._model.gpus import Peaks
+from .._model.options import Options
 from .._program import abi
 from . import bf16, fp32, fp64, split
 from .engine import Engine, Hazard
 
-__all__ = ["ACCEPTED", "TABLE", "Engine", "Hazard", "by_cost", "code_of", "header", "names"]
+__all__ = [
+    "ACCEPTED",
+    "TABLE",
+    "Engine",
+    "Hazard",
+    "by_cost",
+    "code_of",
+    "header",
+    "names",
+    "serving",
+]
 
 TABLE = (split.ENGINE, bf16.ENGINE, fp32.ENGINE, fp64.ENGINE)
 
 ACCEPTED = 0  # the code of a tile that the first pass keeps, which reports call "fp16"
 
 
-def by_cost() -> list[Engine]:
-    return sorted(TABLE, key=lambda engine: (engine.cost, engine.name))
+@functools.cache
+def _by_cost(engines: tuple[Engine, ...]) -> tuple[Engine, ...]:
+    return tuple(sorted(engines, key=lambda engine: (engine.cost, engine.name)))
+
+
+def by_cost() -> tuple[Engine, ...]:
+    return _by_cost(TABLE)
+
+
+@functools.cache
+def _unbeaten(peaks: Peaks, *engines: Engine) -> tuple[Engine, ...]:
+    return tuple(x for x in engines if not any(y.outdoes(x, peaks) for y in engines))
+
+
+def serving(options: Options, real: str, peaks: Peaks) -> tuple[Engine, ...]:
+    """Those that take a plan's flagged tiles on a GPU with those peaks, by cost."""
+    return _unbeaten(peaks, *[x for x in by_cost() if x.serves(options, real)])
 
 
 def names() -> list[str]:

@@ -21,7 +21,7 @@ from .._stages.cast_twin import spacing_of
 from . import fp32, ring
 from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job, transposed
 
-PARTS = 3
+PARTS, _PRODUCTS = 3, 6
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
@@ -53,7 +53,7 @@ def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | N
     m, n, _ = problem.extents
     if form.width < form.height and (m < n) != form.transposed:
         return None
-    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]])
+    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]], _PRODUCTS)
 
 
 def _can_map(problem: Problem, x: Matrices) -> bool:
@@ -177,6 +177,7 @@ ENGINE = Engine(
     name="bf16",
     grade=Grade(2.0**-19),
     cost=7,
+    peak=lambda peaks: peaks.fp16 / _PRODUCTS,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,
     sums="float32",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._model.bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
+from .._model.gpus import Peaks
 from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.target import Target
@@ -56,9 +57,10 @@ class Block(NamedTuple):
     rows: int
     columns: int
     per_sm: int
-    rate: float  # FLOP/s in one SM of an H100
+    rate: float  # FLOP/s in one SM of an H100, which the planner scales by the engine's `peak`
     setup: float = 0.0  # seconds for each wave of blocks
     least_k: int = 0
+    if_recovering: bool = False  # it is on offer only where its engine takes the flagged tiles
     # Its own model, in place of the numbers above. That gives None for a product that it refuses.
     estimate: Callable[[Problem, Target], Estimate | None] | None = None
     types: frozenset[str] = frozenset()  # the narrow ones that it takes with no copy in float32
@@ -80,11 +82,12 @@ class Share(NamedTuple):
     counter: int = 0  # a word of its own, which starts at zero
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Engine:
     name: str  # in reports
     grade: Grade
-    cost: float  # of a tile, in first passes. The cheapest engine that suits a tile takes it
+    cost: float  # of a tile on an H100, in first passes. The cheapest that suits a tile takes it
+    peak: Callable[[Peaks], float]  # the most FLOPs of A*B that it can do, on a GPU with those
     copes_with: Hazard
     # It reads the cast's high and low parts, and runs the epilogue itself. Other engines read the
     # operands as they are and write `raw`, which the finishing kernel then visits.
@@ -95,6 +98,11 @@ class Engine:
     kernels: Callable[[Target, Epilogue], list[Kernel]]  # all that it may launch
     step: Callable[[Work, Share], Step]
     twin: Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows of A by rows of B transposed
+
+    def outdoes(self, other: "Engine", peaks: Peaks) -> bool:
+        """Whether it can take all of the other's tiles, and is faster on that GPU."""
+        faster = self.sums == other.sums and self.peak(peaks) > other.peak(peaks)
+        return faster and other.copes_with in self.copes_with
 
     def __post_init__(self) -> None:
         # Any engine may take a tile at tau=0. Past that depth the floor grows with K, as grades do.

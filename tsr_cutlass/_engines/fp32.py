@@ -1,17 +1,14 @@
 """The IEEE FP32 engine: CUTLASS's grouped GEMM, and kernels for small and thin products."""
 
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 
 from .._model.bound import SHORT_K, TILE
-from .._model.options import Options
-from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
+from .._model.problem import Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
-from .._program.abi import Int
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
@@ -20,17 +17,13 @@ from . import fp32_vector
 from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job
 from .slicing import undivided
 
-INNER_SUM = 256  # the grouped GEMM restarts its sums at this depth, or sooner
+# Terms between compensations. Each can lose 2^-24 of the sum, and the floor is 2^-20.
+CHAIN = 16
 RATE = 0.3e12  # FLOP/s in one SM of an H100
 
 _TINY_DEPTH = 16  # of a step
 _TINY_LATENCY = 0.3e-6  # of a step, whose loads wait for the one before
 _MEMORY_RATE = 19e9  # bytes/s in one SM of an H100
-
-
-class GroupedJob(NamedTuple):
-    base: RawJob
-    chain: Int  # of K, between restarts of the sums
 
 
 def _tiny(side: int, per_sm: int, setup: float, step: float) -> Block:
@@ -42,14 +35,15 @@ def _tiny(side: int, per_sm: int, setup: float, step: float) -> Block:
             return None
         blocks = problem.count * ceil_div(m, side) * ceil_div(n, side)
         steps = ceil_div(k, _TINY_DEPTH)
-        working = ceil_div(blocks, target.sms) * (setup + steps * step)
-        moving = 4 * problem.count * (k * (m + n) + m * n) / (target.sms * _MEMORY_RATE)
+        working = ceil_div(blocks, target.sms) * (setup + steps * (step / target.speed.fp32))
+        moving = 4 * problem.count * (k * (m + n) + m * n) / target.bandwidth(_MEMORY_RATE)
         return Estimate(steps * _TINY_LATENCY + max(working, moving), undivided(problem))
 
     return Block(side, side, per_sm, rate=0, estimate=estimate)
 
 
-GROUPED = Block(TILE, TILE, per_sm=2, rate=RATE, setup=3e-6, least_k=TILE + 1)
+# An SM runs one of these at a time, but K is divided into two for each, which evens out the waves.
+GROUPED = Block(TILE, TILE, per_sm=2, rate=RATE, setup=3e-6, least_k=TILE + 1, if_recovering=True)
 # Each with the depth of a step, and the rows of a thread, which has four columns.
 _SMALL = {
     Block(64, 64, per_sm=4, rate=0.7 * RATE): (16, 8),
@@ -65,20 +59,21 @@ _MOST_BLOCKS = {86: 16, 87: 16}  # in an SM, where that is fewer than the tinies
 @builds.cached
 def _grouped(target: Target, along_k: tuple[bool, bool]) -> Kernel:
     """`along_k` says, for A and for B, whether K is the contiguous axis."""
-    stages, depth, threads, pitch = 3, 8, 128, TILE + 4
-    shared = 4 * pitch * (2 * stages * depth + TILE)  # the operands' stages, and the totals
+    # A thread holds 8 x 8 sums and as many totals, so one block takes all of an SM's registers.
+    stages, threads, padding = 4, 256, 4
+    shared = 4 * (TILE + padding) * max(2 * stages * CHAIN, TILE)  # the stages, and then the totals
     recipe = {
         "name": "emitted",
         "family": "grouped",
-        "block": [TILE, TILE, depth],
+        "block": [TILE, TILE, CHAIN],
         "stages": stages,
-        "warps": [2, 2, 1],
+        "warps": [4, 2, 1],
         "along_k": along_k,
     }
-    body = "using Kernel = tsr::ListedGroups<emitted::Kernel>;\n" + builds.fits("Kernel", shared)
-    body += builds.entry("fp32", f"{threads}, {GROUPED.per_sm}", GroupedJob, "Kernel::run(job)")
+    body = "using Kernel = tsr::grouped::Kernel<emitted::Kernel>;\n" + builds.fits("Kernel", shared)
+    body += builds.entry("fp32", f"{threads}, 1", RawJob, "Kernel::run(job)")
     name = f"fp32_{'k' if along_k[0] else 'm'}{'k' if along_k[1] else 'n'}"
-    source = builds.Source(["fp32.cuh"], [GroupedJob])
+    source = builds.Source(["fp32.cuh"], [RawJob], {"FP32_CHAIN": CHAIN, "PADDING": padding})
     return Kernel(
         builds.plain(name, target, source, body, recipes=[recipe]), "fp32", threads, shared
     )
@@ -95,7 +90,8 @@ def _small(target: Target) -> dict[Block, Kernel]:
         per_sm = min(per_sm, _MOST_BLOCKS.get(target.capability, per_sm))
         body += builds.entry(name, f"{threads}, {per_sm}", RawJob, call)
         entries[x] = name, threads
-    build = builds.plain("short", target, builds.Source(["fp32_small.cuh"], [RawJob]), body)
+    source = builds.Source(["fp32_small.cuh"], [RawJob], {"FP32_CHAIN": CHAIN})
+    build = builds.plain("short", target, source, body)
     return {x: Kernel(build, *entry, overlaps_when_first=True) for x, entry in entries.items()}
 
 
@@ -103,23 +99,6 @@ def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
     layouts = itertools.product((True, False), repeat=2)
     vectors = fp32_vector.kernels(target, "float32", "float32").values()
     return [*vectors, *_small(target).values(), *(_grouped(target, (a, b)) for a, b in layouts)]
-
-
-def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    short = fp32_vector.BLOCK, *_SMALL
-    return (*short, GROUPED) if options.recovery == "fp32" else short
-
-
-def _chain(problem: Problem, depth: int) -> int:
-    """SGEMM slices K where M or N is small, and is more accurate there. So the chains shorten.
-
-    Equal terms lose least when the chains are as many as they are long.
-    """
-    if min(problem.m, problem.n) < UNSLICED_SIDE:
-        for chain in INNER_SUM // 4, INNER_SUM // 2:
-            if depth <= 2 * chain**2:
-                return chain
-    return INNER_SUM
 
 
 def is_one_chain(block: Block, k: int) -> bool:
@@ -135,26 +114,27 @@ def _step(work: Work, share: Share) -> Step:
         blocks = ceil_div(product.m, block.rows) * ceil_div(product.n, block.columns)
         return Step(_small(work.target)[block], (product.batch.size * blocks * job.slices, 1), job)
     grouped = _grouped(work.target, (work.sources.a.along_rows, work.sources.b.along_rows))
-    chained = GroupedJob(job, _chain(work.whole, job.slice_depth))
-    return persistent(work.target, grouped, product.tiles * job.slices, GROUPED.per_sm, chained)
+    return persistent(work.target, grouped, product.tiles * job.slices, 1, job)
 
 
 def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    starts = range(0, max(a.shape[-1], 1), INNER_SUM)
-    parts = (np.s_[..., start : start + INNER_SUM] for start in starts)
-    return np.asarray(sum(a[k] @ b[k].mT for k in parts), np.float64)
+    """The kernels' compensated total is as good as the FP64 one here."""
+    total = np.asarray(a[..., :CHAIN] @ b[..., :CHAIN].mT, np.float64)
+    for k in range(CHAIN, a.shape[-1], CHAIN):
+        total += a[..., k : k + CHAIN] @ b[..., k : k + CHAIN].mT
+    return total
 
 
 ENGINE = Engine(
     name="fp32",
-    # INNER_SUM additions of equal terms all round the same way, and so do those of their sums.
-    grade=Grade(2.0**-17, growth=2.0**-25, every=INNER_SUM),
+    grade=Grade(2.0**-19),  # a chain's roundings, and those of the total, alpha and C
     cost=18,
+    peak=lambda peaks: peaks.fp32,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,
     sums="float32",
-    serves=lambda options, real: options.recovery == "fp32" and real == "float32",
-    blocks=_blocks,
+    serves=lambda options, real: real == "float32",
+    blocks=lambda target, options, real: (fp32_vector.BLOCK, *_SMALL, GROUPED),
     kernels=_kernels,
     step=_step,
     twin=_twin,

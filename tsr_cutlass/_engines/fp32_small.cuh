@@ -5,9 +5,6 @@
 
 namespace tsr {
 
-// Each addition can lose 2^-24 of the sum, so a longer chain could pass the floor of 2^-20.
-constexpr int kFp32Chain = 16;
-
 // M x N of the result over one slice of K. A thread takes Rows x 4 of that.
 template <int M, int N, int Depth, int Rows>
 struct SmallBlock {

@@ -90,7 +90,7 @@ def _estimate(problem: Problem, target: Target) -> Estimate | None:
         to_fill_gpu = _BLOCKS_PER_SM * target.sms // (panels * ceil_div(lines, 4 * _STRIP))
         slicing = divided(problem, min(to_fill_gpu, in_strip // _LEAST_SLICE))
         gathering = gather.SECONDS
-    moving = 4 * problem.count * (k * (m + n) + m * n) / _MEMORY_RATE
+    moving = 4 * problem.count * (k * (m + n) + m * n) / (_MEMORY_RATE * target.speed.memory)
     working = vectors * (lines * (k / _PRODUCT_RATE + _ENTRY_SECONDS) + _VECTOR_SECONDS)
     return Estimate(gathering + max(moving, working) / target.sms, slicing)
 

@@ -21,7 +21,6 @@ from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
 CHAIN = 112
 _DEPTH = 16  # of a stage
 _RATE = 0.33e12  # FLOP/s in one SM of an H100
-_SLOWDOWN = 50  # on GPUs that have few FP64 units
 
 
 class Fp64Job(NamedTuple):
@@ -68,8 +67,7 @@ def _kernels(target: Target, real: str) -> dict[_Shape, Kernel]:
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
     if not options.may_use_fp64(real):
         return ()
-    rate = _RATE / (1 if target.fast_fp64 else _SLOWDOWN)
-    return (Block(_QUARTER.side, _QUARTER.side, _QUARTER.per_sm, rate),)
+    return (Block(_QUARTER.side, _QUARTER.side, _QUARTER.per_sm, _RATE),)
 
 
 def _prefers_whole(work: Work, share: Share) -> bool:
@@ -97,6 +95,7 @@ ENGINE = Engine(
     name="fp64",
     grade=Grade(FP64_FLOOR),
     cost=30,
+    peak=lambda peaks: peaks.fp64,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,
     sums="float64",

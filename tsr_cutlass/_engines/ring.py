@@ -1,5 +1,6 @@
 """The job and the tensor maps of ring_sm90.cuh, for the kernels that are built on it."""
 
+import builtins
 import math
 from typing import Annotated, NamedTuple
 
@@ -63,7 +64,12 @@ class Speed(NamedTuple):
     line: float = 0.0  # to copy one of a stage's lines that TMA cannot read
 
 
-def estimate(problem: Problem, target: Target, form: Form, speed: Speed) -> Estimate:
+def least_stage(target: Target, height: int, width: int, products: int = 1) -> float:
+    """The seconds that the Tensor Cores need for so many products of a stage."""
+    return 2 * products * height * width * DEPTH / target.fp16_limit
+
+
+def estimate(problem: Problem, target: Target, form: Form, speed: Speed, products: int) -> Estimate:
     """With K whole, or divided until the blocks fill the GPU. Bound by the kernel or by memory."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     height, width, transposed = form
@@ -71,8 +77,9 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed) -> Esti
     blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
     # Alignment is guessed from the shape alone, so that no layout or address changes the bits.
     odd = min(k % _VECTOR + rows % _VECTOR * transposed, 1)
-    stage = max(speed.stage, odd * (height + width) * speed.line)
-    bandwidth, entries = target.sms * MEMORY_RATE, problem.count * m * n
+    aligned = builtins.max(speed.stage, least_stage(target, height, width, products))
+    stage = max(aligned, odd * (height + width) * speed.line)
+    bandwidth, entries = target.bandwidth(MEMORY_RATE), problem.count * m * n
     scattered = _SCATTERED * min(n % _VECTOR, 1) * (n > TILE)
     moving = 4 * (k * (in_a * m + in_b * n) + (1 + scattered) * entries) / bandwidth
 

@@ -18,6 +18,7 @@ from .._stages.cast_twin import row_scales
 from .._stages.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
 from .engine import NO_HAZARD, Engine, Grade, Share
 
+PRODUCTS = 3
 _STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
 _MOST_PARTS = TILE // min(WIDTHS)
@@ -125,7 +126,8 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 ENGINE = Engine(
     name="split",
     grade=Grade(2.0**-19 + NARROWING),
-    cost=3,
+    cost=PRODUCTS,
+    peak=lambda peaks: peaks.fp16 / PRODUCTS,
     copes_with=NO_HAZARD,
     on_fp16_parts=True,
     sums="float32",

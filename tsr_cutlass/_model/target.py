@@ -1,9 +1,10 @@
 """The machine that a call is planned for."""
 
+import functools
 from dataclasses import dataclass
 
 from ..errors import DeviceError
-from . import bound
+from . import bound, gpus
 
 AMPERE, HOPPER = 80, 90  # compute capabilities
 H100_SMS = 132
@@ -11,6 +12,7 @@ H100_SMS = 132
 # The most shared memory that one block may have, in KiB, from the CUDA programming guide.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 _LEAST_SHARED_KIB = 99
+_BEST_SHARE = 0.9  # of the Tensor Cores' peak, which no kernel passes
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Target:
     name: str = ""
 
     @classmethod
+    @functools.cache
     def of(cls, capability: int, backend: str, sms: int = H100_SMS, name: str = "") -> "Target":
         what = name or f"sm_{capability}"
         if capability < AMPERE:
@@ -44,9 +47,24 @@ class Target:
         """The most that one block may have."""
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
 
-    @property
-    def fast_fp64(self) -> bool:
-        return self.capability in (80, 90, 100)
+    @functools.cached_property
+    def peaks(self) -> gpus.Peaks:
+        return gpus.peaks_of(self.capability, self.name)
+
+    @functools.cached_property
+    def speed(self) -> gpus.Peaks:
+        """Its peaks over an H100's. The cost models scale what was measured there by these."""
+        return gpus.Peaks(*(own / h100 for own, h100 in zip(self.peaks, gpus.H100, strict=True)))
+
+    @functools.cached_property
+    def fp16_limit(self) -> float:
+        """The FLOP/s that an SM's Tensor Cores allow. A kernel that an H100 runs below this rate is
+        bound by its other instructions, so it keeps its speed."""
+        return _BEST_SHARE * gpus.CLOCK * self.peaks.fp16
+
+    def bandwidth(self, rate: float) -> float:
+        """The whole GPU's bytes/s, in a kernel that moves `rate` in each SM of an H100."""
+        return self.sms * rate * self.speed.memory
 
     @property
     def truncation(self) -> float:

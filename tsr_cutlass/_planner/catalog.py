@@ -15,9 +15,8 @@ from . import tuning
 
 
 def first_passes(target: Target, epilogue: Epilogue) -> list[Kernel]:
-    only_narrow = first_pass.needs_narrow(epilogue)
-    configs = list(first_pass.shipped(target, only_narrow))
-    if not only_narrow:
+    configs = list(first_pass.shipped(target, first_pass.needs_narrow(epilogue)))
+    if tuning.covers(epilogue):
         configs += tuning.winners(target).values()
     return [first_pass.kernel(target, epilogue, config) for config in configs]
 

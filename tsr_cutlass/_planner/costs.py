@@ -1,8 +1,10 @@
 """A small model of how long the routes take, in seconds.
 
-Its rates are those of one SM of an H100. Only their ratios matter.
+Its rates were measured in one SM of an H100, and the target adjusts them for another GPU. Only
+their ratios matter.
 """
 
+import builtins
 from collections.abc import Iterable
 
 from .._engines import split
@@ -46,7 +48,8 @@ def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) 
     depth, (down, across) = config.depth(target), config.cluster
     together = min(config.blocks_per_sm(target), ceil_div(blocks, target.sms))
     fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
-    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / _FP16_RATE[target.family]
+    rate = builtins.min(_FP16_RATE[target.family], target.fp16_limit)
+    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
     waiting = _LATENCY / (config.stages - 1)
     stage = max(together * max(multiplying, fetching), waiting)
     storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
@@ -111,9 +114,10 @@ def _of_split(problem: Problem, target: Target, slices: int) -> float:
     parts = 1
     if rest and target.family == "sm90" and not (whole and slices > 1):
         parts = max(x for x in _DIVIDED_TILE if x * rest <= target.sms)
-    flops = split.ENGINE.cost * 2 * TILE * TILE * problem.extents[2] / slices
+    flops = split.PRODUCTS * 2 * TILE * TILE * problem.extents[2] / slices
     waves = whole + bool(rest) * _DIVIDED_TILE[parts]
-    seconds = waves * (flops / _SPLIT_RATE[target.family] + split.SLOT_BYTES / _STORE_RATE)
+    rate = builtins.min(_SPLIT_RATE[target.family], target.fp16_limit)
+    seconds = waves * (flops / rate + split.SLOT_BYTES / _STORE_RATE)
     return seconds + of_adding(slices, split.SLOT_BYTES // parts)
 
 
@@ -127,13 +131,13 @@ def best_split_slices(problem: Problem, target: Target) -> int:
 def of_casting(target: Target, cast: int, sampled: int, k: int) -> float:
     """Of casting some rows and only sampling others, with the route's fixed costs."""
     nbytes = cast * (k * CAST_BYTES + _SAMPLED_BYTES) + sampled * _SURVEYED_BYTES
-    return _SCORED_LAUNCHES + nbytes / (target.sms * MEMORY_RATE)
+    return _SCORED_LAUNCHES + nbytes / target.bandwidth(MEMORY_RATE)
 
 
 def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
     """On data that the first pass, if there is one, accepts."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
-    rows, memory_rate = in_a * m + in_b * n, target.sms * MEMORY_RATE
+    rows, memory_rate = in_a * m + in_b * n, target.bandwidth(MEMORY_RATE)
     if chosen:
         launches, per_entry, multiplying = (
             _SCORED_LAUNCHES,

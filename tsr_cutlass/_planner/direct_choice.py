@@ -6,7 +6,7 @@ from .. import _engines
 from .._engines import Engine, bf16
 from .._engines.engine import EVERY_HAZARD, Block, Estimate
 from .._engines.slicing import Slicing, divided, undivided
-from .._model import dtypes
+from .._model import dtypes, gpus
 from .._model.options import Options
 from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
 from .._model.sizes import max, min
@@ -30,14 +30,17 @@ def _block_count(problem: Problem, block: Block) -> int:
     return problem.count * ceil_div(m, block.rows) * ceil_div(n, block.columns)
 
 
-def _seconds(problem: Problem, target: Target, block: Block, slicing: Slicing) -> float:
+def _seconds(
+    problem: Problem, target: Target, engine: Engine, block: Block, slicing: Slicing
+) -> float:
     """Bound by arithmetic or by memory."""
     (m, n, k), blocks = problem.extents, _block_count(problem, block)
     turns = ceil_div(blocks * slicing.slices, target.sms)
-    multiplying = turns * 2 * block.rows * block.columns * slicing.depth / block.rate
+    rate = block.rate * (engine.peak(target.peaks) / engine.peak(gpus.H100))
+    multiplying = turns * 2 * block.rows * block.columns * slicing.depth / rate
     results = 1 if slicing.slices == 1 else 4 * slicing.slices  # in FP64: written, and read again
     moving = (
-        4 * problem.count * (m * k + n * k + m * n * results) / (target.sms * costs.MEMORY_RATE)
+        4 * problem.count * (m * k + n * k + m * n * results) / target.bandwidth(costs.MEMORY_RATE)
     )
     setup = block.setup * ceil_div(blocks, target.sms) + (
         gather.SECONDS if slicing.slices > 1 else 0
@@ -45,7 +48,7 @@ def _seconds(problem: Problem, target: Target, block: Block, slicing: Slicing) -
     return _LATENCY + max(multiplying, _MEMORY_LOSS * moving) + setup
 
 
-def _estimates(problem: Problem, target: Target, block: Block) -> list[Estimate]:
+def _estimates(problem: Problem, target: Target, engine: Engine, block: Block) -> list[Estimate]:
     """By its own model, or else with K whole, and with K divided until the blocks fill the GPU."""
     k = problem.extents[2]
     if k < block.least_k:
@@ -57,7 +60,7 @@ def _estimates(problem: Problem, target: Target, block: Block) -> list[Estimate]
     if problem.tile_count:
         most = min(target.sms * block.per_sm // _block_count(problem, block), k // _LEAST_SLICE)
         slicings += [divided(problem, most)] if most > 1 else []
-    return [Estimate(_seconds(problem, target, block, x), x) for x in slicings]
+    return [Estimate(_seconds(problem, target, engine, block, x), x) for x in slicings]
 
 
 def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) -> Sequence[Block]:
@@ -73,7 +76,7 @@ def finishing(problem: Problem, options: Options, target: Target) -> float:
     if options.epilogue.is_identity and problem.result not in dtypes.NARROW:
         return 0.0
     entries = problem.count * problem.m * problem.n
-    return _LATENCY + 2 * dtypes.SIZES[problem.real] * entries / (target.sms * costs.MEMORY_RATE)
+    return _LATENCY + 2 * dtypes.SIZES[problem.real] * entries / target.bandwidth(costs.MEMORY_RATE)
 
 
 def _widening(problem: Problem, target: Target, block: Block | None = None) -> float:
@@ -83,7 +86,7 @@ def _widening(problem: Problem, target: Target, block: Block | None = None) -> f
         return 0.0
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     rows, copies = of_a * in_a * m + of_b * in_b * n, of_a + of_b
-    return copies * _LATENCY + _WIDENED_BYTES * rows * k / (target.sms * costs.MEMORY_RATE)
+    return copies * _LATENCY + _WIDENED_BYTES * rows * k / target.bandwidth(costs.MEMORY_RATE)
 
 
 def streaming(problem: Problem, target: Target) -> Candidate:
@@ -94,11 +97,13 @@ def streaming(problem: Problem, target: Target) -> Candidate:
 
 def candidates(problem: Problem, options: Options, target: Target) -> list[Candidate]:
     """Every block and slicing, or else streaming alone, if that beats them all."""
+    recovering = _engines.serving(options, problem.arithmetic, target.peaks)
     choices = [
         (seconds + _widening(problem, target, block), Direct(engine, block, slicing, True))
         for engine in _engines.by_cost()
         for block in _blocks(engine, problem, options, target)
-        for seconds, slicing in _estimates(problem, target, block)
+        if not block.if_recovering or engine in recovering
+        for seconds, slicing in _estimates(problem, target, engine, block)
     ]
     chooses = options.route == "auto"  # or else a test wants the short paths
     if (
@@ -130,6 +135,10 @@ def whole(problem: Problem, options: Options, target: Target, engines: Sequence[
     block = max(_blocks(engine, problem, options, target), key=lambda x: x.rows * x.columns)
     slicing = Slicing(1, problem.extents[2])
     may_slice = min(problem.m, problem.n) < UNSLICED_SIDE and target.family != "numpy"
-    if may_slice and options.route == "auto" and (found := _estimates(problem, target, block)):
+    if (
+        may_slice
+        and options.route == "auto"
+        and (found := _estimates(problem, target, engine, block))
+    ):
         slicing = min(found, key=lambda estimate: estimate.seconds).slicing
     return Direct(engine, block, slicing, is_short=False)

@@ -11,6 +11,7 @@ from .._program.memory import ALIGNMENT, Workspace, batch_struct, merge_batch, m
 from .._program.steps import Program
 from .._stages import cast
 from .._stages.convert import Copier
+from . import routes
 
 MOST_MEMORY = 2.5  # times B's own
 
@@ -22,8 +23,10 @@ class Preparation(NamedTuple):
     cast: str | None  # the mode of the cast, if there is one
 
 
-def _is_ever_cast(options: Options, b: Layout, k: int) -> bool:
-    one_engine = options.recovers_all and (options.recovery != "auto" or b.dtype == "float64")
+def _is_ever_cast(target: Target, options: Options, b: Layout, k: int) -> bool:
+    one_engine = routes.needs_no_cast(
+        options, "float64" if b.dtype == "float64" else "float32", target
+    )
     return not one_engine and k > bound.SHORT_K and b.dtype not in dtypes.REAL_OF and b.nbytes > 0
 
 
@@ -49,7 +52,7 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     (k, n), mode, start = copy.layout.shape[-2:], options.cast_mode, round_up(b.nbytes, ALIGNMENT)
     behind = Workspace(copy.address + start)
     storage = cast.place(behind, "B", copy.layout.matrices, n, k, mode)
-    if not _is_ever_cast(options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
+    if not _is_ever_cast(target, options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
         return Preparation(Program(tuple(copier.steps), (), 0), layout, b.nbytes, None)
 
     rows = copier.readable("B", copy.transposed(), b.dtype)

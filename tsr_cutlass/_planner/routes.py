@@ -6,8 +6,9 @@ from .._model.options import Options
 from .._model.problem import Problem
 from .._model.sizes import min
 from .._model.target import Target
-from .._stages.first_pass import Config
-from . import direct_choice, scored_choice, stacking
+from .._program.builds import Epilogue
+from .._stages.first_pass import Config, Schedule
+from . import costs, direct_choice, scored_choice, stacking, tuning
 from .direct import Direct
 from .scored import Scored
 
@@ -16,6 +17,9 @@ Route = Scored | Direct
 ALWAYS_SCORED = 1024  # a product this large in M, N and K is never direct for the sake of speed
 _DEEPEST_SCORED = 1 << 29  # the kernels hold the length of a row of parts in 32 bits
 _THIN = 16  # the short side of the thinnest block
+# Where the host bounds a call, any first pass can win a measurement, and then be slow in a CUDA
+# graph. So a tuned one may take at most this many times the untuned one's time, by the model.
+_MOST_TUNED_COST = 1.1
 
 
 def computed(route: Route, problem: Problem, options: Options) -> Problem:
@@ -25,32 +29,60 @@ def computed(route: Route, problem: Problem, options: Options) -> Problem:
     return stacking.stacked(problem)
 
 
+def needs_no_cast(options: Options, real: str, target: Target) -> bool:
+    """Whether every tile goes to one engine, which reads the operands as they are."""
+    if not options.recovers_all:
+        return False
+    engines = _engines.serving(options, real, target.peaks)
+    return options.may_use_fp64(real) or not any(x.on_fp16_parts for x in engines)
+
+
+def schedule_of(route: Route) -> Schedule | None:
+    """Of its first pass, if that reads two casts. No other has a configuration to tune."""
+    chosen = route.first_pass if isinstance(route, Scored) else None
+    return chosen if isinstance(chosen, Schedule) else None
+
+
 def choose(
     problem: Problem, options: Options, target: Target, tuned: Config | None = None
 ) -> Route:
-    """`tuned` is a first pass that was measured to be the best for this shape."""
-    engines = tuple(x for x in _engines.by_cost() if x.serves(options, problem.arithmetic))
+    """`tuned` is a first pass that was measured to be the best for this shape.
+
+    It counts only where the call would run the kernel that was measured, on the same tiles. It
+    never decides between routes, nor whether an operand is streamed.
+    """
+    route = _choose(problem, options, target, None)
+    if not tuned or not (own := schedule_of(route)):
+        return route
+    same_tiles = not problem.halved and computed(route, problem, options) is problem
+    if not (same_tiles and tuning.covers(Epilogue.of(options, problem.arithmetic))):
+        return route
+    other = _choose(problem, options, target, tuned)
+    theirs, limit = schedule_of(other), _MOST_TUNED_COST * costs.of_first_pass(own, target)
+    return other if theirs and costs.of_first_pass(theirs, target) <= limit else route
+
+
+def _choose(problem: Problem, options: Options, target: Target, tuned: Config | None) -> Route:
+    engines = _engines.serving(options, problem.arithmetic, target.peaks)
     tall, to_score = stacking.stacked(problem), stacking.for_scoring(problem, options)
-    one_engine = options.recovery == "fp32" or options.may_use_fp64(problem.arithmetic)
+    uncast = needs_no_cast(options, problem.arithmetic, target)
     large = min(problem.m, problem.n, problem.k) >= ALWAYS_SCORED and problem.tile_count
-    if large and options.route == "auto" and not (options.recovers_all and one_engine):
+    if large and options.route == "auto" and not uncast:
         return scored_choice.choose(
             to_score, options, target, engines, tuned, to_score is not problem
         )
 
-    directs = direct_choice.candidates(tall, options, target)
-    if problem.k <= SHORT_K or not problem.tile_count:
-        return direct_choice.fastest(directs)
-    # With no tolerance, no cheaper engine can meet it: so there is nothing to cast or to score.
-    if options.recovers_all and options.may_use_fp64(problem.arithmetic):
-        return direct_choice.whole(tall, options, target, engines)
-    if options.recovers_all and options.recovery == "fp32":
-        # A plain GEMM sums a thin product in short chains, whose error sets a floor that the
-        # grouped GEMM's long ones can miss.
+    is_empty_or_shallow = problem.k <= SHORT_K or not problem.tile_count
+    if uncast and not is_empty_or_shallow:
         chooses = options.route == "auto" and target.family != "numpy"
-        if chooses and min(tall.m, tall.n) <= _THIN:
-            return direct_choice.fastest(directs)
-        return direct_choice.whole(tall, options, target, engines)
+        # A plan that names the FP32 engine keeps its whole tiles, unless they are nearly empty.
+        is_short = not large if options.recovery == "auto" else min(tall.m, tall.n) <= _THIN
+        if not (chooses and is_short) or options.may_use_fp64(problem.arithmetic):
+            return direct_choice.whole(tall, options, target, engines)
+
+    directs = direct_choice.candidates(tall, options, target)
+    if uncast or is_empty_or_shallow:
+        return direct_choice.fastest(directs)
 
     scored = scored_choice.choose(
         to_score, options, target, engines, tuned, to_score is not problem

@@ -49,7 +49,7 @@ def _on_casts(problem: Problem, options: Options, target: Target, tuned: Config 
         order = summation.choose(problem.extents[2], target.truncation)
         return Schedule(first_pass.shipped(target)[0], TILE, order, 0, 0)
     only_narrow = first_pass.needs_narrow(Epilogue.of(options, problem.arithmetic))
-    configs = (tuned,) if tuned and not only_narrow else first_pass.shipped(target, only_narrow)
+    configs = (tuned,) if tuned else first_pass.shipped(target, only_narrow)
     return costs.best_first_pass(problem, target, configs, room_of_low_parts(problem) - ALIGNMENT)
 
 

@@ -111,7 +111,7 @@ def estimate(problem: Problem, target: Target) -> tuple[Estimate, Streamed]:
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     streamed = Streamed(transposed=in_a * m < in_b * n)
     seconds, slicing = ring.estimate(
-        problem, target, ring.Form(TILE, TILE, streamed.transposed), _SPEED
+        problem, target, ring.Form(TILE, TILE, streamed.transposed), _SPEED, split.PRODUCTS
     )
-    casting = SPLIT_CAST_BYTES * k * min(in_a * m, in_b * n) / (target.sms * ring.MEMORY_RATE)
+    casting = SPLIT_CAST_BYTES * k * min(in_a * m, in_b * n) / target.bandwidth(ring.MEMORY_RATE)
     return Estimate(_LAUNCHES + casting + seconds, slicing), streamed

@@ -1,5 +1,7 @@
 """Whether, and how, the first pass converts its longer operand on chip."""
 
+import builtins
+
 from .._engines import ring, streamed_pass
 from .._engines.streamed_pass import Schedule
 from .._model import summation
@@ -36,15 +38,16 @@ def _sides(problem: Problem, transposed: bool) -> tuple[int, int]:
     return (rows[1], rows[0]) if transposed else rows
 
 
-def _stage(k: int, width: int) -> float:
+def _stage(target: Target, k: int, width: int) -> float:
     """Alignment is guessed from the shape alone, so that no layout or address changes the bits."""
-    return max(_STAGE[width], min(k % (VECTOR_BYTES // 4), 1) * _MISALIGNED_STAGE)
+    aligned = builtins.max(_STAGE[width], ring.least_stage(target, TILE, width))
+    return max(aligned, min(k % (VECTOR_BYTES // 4), 1) * _MISALIGNED_STAGE)
 
 
 def _around(problem: Problem, target: Target, working: float, long: int, short: int) -> float:
     """The seconds of a route whose blocks work for that long, on operands of that many rows."""
     moved = problem.k * (4 * long + 2 * short) + 4 * problem.count * problem.m * problem.n
-    moving = moved / (target.sms * ring.MEMORY_RATE)
+    moving = moved / target.bandwidth(ring.MEMORY_RATE)
     casting = costs.of_casting(target, 0 if problem.prepared else short, long, problem.k)
     return _START + casting + (max(working, moving) + _EXPOSED * min(working, moving))
 
@@ -52,7 +55,7 @@ def _around(problem: Problem, target: Target, working: float, long: int, short: 
 def seconds(problem: Problem, target: Target, chosen: Schedule) -> float:
     """Of the whole scored route, on data that it accepts."""
     order, k, width = chosen.summation, problem.k, chosen.width
-    item = ceil_div(min(order.slice_depth, k), ring.DEPTH) * _stage(k, width) + _ITEM[width]
+    item = ceil_div(min(order.slice_depth, k), ring.DEPTH) * _stage(target, k, width) + _ITEM[width]
     working = ceil_div(chosen.blocks * order.slices, target.sms) * item
     adding = _SLOW_ADDING[width] * costs.of_adding(order.slices, streamed_pass.slot_bytes(width))
     return _around(problem, target, working, *_sides(problem, chosen.transposed)) + adding
@@ -62,7 +65,7 @@ def _least_seconds(problem: Problem, target: Target) -> float:
     """Of any schedule: as if its blocks were full, and its work were spread evenly."""
     rows, k = _sides(problem, False), problem.k
     stages = problem.count * problem.m * problem.n * k / (TILE * ring.DEPTH * target.sms)
-    working = min(stages / x * _stage(k, x) + _ITEM[x] for x in streamed_pass.WIDTHS)
+    working = min(stages / x * _stage(target, k, x) + _ITEM[x] for x in streamed_pass.WIDTHS)
     return _around(problem, target, working, max(rows), min(rows))
 
 

@@ -13,12 +13,18 @@ from typing import Any
 import platformdirs
 
 from .._model.target import Target
+from .._program.builds import Epilogue
 from .._stages import first_pass
 from .._stages.first_pass import Config
 from ..errors import BuildError
 
 VERSION = 1
 _KEY = re.compile(r"(\d+)x(\d+)x(\d+)x(\d+)")
+
+
+def covers(epilogue: Epilogue) -> bool:
+    """Tuning measures the plain float32 kernel. Any other has its own registers and stores."""
+    return epilogue.graph.is_identity and epilogue.real == epilogue.stored == "float32"
 
 
 def root() -> Path:
@@ -78,9 +84,14 @@ def winners(target: Target) -> dict[tuple[int, ...], Config]:
     return {tuple(map(int, x.group(2, 3, 4, 1))): config for x, config in found if x}
 
 
-def store(target: Target, m: int, n: int, k: int, batch: int, winner: Config) -> Path:
-    """Add one shape, keeping the others. A damaged file is set aside, and a newer one refused."""
-    path = path_for(target)
+def store(target: Target, m: int, n: int, k: int, batch: int, winner: Config | None) -> Path:
+    """Set one shape's winner, or with None drop it, keeping the others.
+
+    A damaged file is set aside, and a newer one refused.
+    """
+    path, shape = path_for(target), _key(m, n, k, batch)
+    if not winner and shape not in _stored(target):
+        return path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path.with_suffix(".lock"), "w") as lock:
@@ -92,8 +103,9 @@ def store(target: Target, m: int, n: int, k: int, batch: int, winner: Config) ->
             except _DAMAGED:
                 path.replace(path.with_suffix(".damaged"))
                 shapes = {}
-            shapes[_key(m, n, k, batch)] = winner
-            stored = {key: dataclasses.asdict(x) for key, x in shapes.items()}
+            stored = {
+                key: dataclasses.asdict(x) for key, x in (shapes | {shape: winner}).items() if x
+            }
             draft = path.with_suffix(".draft")
             draft.write_text(
                 json.dumps({"version": VERSION, "gpu": target.name, "shapes": stored}, indent=1)

@@ -6,24 +6,24 @@ which takes longer to evaluate than a small product takes to run.
 
 import functools
 import math
+import warnings
 from typing import NamedTuple
 
+from .._engines import split
+from .._model import gpus
 from .._model.bound import SHORT_K, TILE
 from .._model.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
+from .._model.options import FP16_TAU
 from .._model.problem import HOST, VECTOR_BYTES, Shape, ceil_div
+from .._model.target import AMPERE
 from ..plan import Plan
 
-# Peak FLOPs of one SM in one cycle, in FP32 and in FP16, by compute capability. Where GeForce cards
-# have half the others' Tensor Core rate, it is theirs. Blackwell runs the kernels of Ampere.
-_PEAKS = {(8, 0): (128, 2048), (9, 0): (256, 4096), (10, 0): (256, 2048), (10, 3): (256, 2048)}
-_OTHER_PEAKS = 256, 512
-_OLDEST = 8, 0  # that the kernels run on
 _KHZ = 1e3
 
 # These were fitted on an H100, to single calls of random shapes and layouts, each timed to its end.
 _FP32_SHARE, _FP16_SHARE, _MEMORY_SHARE = 0.64, 0.6, 0.86  # of the peaks
 _DIRECT_SECONDS, _SCORED_SECONDS = 26e-6, 62e-6  # beyond the fixed time of a product handed back
-_DIRECT_PRODUCTS, _SPLIT_PRODUCTS = 9, 3  # FP16 products that take as long as one of each engine's
+_DIRECT_PRODUCTS = 9  # FP16 products that take as long as one on the direct route
 _CUBLAS_READING = 1.35  # how much longer than a copy it takes over a matrix by a matrix
 _MISALIGNED_READING, _MISALIGNED_WRITING = 1.5, 3.5  # and we, over rows that TMA cannot take
 _THIN_BLOCK, _WIDE_BLOCK, _STEP = 32, 64, 32  # what a product is padded to, and its K
@@ -31,9 +31,7 @@ _THIN_BLOCK, _WIDE_BLOCK, _STEP = 32, 64, 32  # what a product is padded to, and
 # Below this, A's entries times B's are too few for any gain. Most products stop at this quick test.
 LEAST_SIZE = 2**34
 
-# A program whose shapes keep changing would spend more on planning them than it gains. So after so
-# many, a new shape must repay its planning in one call.
-_FREE_SHAPES, _PLANNING_SECONDS = 256, 400e-6
+_LEAST_TAU = 2.0**-11  # FP16's own rounding, below which the first pass accepts next to nothing
 _REMEMBERED_SHAPES = 8192
 
 
@@ -45,9 +43,23 @@ class Rates(NamedTuple):
     memory: float
 
     @classmethod
-    def of(cls, capability: tuple[int, int], sms: int, clock: float, bandwidth: float) -> "Rates":
-        fp32, fp16 = (sms * clock * x for x in _PEAKS.get(capability, _OTHER_PEAKS))
-        return cls(_FP32_SHARE * fp32, _FP16_SHARE * fp16, _MEMORY_SHARE * bandwidth)
+    def of(
+        cls, capability: tuple[int, int], sms: int, clock: float, bandwidth: float, name: str = ""
+    ) -> "Rates":
+        """A clock or a bandwidth of zero is one that the driver does not know."""
+        peaks = gpus.peaks_of(10 * capability[0] + capability[1], name)
+        cycles = sms * (clock or gpus.CLOCK)
+        return cls(
+            _FP32_SHARE * cycles * peaks.fp32,
+            _FP16_SHARE * cycles * peaks.fp16,
+            _MEMORY_SHARE * (bandwidth or cycles * peaks.memory),
+        )
+
+
+@functools.cache
+def _warn_once(device: int, reason: str) -> None:
+    message = f"enable() gains no speed on GPU {device}, so its products stay with cuBLAS: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 @functools.cache
@@ -57,13 +69,16 @@ def rates_of(device: int) -> Rates | None:
         return None
     from cuda.core import Device  # PyTorch has only lately begun to give the clocks
 
-    gpu = Device(device).properties
-    capability = gpu.compute_capability_major, gpu.compute_capability_minor
-    if capability < _OLDEST:
+    gpu = Device(device)
+    facts = gpu.properties
+    capability = facts.compute_capability_major, facts.compute_capability_minor
+    if capability < divmod(AMPERE, 10):
+        _warn_once(device, f"the {gpu.name} is older than Ampere")
         return None
-    transfers = 2 * _KHZ * gpu.memory_clock_rate  # on both edges of the clock
-    bandwidth = transfers * gpu.global_memory_bus_width / 8
-    return Rates.of(capability, gpu.multiprocessor_count, _KHZ * gpu.clock_rate, bandwidth)
+    transfers = 2 * _KHZ * facts.memory_clock_rate  # on both edges of the clock
+    bandwidth = transfers * facts.global_memory_bus_width / 8
+    clock = _KHZ * facts.clock_rate
+    return Rates.of(capability, facts.multiprocessor_count, clock, bandwidth, gpu.name)
 
 
 def _padded(size: int, block: int) -> int:
@@ -87,36 +102,45 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
     if k <= SHORT_K:
         return theirs - direct
 
-    products, cast_bytes = (1, CAST_BYTES) if scores else (_SPLIT_PRODUCTS, SPLIT_CAST_BYTES)
+    products, cast_bytes = (1, CAST_BYTES) if scores else (split.PRODUCTS, SPLIT_CAST_BYTES)
     flops = 2 * count * _padded(m, TILE) * _padded(n, TILE) * k
     casting = cast_bytes * entries / rates.memory
     scored = _SCORED_SECONDS + casting + max(moving, products * flops / rates.fp16)
     return theirs - min(direct, scored)
 
 
+def _why_no_gain(plan: Plan, rates: Rates) -> str:
+    """Empty unless every tile would go to an engine that is slower than cuBLAS."""
+    if not (plan.tau or plan.atol) and plan.recovery != "auto":
+        return (
+            f'recovery="{plan.recovery}" is slower than cuBLAS at tau=0. Use recovery="auto", or '
+            "hand_back=False for that engine's accuracy"
+        )
+    if plan.tau < _LEAST_TAU and not plan.atol and rates.fp16 / split.PRODUCTS <= rates.fp32:
+        return (
+            f"its Tensor Cores are too slow to beat FP32 at tau={plan.tau:g}. Only the FP16 pass "
+            f"gains there: use tau={FP16_TAU:g} if that is accurate enough"
+        )
+    return ""
+
+
 class Chooser:
-    """One plan's choices. It keeps them, so that a product's bits repeat."""
+    """One plan's choices. Each depends only on the product and the GPU."""
 
     def __init__(self, plan: Plan) -> None:
-        self._scores = bool(plan.tau or plan.atol)
-        # Every tile would go to an engine that is slower than cuBLAS.
-        self._is_hopeless = not self._scores and plan.recovery != "auto"
-        self._shapes_taken = 0
+        self._plan, self._scores = plan, bool(plan.tau or plan.atol)
         self.hands_back = functools.lru_cache(_REMEMBERED_SHAPES)(self._hands_back)
 
     def _hands_back(self, device: int, a: Shape, b: Shape, a_steps: Shape, b_steps: Shape) -> bool:
         """For operands of these shapes and strides, even if they cannot be multiplied."""
-        if self._is_hopeless or not (a and b and all(a) and all(b)):
+        if not (a and b and all(a) and all(b)) or (rates := rates_of(device)) is None:
             return True
-        if (rates := rates_of(device)) is None:
+        if reason := _why_no_gain(self._plan, rates):
+            _warn_once(device, reason)
             return True
         (m, k), n = (1, *a)[-2:], b[-1] if b[1:] else 1
         aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in (*a_steps, *b_steps))
-        gain = _gain(rates, self._scores, math.prod(a[:-2]), m, n, k, aligned)
-        if gain <= (_PLANNING_SECONDS if self._shapes_taken >= _FREE_SHAPES else 0):
-            return True
-        self._shapes_taken += 1
-        return False
+        return _gain(rates, self._scores, math.prod(a[:-2]), m, n, k, aligned) <= 0
 
 
 chooser_of = functools.lru_cache(maxsize=64)(Chooser)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from planning import H100, planned
+from planning import GEFORCE, H100, L40S, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan
@@ -60,6 +60,15 @@ def test_precompile_covers_every_route_and_type(target, succeeds, requested):
         needed |= {step.kernel.build for step in program.steps}
     assert [x.name for x in needed - set(requested)] == []
     assert len(needed) > 0.75 * len(requested)
+
+
+def test_precompile_covers_every_card_of_an_architecture(succeeds, requested):
+    succeeds("precompile --arch sm_89 --dtype float32")
+    shapes = itertools.product((1, 16, 300, 4096), repeat=3)
+    for card, tau, shape in itertools.product((GEFORCE, L40S), (0, 2e-3), shapes):
+        assert {x.kernel.build for x in planned(Plan(tau), card, *shape).program.steps} <= {
+            *requested
+        }
 
 
 def test_precompile_says_which_compiler_made_the_kernels(succeeds, requested):
