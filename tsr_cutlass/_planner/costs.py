@@ -51,7 +51,7 @@ def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) 
     rate = builtins.min(_FP16_RATE[target.family], target.fp16_limit)
     multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
     waiting = _LATENCY / (config.stages - 1)
-    stage = max(together * max(multiplying, fetching), waiting)
+    stage = max(together * builtins.max(multiplying, fetching), waiting)
     storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
     waves = ceil_div(blocks, target.sms * together)
     return waves * (ceil_div(k, depth) * stage + storing)
@@ -93,14 +93,13 @@ def best_first_pass(
     """`borrowed` is the bytes of another buffer that the sums of slices may use."""
     k, room, choices = problem.extents[2], _room_for_slices(problem, target, borrowed), []
     for config in configs:
+        slot_bytes = first_pass.slot_bytes(config.width)
         places = target.sms * config.blocks_per_sm(target)
         for width in config.widths(target):
             if problem.halved and width & (width - 1):  # its patches must make up squares
                 continue
             blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
-            for slices in _slice_counts(
-                places, blocks, k, room, first_pass.slot_bytes(config.width)
-            ):
+            for slices in _slice_counts(places, blocks, k, room, slot_bytes):
                 seconds = _of_sliced(config, target, width, blocks, k, slices)
                 choices.append((seconds, config, width, slices))
     _, config, width, slices = min(choices, key=lambda choice: choice[0])

@@ -81,6 +81,8 @@ def finishing(problem: Problem, options: Options, target: Target) -> float:
 
 def _widening(problem: Problem, target: Target, block: Block | None = None) -> float:
     """The seconds for copies of narrow operands, unless the block reads those in place."""
+    if problem.types == ("float32", "float32"):  # the usual case, which every block asks about
+        return 0.0
     of_a, of_b = (x in dtypes.NARROW and not (block and x in block.types) for x in problem.types)
     if not (of_a or of_b):
         return 0.0
