@@ -90,7 +90,7 @@ def test_gradients_ignore_atol(device):
 def test_cancellation_across_a_broadcast_batch_is_scored(device):
     x, noise, B, grad = randn(device, (N, N), (N, N), (1, N, N), (N, N))
     A = torch.stack([x, 1e-2 * noise - x]).detach()
-    (dB,) = torch.autograd.grad(tsr.matmul(A, B), B, grad.expand(2, N, N))
+    (dB,) = torch.autograd.grad(tsr.matmul(A, B, 2e-3), B, grad.expand(2, N, N))
     assert error(dB[0], A.double().sum(0).T @ grad.double()) < 2e-3
 
 
@@ -99,7 +99,7 @@ def test_a_cancelling_bias_is_scored(device):
     x = x + 1e-2 * torch.randn(2, N // 2, N, device=device)
     bias = -(weight @ x[0, 0])
     exact = x.double() @ weight.double().T + bias
-    assert error(tsr.linear(x, weight, bias), exact) < 2e-3
+    assert error(tsr.linear(x, weight, bias, 2e-3), exact) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_compile_with_inductor(device):
     inputs = randn(device, (N, N), (N, N), (N,))
 
     def chain(x, weight, bias):  # with no pointwise step, Inductor needs no C++ compiler
-        return tsr.matmul(tsr.linear(x, weight, bias), weight.T)
+        return tsr.matmul(tsr.linear(x, weight, bias, 2e-3), weight.T, 2e-3)
 
     results = torch.compile(chain, fullgraph=True)(*inputs), chain(*inputs)
     assert torch.equal(*results)

@@ -168,7 +168,8 @@ def test_cancellation_between_a_tangents_terms_is_scored(device):
     A, B, noise = randn(device, *[(160, 160)] * 3)
     dA, dB = A + 1e-2 * noise, -B
     exact = dA.double() @ B.double() + A.double() @ dB.double()
-    assert error(func.jvp(tsr.matmul, (A, B), (dA, dB))[1], exact) < 2e-3
+    tangent = func.jvp(lambda A, B: tsr.matmul(A, B, 2e-3), (A, B), (dA, dB))[1]
+    assert error(tangent, exact) < 2e-3
 
 
 def test_a_tangent_has_the_results_type_and_its_own_memory(device):

@@ -134,7 +134,7 @@ def test_compiling_an_entry_point_itself(inputs, entry):
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_the_operators_are_traced(inputs, tracer):
     def function(A, B):
-        return tsr.linear(tsr.matmul(A, B), B, A[0]) + 1
+        return tsr.linear(tsr.matmul(A, B, 2e-3), B, A[0], 2e-3) + 1
 
     traced, (B, A) = TRACERS[tracer](function, *inputs), inputs
     assert torch.equal(traced(A, B), function(A, B))
