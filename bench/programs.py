@@ -12,7 +12,7 @@ import torch
 
 import tsr_cutlass.torch as tsr
 from tsr_cutlass._model.options import FP16_TAU
-from tsr_cutlass._torch.internals import allowing_tf32
+from tsr_cutlass._torch.flags import allowing_tf32
 
 from . import torch_programs
 from .timing import PAUSE_SECONDS, Candidate, Row, Timing, median, wall_time

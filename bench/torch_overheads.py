@@ -65,7 +65,12 @@ def host() -> Iterator[Row]:
 
     with tsr.enable(plan.tau, hand_back=False):
         yield _row("taken by enable", _microseconds(lambda: a @ b), "plan.run", plain, None)
-    for what, call in ("handed back", lambda: a @ b), ("in float16", lambda: half @ half):
+    on_cpu = torch.randn(4, 4)
+    for what, call in (
+        ("handed back", lambda: a @ b),
+        ("in float16", lambda: half @ half),
+        ("on the CPU", lambda: on_cpu @ on_cpu),
+    ):
         own = _microseconds(call)
         with tsr.enable():
             yield _row(f"{what}, under enable", _microseconds(call), "PyTorch", own, None)

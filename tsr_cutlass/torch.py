@@ -48,6 +48,8 @@ def enable(
     """Send the whole process's float32 matrix products on GPUs through the library.
 
     It holds until `disable` or the next `enable`. In a `with` statement, it holds for the block.
+    It turns off PyTorch's TF32 flags, which makes cuDNN's convolutions and RNNs slower and more
+    accurate. To undo that, set `torch.backends.cudnn.allow_tf32 = True` afterwards.
 
     tau, atol, recovery: as for `Plan`. They apply to every product, gradients included.
     hand_back: leave to cuBLAS, in true FP32, the products that it would finish sooner.
@@ -63,7 +65,7 @@ def enable(
 
 
 def disable() -> None:
-    """Give PyTorch its own kernels back. It does nothing if it has them."""
+    """Give PyTorch its own kernels and its TF32 flags back. It does nothing if it has them."""
     replacement.switch(None)
 
 
@@ -149,7 +151,7 @@ def linear(
 
 @contextlib.contextmanager
 def intercept(
-    tau: float = 0.0,
+    tau: float | None = None,
     *,
     atol: float = 0.0,
     recovery: str = "auto",
@@ -159,15 +161,19 @@ def intercept(
 ) -> Iterator[Log]:
     """Send this thread's float32 matrix products through the library, for the length of a block.
 
+    tau: as for `Plan`. The default is 0, or 2e-3 with a `report`, which judges tiles against it.
     report: tally the tiles in the yielded Log, per "module" or per call "site", and print the Log
         when the block ends. Each product then waits for the GPU.
     quiet: tally, but do not print.
 
-    Gradients go through the library when `backward` is called inside the block. A process that
-    is forked inside the block starts outside it.
+    Gradients go through the library when `backward` is called inside the block. A checkpoint
+    recomputes as its forward pass ran, wherever `backward` is called. A process that is forked
+    inside the block starts outside it. TF32 is turned off for the block, as by `enable`.
     """
     if report not in ("module", "site", None):
         raise ValueError(f"report must be 'module', 'site' or None, not {report!r}")
+    if tau is None:
+        tau = FP16_TAU if report else 0.0
     plan = Plan(tau, atol=atol, recovery=recovery, backend=backend)
     derivatives = Plan(tau, recovery=recovery, backend=backend) if atol else plan
     log, process = Log(report or "site"), os.getpid()

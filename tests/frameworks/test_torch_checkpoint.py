@@ -1,7 +1,9 @@
-"""Inside `intercept`, a recomputed product keeps atol and a gradient does not."""
+"""A checkpoint recomputes as its forward pass ran under `intercept`. Gradients have no atol."""
 
 import contextlib
 import functools
+import gc
+import weakref
 
 import pytest
 from torch_cases import FP32_GRADE, calls, error, randn, torch, tsr, watch
@@ -48,13 +50,28 @@ class HandWritten(torch.autograd.Function):
         return None, ctx.x.grad
 
 
+class Decorated(HandWritten):
+    forward = staticmethod(torch.amp.custom_fwd(HandWritten.forward, device_type="cpu"))
+
+
+def with_other_hooks(function, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        y = function(x)
+    return y.exp()
+
+
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 non_reentrant = functools.partial(checkpoint, use_reentrant=False)
 CHECKPOINTS = {
     "reentrant": lambda block, x: reentrant(block.forward, x),
     "non-reentrant": lambda block, x: non_reentrant(block.forward, x),
     "nested": lambda block, x: reentrant(lambda x: non_reentrant(block.forward, x), x),
+    "twice non-reentrant": lambda block, x: non_reentrant(
+        lambda x: non_reentrant(block.forward, x).exp(), x
+    ),
+    "over other hooks": lambda block, x: non_reentrant(with_other_hooks, block.forward, x),
     "hand-written": HandWritten.apply,
+    "decorated": Decorated.apply,
 }
 
 
@@ -92,28 +109,79 @@ def test_a_frozen_transformer_layer_is_not_fused_when_recomputed(device):
         results.append(layer(x))
         return results[-1] * scale
 
-    with tsr.intercept():
+    with tsr.intercept(2e-3):
         non_reentrant(block, scale.requires_grad_()).sum().backward()
     assert torch.equal(*results)
 
 
-@pytest.mark.parametrize("name", ["reentrant", "non-reentrant"])
-def test_backward_outside_the_block_is_all_pytorchs(device, name):
+@pytest.mark.parametrize("around", [contextlib.nullcontext, tsr.intercept], ids=["none", "other"])
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_recomputation_outside_the_block_has_the_forwards_bits(device, name, around):
     block = Block(device)
     with watch(2e-3) as log:
         loss = CHECKPOINTS[name](block, block.x).sum()
+    with around():
+        loss.backward()
+    first, *again = block.results
+    assert again and all(torch.equal(first, y) for y in again) and block.forward_error(0) > 1e-5
+    assert calls(log) == 1 and torch.backends.mha.get_fastpath_enabled()
+
+
+@pytest.mark.parametrize("name", ["reentrant", "non-reentrant", "nested"])
+def test_what_ran_outside_a_block_is_recomputed_outside_it(device, name):
+    block = Block(device)
+    loss = CHECKPOINTS[name](block, block.x).sum()
+    with tsr.intercept(2e-3):
+        loss.backward()
+    first, *again = block.results
+    assert again and all(torch.equal(first, y) for y in again) and block.gradient_error() > 1e-5
+
+
+@pytest.mark.parametrize("wrap", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])
+def test_a_block_inside_a_checkpoint_does_not_spread(device, wrap):
+    inside, outside = Block(device), Block(device)
+
+    def function(x):
+        with tsr.intercept(2e-3):
+            x = inside(x)
+        return outside(x)
+
+    wrap(function, inside.x).sum().backward()
+    assert torch.equal(*inside.results) and torch.equal(*outside.results)
+
+
+def test_a_convolution_is_recomputed_without_tf32_too(device):
+    (x, weight), seen = randn(device, (1, 2, 8), (2, 2, 3), requires_grad=True), []
+
+    def function(x):
+        seen.append(torch.backends.cudnn.allow_tf32)
+        return torch.conv1d(x, weight).sin()
+
+    with tsr.intercept():
+        loss = non_reentrant(function, x).sum()
     loss.backward()
-    assert calls(log) == 1
-    assert torch.equal(block.results[1], block.x @ block.weight)
-    assert not torch.equal(*block.results)
+    assert seen == [False, False] and torch.backends.cudnn.allow_tf32
 
 
-def test_context_fn_brings_the_recomputation_back_in(device):
+@pytest.mark.parametrize("name", ["reentrant", "non-reentrant", "hand-written"])
+def test_a_checkpoints_inputs_are_freed_with_its_result(name):
+    block = Block("cpu")
+    gc.disable()
+    try:
+        x = block.x + 1
+        with tsr.intercept():
+            y = CHECKPOINTS[name](block, x)
+        memory = weakref.ref(x.untyped_storage())
+        del x, y
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_context_fn_may_open_a_block_for_the_recomputation(device):
     def contexts():
-        return contextlib.nullcontext(), tsr.intercept(0, atol=1.0)
+        return tsr.intercept(0, atol=1.0), tsr.intercept(0, atol=1.0)
 
     block = Block(device)
-    with tsr.intercept(0, atol=1.0):
-        loss = non_reentrant(block, block.x, context_fn=contexts).sum()
-    loss.backward()
+    non_reentrant(block, block.x, context_fn=contexts).sum().backward()
     assert torch.equal(*block.results) and block.forward_error(1) > 1e-5

@@ -7,11 +7,17 @@ import random
 
 import numpy as np
 import pytest
-from torch_cases import FP32_GRADE, error, randn, taken, torch, tsr
+from torch_cases import FP32_GRADE, default_flags, error, randn, taken, torch, tsr
 
 from tsr_cutlass import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _flags():
+    with default_flags():
+        yield
 
 
 def test_it_measures_each_precision_against_the_most_accurate(device, capsys):
@@ -84,41 +90,87 @@ def test_parts_that_cannot_be_compared_are_pointed_out():
     assert "leave out" not in str(tsr.compare(lambda: (1.0, None), [], quiet=True))
 
 
-def test_a_list_of_numbers_is_one_array_and_a_tuple_is_several():
-    for kind, noise in (list, 0.25), (tuple, 1):
-        count = itertools.count()
-        runs = tsr.compare(lambda k=kind, c=count: k([7, 7, 7, next(c)]), [], quiet=True)
-        assert runs.noise == noise
+def test_an_array_whose_true_value_is_zero_does_not_decide_the_distance(here):
+    x, y = randn(here, (256, 64), (256, 64))
+    # The normalisation cancels the first layer's bias, so that has no gradient.
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64)).to(here)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+
+    def gradients():
+        return dict(zip(names, torch.autograd.grad((model(x) * y).sum(), parameters), strict=True))
+
+    runs = tsr.compare(gradients, [2e-3, 0], hand_back=False, quiet=True)
+    assert max(runs["FP32"].distance, runs["tau=0"].distance) < 1e-5 < runs["tau=0.002"].distance
+    assert runs["tau=0.002"].worst == "output['0.weight']" and runs["FP64 sums"].worst is None
+    rows = {row.split()[0]: row for row in str(runs).splitlines()}
+    assert rows["ms"].endswith("worst array") and rows["tau=0.002"].endswith("output['0.weight']")
+
+
+@pytest.mark.parametrize(
+    ("reference", "other", "distance", "worst"),
+    [
+        ((3.0, [4.0, 0.0]), (3.3, [4.0, 0.4]), 0.1, "output[1]"),
+        (([7, 7, 7], 0), ([7, 7, 7], 1), 0.25, "output[1]"),
+        ([7, 7, 7, 0], [7, 7, 7, 1], 0.25, "output"),
+        ((1e9, [1, 2]), (1.1e9, [1, 3]), 0.5, "output[1]"),
+        ((1.0, [1, 2]), (2.0, [1, 3]), 1, "output[0]"),
+        ((1.0, 2.0), (9.0, math.nan), math.inf, "output[1]"),
+        (([1.0], 2.0), ([1.0, 1.0], 2.0), math.inf, "output[0]"),
+        ((0.0, 0.0), (0.0, 1.0), math.inf, "output[1]"),
+    ],
+    ids=str,
+)
+def test_floats_are_pooled_and_so_are_integers(reference, other, distance, worst):
+    outputs = itertools.chain([reference] * 2, itertools.repeat(other))
+    run = tsr.compare(lambda: next(outputs), [], quiet=True)["FP32"]
+    assert (run.distance, run.worst) == (pytest.approx(distance), worst)
 
 
 @pytest.mark.parametrize(
     "choose",
-    [lambda: torch.set_float32_matmul_precision("high"), tsr.enable, tsr.disable],
-    ids=["TF32", "enable", "disable"],
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", True),
+        tsr.enable,
+        tsr.disable,
+    ],
+    ids=["cuBLAS", "cuDNN", "enable", "disable"],
 )
 def test_a_function_that_chooses_its_own_precision_is_refused(choose):
-    before = torch.get_float32_matmul_precision()
-    try:
-        with pytest.raises(ValueError, match="move that line out of it"):
-            tsr.compare(lambda: (choose(), 1.0))
-    finally:
-        torch.set_float32_matmul_precision(before)
+    with pytest.raises(ValueError, match="move that line out of it"):
+        tsr.compare(lambda: (choose(), 1.0))
+    assert torch.get_float32_matmul_precision() == "highest" and torch.backends.cudnn.allow_tf32
 
 
 def test_it_puts_everything_back_even_after_an_error(device, replace_on):
     (A,) = randn(replace_on(device), (48, 48))
-    before = torch.get_float32_matmul_precision()
+    tsr.enable(hand_back=False)
     torch.set_float32_matmul_precision("medium")
-    try:
-        tsr.enable(hand_back=False)
-        with pytest.raises(ZeroDivisionError):
-            tsr.compare(lambda: 1 / 0)
-        tsr.compare(lambda: torch.backends.cuda.matmul.allow_tf32, quiet=True)
-        assert torch.get_float32_matmul_precision() == "medium"
-        A @ A
-        assert taken() == 1
-    finally:
-        torch.set_float32_matmul_precision(before)
+    torch.backends.cudnn.allow_tf32 = True
+    with pytest.raises(ZeroDivisionError):
+        tsr.compare(lambda: 1 / 0)
+    tsr.compare(lambda: torch.backends.cuda.matmul.allow_tf32, quiet=True)
+    assert torch.get_float32_matmul_precision() == "medium" and torch.backends.cudnn.allow_tf32
+    A @ A
+    assert taken() == 1
+
+
+def test_only_the_tf32_row_has_the_flags_on():
+    def note():
+        seen.append((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+        return 1.0
+
+    seen = []
+    runs = tsr.compare(note, [0], quiet=True)
+    assert seen.count((True, True)) == 2 * ("TF32" in runs)
+    assert seen.count((False, False)) == 6
+
+
+def test_the_fp32_row_avoids_a_cublas_that_is_forced_into_tf32(here, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    (A,) = randn(here, (48, 48))
+    runs = tsr.compare(lambda: A @ A, [], quiet=True)
+    assert runs["FP32"].products == 1 and "NVIDIA_TF32_OVERRIDE" in str(runs)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,7 @@ import contextlib
 import copy
 import itertools
 import threading
-import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from test_torch_intercept import SPELLINGS
@@ -14,7 +12,7 @@ from test_torch_intercept_odd_calls import CALLS, SCALARS, outcome
 from torch_cases import FP32_GRADE, H100, calls, error, randn, same, taken, torch, tsr, watch
 
 from tsr_cutlass import Plan
-from tsr_cutlass._torch import hand_back, internals, precision
+from tsr_cutlass._torch import hand_back, internals, replacement
 from tsr_cutlass.testing import assert_close
 
 nn, checkpoint = torch.nn, torch.utils.checkpoint.checkpoint
@@ -26,9 +24,9 @@ def device(device, replace_on):
     return replace_on(device)
 
 
-def registered(device):
-    """Every operator with a kernel from Python for the device."""
-    return {x for x in torch.library._impls if x.startswith("aten") and x.endswith(device.upper())}
+def registered():
+    """Every operator with a kernel from Python that all devices' calls pass through."""
+    return {x for x in torch.library._impls if x.startswith("aten") and x.endswith("BackendSelect")}
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
@@ -61,12 +59,10 @@ def test_odd_calls_and_errors_are_pytorchs(device, hands_back):
 def test_it_holds_until_it_is_undone_and_blocks_nest(device):
     A, B = randn(device, (256, 256), (256, 256))
     own, exact, loose = A @ B, Plan(0).run(A, B), Plan(2e-3).run(A, B)
-    before = registered(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?s).*Overriding")
         tsr.enable(hand_back=False)
     assert torch.equal(A @ B, exact) and not torch.equal(exact, own)
-    assert all(("mm" in x or "mv" in x or "dot" in x) for x in registered(device) - before)
     with pytest.raises(KeyError), tsr.enable(2e-3, hand_back=False):
         assert torch.equal(A @ B, loose)
         raise KeyError
@@ -75,7 +71,17 @@ def test_it_holds_until_it_is_undone_and_blocks_nest(device):
     assert torch.equal(A @ B, exact)
     for _ in range(2):
         tsr.disable()
-        assert torch.equal(A @ B, own) and registered(device) <= before
+        assert torch.equal(A @ B, own)
+
+
+def test_only_products_pay_for_it_and_only_while_it_holds(device, monkeypatch):
+    monkeypatch.setattr(internals, "is_only_thread", lambda: True)  # pytest may have idle ones
+    tsr.disable()
+    before = registered()
+    with tsr.enable():
+        added = registered() - before
+    assert added and all(("mm" in x or "mv" in x or "dot" in x) for x in added)
+    assert registered() == before
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
@@ -109,9 +115,8 @@ def test_bad_options(device, options, message):
 
 def test_without_cuda_it_says_that_it_does_nothing(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    before = registered(device)
     with pytest.warns(RuntimeWarning, match="enable changes nothing"), tsr.enable():
-        assert registered(device) == before
+        assert replacement.in_force() is None and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "complex64"])
@@ -131,6 +136,26 @@ def test_atol_applies_to_gradients_too(device):
         (gradient,) = torch.autograd.grad(A.requires_grad_() @ B, A, G)
     assert torch.equal(gradient, Plan(0, atol=1.0).run(G, B.T))
     assert error(gradient, G.double() @ B.T.double()) > 100 * FP32_GRADE
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
+def test_other_layouts_devices_and_subclasses_are_left_alone(device):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    (A,) = randn(device, (48, 48))
+    nested = torch.nested.nested_tensor([A, A[:2]])
+
+    def products():
+        with FakeTensorMode() as mode:
+            fake = mode.from_tensor(A)
+            assert (fake @ fake).device == A.device
+        assert (A.to("meta") @ A.to("meta")).is_meta
+        sparse = A.to_sparse() @ A, A.to_sparse_csr() @ A
+        return *sparse, torch.bmm(nested, nested.mT).to_padded_tensor(0)
+
+    with tsr.enable():
+        results = products()
+    same(results, products())
 
 
 def model_on(device):
@@ -197,23 +222,6 @@ def test_other_threads_go_through_it(device):
         thread.start()
         thread.join()
     assert torch.equal(results[0], Plan(2e-3).run(A, A))
-
-
-def test_a_thread_may_be_inside_a_kernel_when_it_is_disabled(device):
-    (A,), done = randn(device, (8, 8)), threading.Event()
-    expected = A @ A
-
-    def multiply():
-        while not done.is_set():
-            assert torch.equal(A @ A, expected)
-
-    with ThreadPoolExecutor(2) as pool:
-        running = [pool.submit(multiply) for _ in range(2)]
-        for _ in range(50):
-            with tsr.enable():
-                time.sleep(1e-3)
-        done.set()
-    assert [x.exception() for x in running] == [None, None]
 
 
 def test_the_operators_and_intercept_keep_their_own_tau(device):
@@ -297,60 +305,6 @@ def test_a_small_product_is_handed_back_and_a_large_one_is_not(device):
         assert taken() == 1
     assert torch.equal(ours, small @ small)
     assert_close(D, A, B)
-
-
-@pytest.fixture(params=["old", "new", "general"])
-def tf32(request):
-    """TF32 is on, by each of PyTorch's flags. Gives a function that reads that flag."""
-    owner, name, on, off = {
-        "old": (torch.backends.cuda.matmul, "allow_tf32", True, False),
-        "new": (torch.backends.cuda.matmul, "fp32_precision", "tf32", "none"),
-        "general": (torch.backends, "fp32_precision", "tf32", "none"),
-    }[request.param]
-    setattr(owner, name, on)
-    yield lambda: getattr(owner, name) == on
-    setattr(owner, name, off)
-    assert internals.matmul_precision() != "tf32"
-    internals.set_matmul_precision("none")
-
-
-def test_the_flag_is_off_until_the_last_thread_leaves(tf32):
-    inside, may_leave, seen = threading.Event(), threading.Event(), []
-
-    def slow():
-        inside.set()
-        may_leave.wait(10)
-        seen.append(internals.matmul_precision())
-
-    thread = threading.Thread(target=precision.in_fp32, args=(slow, (), {}))
-
-    def failing():
-        thread.start()
-        inside.wait(10)
-        raise KeyError
-
-    with pytest.raises(KeyError):
-        precision.in_fp32(failing, (), {})
-    may_leave.set()
-    thread.join()
-    assert seen == ["ieee"] and internals.matmul_precision() == "tf32" and tf32()
-
-
-@pytest.mark.gpu
-def test_nothing_goes_back_to_tf32(tf32, replace_on):
-    device = replace_on("cuda")
-    A, B, bias = randn(device, (256, 256), (256, 256), (256,))
-    forms = (
-        lambda A, B, bias: A @ B,
-        lambda A, B, bias: torch.addmm(bias, A, B),
-        lambda A, B, bias: A.expand(2, -1, -1) @ B.expand(2, -1, -1),
-        lambda A, B, bias: torch._addmm_activation(bias, A, B),
-    )
-    for form in forms:
-        exact = form(A.double(), B.double(), bias.double())
-        with tsr.enable(2e-3):
-            assert error(form(A, B, bias), exact) < FP32_GRADE and not taken()
-        assert error(form(A, B, bias), exact) > 100 * FP32_GRADE and tf32()
 
 
 @pytest.mark.gpu

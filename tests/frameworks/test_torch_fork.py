@@ -76,14 +76,14 @@ with tsr.intercept(), tsr.intercept(0):
         torch.compile(lambda x: x + 1, backend=lambda graph, _: print("compiled") or graph)(x)
         with tsr.intercept(backend="numpy", report="site", quiet=True) as log:
             x @ x
-        print(len(log), torch.backends.mha.get_fastpath_enabled())
-""") == ["compiled", "1 True"]
+        print(len(log), torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.allow_tf32)
+""") == ["compiled", "1 True True"]
 
 
 def test_a_child_keeps_the_users_own_modes():
     from torch.utils.flop_counter import FlopCounterMode
 
-    with tsr.intercept(), FlopCounterMode(display=False) as counter:
+    with tsr.intercept(2e-3), FlopCounterMode(display=False) as counter:
         outcome = in_child(lambda: (torch.equal(LEFT @ RIGHT, EXACT), counter.get_total_flops()))
     assert outcome == (True, 2 * 48**3)
 

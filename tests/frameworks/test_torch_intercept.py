@@ -58,14 +58,24 @@ def test_every_spelling_is_caught(device, name, mode):
 def test_it_uses_tau_and_ends_with_the_block(device, capsys):
     A, B = torch.randn(2, 256, 256, device=device)
     before = A @ B
-    with pytest.raises(KeyError), tsr.intercept() as log:
+    with pytest.raises(KeyError), tsr.intercept(2e-3) as log:
         D = A @ B
         raise KeyError
-    assert torch.equal(D, tsr.matmul(A, B)) and not torch.equal(D, before)
+    assert torch.equal(D, tsr.matmul(A, B, 2e-3)) and not torch.equal(D, before)
     assert_close(D, A, B)
     assert torch.equal(A @ B, before)
     assert torch.backends.mha.get_fastpath_enabled()
     assert not log and not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("report", "tau"), [(None, 0), ("site", 2e-3)])
+def test_the_default_is_fp32s_accuracy_unless_there_is_a_report(device, report, tau):
+    A, B = randn(device, (128, 128), (128, 128))
+    with tsr.intercept(report=report, quiet=True):
+        default = A @ B
+    with tsr.intercept(0, report=report, quiet=True):
+        strict = A @ B
+    assert torch.equal(default, Plan(tau).run(A, B)) and torch.equal(strict, Plan(0).run(A, B))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "complex64"])

@@ -1,5 +1,7 @@
 """What the PyTorch tests share. Importing it skips a file where PyTorch is missing."""
 
+import contextlib
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -42,3 +44,22 @@ def calls(log):
 def taken():
     """The products that the library has computed since the latest `enable`."""
     return replacement._policy.taken
+
+
+@contextlib.contextmanager
+def default_flags():
+    """The block starts with PyTorch's default TF32 flags, and they are restored after it."""
+
+    def reset():
+        tsr.disable()
+        backends = torch.backends
+        torch.set_float32_matmul_precision("highest")
+        backends.cudnn.allow_tf32 = True
+        for owner in backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul:
+            owner.fp32_precision = "none"
+
+    reset()
+    try:
+        yield
+    finally:
+        reset()

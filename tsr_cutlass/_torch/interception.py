@@ -5,6 +5,8 @@ one of a few operators, calls from C++ are seen too, and the dtype is the one re
 """
 
 import contextlib
+import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..plan import Plan
-from . import internals, products, scoring
+from . import checkpoints, flags, internals, products, scoring
 from .log import Log
 
 aten = torch.ops.aten
@@ -31,10 +33,12 @@ _COMPOSITES = {
     aten.scaled_dot_product_attention,
     aten._scaled_dot_product_attention_math,
 }
+# A block changes these too, by turning off TF32 in cuDNN.
+_CUDNNS = {aten.convolution.default, internals.CUDNN_RNN}
 
 
 class _ProcessSettings:
-    """Turns off what would hide products from the mode, while any thread is inside a block."""
+    """Turns off TF32, and what would hide products from the mode, while any block is open."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -44,6 +48,7 @@ class _ProcessSettings:
     def enter(self) -> None:
         with self.lock:
             if not self._blocks:
+                self._undo.enter_context(flags.STRICT)
                 # torch.compile would give up for good on a function that it met under a mode.
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
                 # torch.nn's Transformer layers would run as one fused operator.
@@ -67,18 +72,35 @@ class _ProcessSettings:
 _settings = _ProcessSettings()
 
 
+@dataclasses.dataclass
+class _Block:
+    plan: Plan
+    derivatives: Plan
+    log: Log | None
+
+
 @contextlib.contextmanager
 def intercepting(plan: Plan, derivatives: Plan, log: Log | None) -> Iterator[None]:
+    block = _Block(plan, derivatives, log)
+    try:
+        with _opened(block):
+            yield
+    finally:
+        block.log = None  # a checkpoint may open the block again, but its report is complete
+
+
+@contextlib.contextmanager
+def _opened(block: _Block) -> Iterator[None]:
     process = os.getpid()
-    with contextlib.ExitStack() as block:
+    with contextlib.ExitStack() as undo:
         _settings.enter()
-        block.callback(_settings.leave)
-        block.enter_context(_Products(plan, derivatives, log))
+        undo.callback(_settings.leave)
+        undo.enter_context(_Products(block))
         try:
             yield
         finally:
             if os.getpid() != process:  # the fork has ended the block already
-                block.pop_all()
+                undo.pop_all()
 
 
 def _leave_inherited_blocks() -> None:
@@ -99,12 +121,19 @@ os.register_at_fork(
 class _Products(internals.TorchDispatchMode):
     supports_higher_order_operators = True  # torch.cond and its kind run untouched
 
-    def __init__(self, plan: Plan, derivatives: Plan, log: Log | None) -> None:
+    def __init__(self, block: _Block) -> None:
         super().__init__()
-        self._plan, self._derivatives, self._log = plan, derivatives, log
+        self._block = block
+        self._opened_in = internals.running_backward_pass()
+        self._outer_checkpoints = set(checkpoints.running())  # they will open the block themselves
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in products.FORMS or func in _CUDNNS:
+            if self._is_recomputing_for_others():
+                return func(*internals.as_dispatched(func, args), **kwargs)
+            for checkpoint in set(checkpoints.running()) - self._outer_checkpoints:
+                checkpoints.bind(checkpoint, functools.partial(_opened, self._block))
         if all(kind is Tensor for kind in types):  # a subclass, such as DTensor, has its own rules
             if func in products.FORMS:
                 result = self._multiply(func, args, kwargs)
@@ -115,6 +144,12 @@ class _Products(internals.TorchDispatchMode):
                     if (result := self._expand(func, args, kwargs)) is not NotImplemented:
                         return result
         return func(*internals.as_dispatched(func, args), **kwargs)
+
+    def _is_recomputing_for_others(self) -> bool:
+        """Whether a checkpoint is recomputing what ran outside this block. What ran inside it is
+        recomputed under a mode that was opened during this very backward pass."""
+        is_later_pass = internals.running_backward_pass() != self._opened_in
+        return is_later_pass and checkpoints.is_pytorch_recomputing()
 
     @staticmethod
     def _expand(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,7 +169,7 @@ class _Products(internals.TorchDispatchMode):
         A = args[-2]
         if not _are_plain_fp32(*args, kwargs.get("out")):
             return None
-        if A.is_cuda and self._plan.backend == "numpy":
+        if A.is_cuda and self._block.plan.backend == "numpy":
             raise ValueError(
                 f'backend="numpy" takes host arrays, but a product is on {A.device}: use '
                 'backend="auto"'
@@ -142,16 +177,20 @@ class _Products(internals.TorchDispatchMode):
         return products.multiply(self._run, func, args, kwargs)
 
     def _run(self, A: Tensor, B: Tensor, C: Tensor | None, **options: Any) -> Tensor:
-        plan = self._derivatives if self._plan.atol and _may_be_derivative() else self._plan
-        if self._log is None:
+        plan, log = self._block.plan, self._block.log
+        if internals.insists_on_fp32():
+            plan = products.at_tau_zero(plan)
+        elif plan.atol and _may_be_derivative():
+            plan = self._block.derivatives
+        if log is None:
             with torch.no_grad():
                 return plan.run(A, B, C, **options)
         needs_gradient = any(x is not None and x.requires_grad for x in (A, B, C))
-        place = self._log._place(needs_gradient and torch.is_grad_enabled())
+        place = log._place(needs_gradient and torch.is_grad_enabled())
         with torch.no_grad():
             scores = scoring.scores(plan, A, B, C, options["alpha"], options["beta"])
             result, report = plan.run_with_report(A, B, C, **options)
-        self._log._add(place, report, scores, A.shape[-1])
+        log._add(place, report, scores, A.shape[-1])
         return result
 
 

@@ -4,9 +4,12 @@ A `Plan` must not load this module, so the few that it needs are in `_arrays/`.
 """
 
 import contextlib
+import ctypes
 import functools
+import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -16,7 +19,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad, profiler
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -26,6 +29,7 @@ _Result = TypeVar("_Result")
 # Kernels
 
 ADDMM_ACTIVATION = torch.ops.aten._addmm_activation  # in the fused path of Transformer layers
+CUDNN_RNN = torch.ops.aten._cudnn_rnn.default
 _set_grad_enabled = torch._C._set_grad_enabled
 
 
@@ -37,16 +41,28 @@ def activate(x: Tensor, use_gelu: bool) -> None:
         x.relu_()
 
 
-def kernel_of(operator: Any, key: str) -> Callable[..., Tensor]:
-    """The kernel that it has now, which outlives its replacement."""
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    kernel: Any = torch.library.get_kernel(operator, key)
-    return functools.partial(kernel.call_boxed, keys)
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
+
+
+def below_backend_select(keys: Any) -> tuple[Any, str]:
+    """The keys to redispatch with, and the name of the one whose kernel will run."""
+    below = keys & _BELOW_BACKEND_SELECT
+    return below, below.remove(torch.DispatchKey.PythonDispatcher).highestPriorityTypeId().name
+
+
+def redispatcher(operator: Any) -> Callable[..., Tensor]:
+    """`operator.redispatch`, without its Python frame."""
+    return operator._handle.redispatch_boxed
 
 
 def unregister(library: torch.library.Library) -> None:
     """At once, and not when the last reference to it goes."""
     library._destroy()
+
+
+def is_only_thread() -> bool:
+    """Unlike `threading.active_count`, this sees threads that were started outside Python."""
+    return len(sys._current_frames()) == 1
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -79,29 +95,47 @@ def is_in_use(device: int) -> bool:
     return torch._C._cuda_hasPrimaryContext(device)  # type: ignore[attr-defined]
 
 
-# The TF32 flag
+# TF32
 
-# These are `torch.backends.cuda.matmul.fp32_precision`, in a fifth of the time.
-matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
-set_matmul_precision = functools.partial(torch._C._set_fp32_precision_setter, "cuda", "matmul")
+# These are the `fp32_precision` attributes of `torch.backends`, by backend and operation.
+fp32_precision = torch._C._get_fp32_precision_getter
+set_fp32_precision = torch._C._set_fp32_precision_setter
+# And these the `allow_tf32` attributes, which `disable_global_flags` can lock.
+OLD_CUBLAS_FLAG = torch._C._get_cublas_allow_tf32, torch._C._set_cublas_allow_tf32
+OLD_CUDNN_FLAG = torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32
 
 
-@contextlib.contextmanager
-def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """PyTorch has an old flag and a new one, and refuses to read the old one if they differ."""
-    if (matmul_precision() == "tf32") == allowed:
-        yield
-        return
-    with contextlib.ExitStack() as undo:
-        undo.callback(set_matmul_precision, matmul_precision())
-        with contextlib.suppress(RuntimeError):  # the program uses the new one alone
-            old, on_cpu = torch.get_float32_matmul_precision(), ("mkldnn", "matmul")
-            cpus = torch._C._get_fp32_precision_getter(*on_cpu)
-            undo.callback(torch._C._set_fp32_precision_setter, *on_cpu, cpus)
-            undo.callback(torch.set_float32_matmul_precision, old)
-            torch.backends.cuda.matmul.allow_tf32 = allowed
-        set_matmul_precision("tf32" if allowed else "ieee")
-        yield
+def prefers_cublaslt() -> bool:
+    return torch._C._get_blas_preferred_backend() == torch._C._BlasBackend.Cublaslt
+
+
+# `at::NoTF32Guard` keeps one thread's cuBLAS calls out of TF32, and has no Python binding. Its one
+# member is a bool, which says whether it is the thread's outermost guard.
+_LIBTORCH = ctypes.PyDLL(torch._C.__file__)
+_construct_guard = _LIBTORCH["_ZN2at11NoTF32GuardC1Ev"]
+_destroy_guard = _LIBTORCH["_ZN2at11NoTF32GuardD1Ev"]
+_construct_guard.restype = _destroy_guard.restype = None
+_Guard = ctypes.c_bool * 64  # with room for members that a later release may add
+
+
+def without_tf32(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    """Call it under a NoTF32Guard."""
+    guard = _Guard()
+    try:
+        _construct_guard(guard)
+        return function(*args, **kwargs)
+    finally:
+        _destroy_guard(guard)
+
+
+def insists_on_fp32() -> bool:
+    """Whether this thread holds a NoTF32Guard, as PyTorch does where TF32 would spoil a result."""
+    guard = _Guard()
+    try:
+        _construct_guard(guard)
+        return not guard[0]
+    finally:
+        _destroy_guard(guard)
 
 
 # Autograd kernels
@@ -230,6 +264,9 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+running_backward_pass = torch._C._current_graph_task_id  # its number, or -1
+
+
 def number_of(node: Any) -> int:
     return node._sequence_nr()
 
@@ -252,3 +289,49 @@ def module_called_in(frame: FrameType) -> torch.nn.Module | None:
 
 def is_checkpoint(frame: FrameType) -> bool:
     return frame.f_code.co_filename == torch.utils.checkpoint.__file__
+
+
+# Checkpoints
+
+_CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
+_APPLY = torch.autograd.Function.apply.__code__
+
+
+def checkpoint_frames() -> list[Any]:
+    """The state of each non-reentrant checkpoint that is in its forward pass.
+
+    Each has pushed a pair of saved-tensor hooks, and only the top of that stack can be read.
+    """
+    autograd: Any = torch._C._autograd
+    stack = []
+    try:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.append(hooks)
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+    packs = (x for x, _ in stack if getattr(x, "__module__", None) == _CheckpointFrame.__module__)
+    held = (cell.cell_contents for pack in packs for cell in pack.__closure__ or ())
+    return [x for x in held if isinstance(x, _CheckpointFrame)]
+
+
+def function_contexts() -> Iterator[Any]:
+    """The `ctx` of each autograd Function whose `forward` is running."""
+    for frame in frames():
+        if frame.f_back is not None and frame.f_back.f_code is _APPLY:
+            names, rest, _, values = inspect.getargvalues(frame)
+            # A decorator such as `custom_fwd` takes it among its *args.
+            arguments = [values.get(names[0])] if names else values.get(rest or "", ())
+            yield from (x for x in arguments[:1] if isinstance(x, BackwardCFunction))
+
+
+def wrap_recomputation(checkpoint: Any, wrap: Callable[[Any], Any]) -> None:
+    """Of one of `checkpoint_frames`. Of one of `function_contexts`, wrap its whole `backward`."""
+    if isinstance(checkpoint, _CheckpointFrame):
+        checkpoint.recompute_fn = wrap(checkpoint.recompute_fn)
+        return
+    context = weakref.ref(checkpoint)  # a cycle would keep its saved tensors alive
+    for name in "apply", "apply_boxed":  # the engine calls one of these
+        if method := getattr(type(checkpoint), name, None):
+            setattr(checkpoint, name, wrap(lambda *args, call=method: call(context(), *args)))

@@ -1,44 +1,49 @@
-"""Runs PyTorch's own products in true FP32, whatever the user's TF32 flag says."""
+"""Runs PyTorch's own products in true FP32 without writing its flags, and says where it cannot."""
 
-import threading
-from collections.abc import Callable
+import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .internals import matmul_precision, set_matmul_precision
+from . import internals, products
+
+aten = torch.ops.aten
+
+# With a bias, these go to cuBLASLt. PyTorch sets that up from its flag alone, and not its guard.
+_FUSING_BIAS = {
+    overload
+    for operator in (aten.addmm, internals.ADDMM_ACTIVATION)
+    for overload in (operator.default, operator.out)
+}
 
 
-class _Flag:
-    """The flag belongs to the process, so it is off while any thread is inside such a call."""
-
-    def __init__(self) -> None:
-        self.was_ever_cleared = False
-        self._lock, self._calls, self._is_cleared = threading.Lock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._calls += 1
-            if matmul_precision() == "tf32":
-                self.was_ever_cleared = self._is_cleared = True
-                set_matmul_precision("ieee")
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._calls -= 1
-            if self._is_cleared and not self._calls:
-                self._is_cleared = False
-                set_matmul_precision("none")  # it may have been following PyTorch's general flag
-                if matmul_precision() != "tf32":
-                    set_matmul_precision("tf32")
+def is_overridden() -> bool:
+    """Whether the environment makes cuBLAS use TF32 even in its default math mode, which is the
+    strictest that PyTorch asks for."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") not in ("0", "")
 
 
-_FLAG = _Flag()
+def is_tf32_forced() -> bool:
+    """Whether `in_fp32` would fail to keep a product out of TF32."""
+    return is_overridden() or (_is_flag_on() and internals.prefers_cublaslt())
 
 
-def in_fp32(kernel: Callable[..., Tensor], args: Any, options: dict[str, Any]) -> Tensor:
-    # In this order, or a flag that another thread has cleared for a moment could pass as off.
-    if matmul_precision() != "tf32" and not _FLAG.was_ever_cleared:
-        return kernel(*args, **options)
-    with _FLAG:
-        return kernel(*args, **options)
+def in_fp32(operator: Any, keys: Any, args: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
+    """Redispatch a product to PyTorch's kernel for `keys`."""
+    if operator in _FUSING_BIAS and _is_flag_on() and options.get("beta", 1) == 1:
+
+        def unfused(
+            A: Tensor, B: Tensor, C: Tensor, alpha: float, beta: float, out: Tensor | None
+        ) -> Tensor:
+            product = internals.without_tf32(aten.mm.default.redispatch, keys, A, B)
+            return torch.add(C, product, alpha=alpha, out=product if out is None else out)
+
+        result = internals.without_gradients(products.multiply, unfused, operator, args, options)
+        if result is not None:
+            return result
+    return internals.without_tf32(operator.redispatch, keys, *args, **options)
+
+
+def _is_flag_on() -> bool:
+    return internals.fp32_precision("cuda", "matmul") == "tf32"

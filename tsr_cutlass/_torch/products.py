@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arrays.torch_tracing import watch
 from .._model.problem import broadcasts
+from ..plan import Plan, _cached_plan
 from . import internals
 
 aten = torch.ops.aten
@@ -38,12 +39,20 @@ FORMS = {
 }
 
 
+def at_tau_zero(plan: Plan) -> Plan:
+    """The plan for products that must have FP32's accuracy, whatever the tolerance of the rest."""
+    return (
+        _cached_plan(0.0, 0.0, plan.recovery, None, plan.backend) if plan.tau or plan.atol else plan
+    )
+
+
 def multiply(
     run: Callable[..., Tensor], operator: Any, args: tuple[Tensor, ...], options: dict[str, Any]
 ) -> Tensor | None:
     """The result, or None for a call that is PyTorch's to compute or to refuse.
 
-    The tensors are dense. `run` takes what `Plan.run` does, which refuses a mix of devices.
+    The tensors are dense, and A is float32 or complex64.
+    `run` takes what `Plan.run` does, which refuses a mix of devices.
     """
     ranks, in_place = FORMS[operator]
     A, B, C = args[-2], args[-1], args[0] if len(args) == 3 else None
@@ -52,7 +61,7 @@ def multiply(
     if watch().tracer():  # it must record the operator, and cannot see into a plan
         return None
     for x in args if out is None else (*args, out):
-        if x.dtype is not torch.float32 or internals.is_named(x) or internals.is_lazy_zero(x):
+        if x.dtype is not A.dtype or internals.is_named(x) or internals.is_lazy_zero(x):
             return None
     if not (_is_normal(alpha) and (beta == 0 or _is_normal(beta))):
         return None
