@@ -263,7 +263,7 @@ def test_the_way_round_the_dispatcher_gives_the_operators_bits(device, name, row
     (gradient,) = randn(device, (*rows, 48))
     operator, results = getattr(torch.ops.tsr_cutlass, name), []
     for y, create_graph in (
-        (getattr(tsr, name)(x, weight), False),
+        (getattr(tsr, name)(x, weight, tau=2e-3), False),
         (operator(x, weight, None, 2e-3, 0.0, "auto", "auto"), True),
     ):
         y.mul_(2)  # which a view would refuse
