@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from .means import MEANS
+from .migration import VERSION, upgraded
 from .tables import table
-
-VERSION = 1  # of results.json
 
 # name: the function that measures it, and its heading.
 SECTIONS = {
@@ -112,11 +111,9 @@ def main() -> None:
             parser.error(f"the benchmark needs {package}: pip install {package}")
     if arguments.redraw:
         try:
-            results = json.loads(path.read_bytes())
+            results = upgraded(json.loads(path.read_bytes()))
         except (OSError, ValueError) as error:
             parser.error(f"cannot read {path}: {error}")
-        if results.get("version") != VERSION:
-            parser.error(f"{path} has version {results.get('version')}, and this reads {VERSION}")
     else:
         if not importlib.import_module("torch").cuda.is_available():
             parser.error("PyTorch sees no GPU: run the benchmark on a machine that has one")

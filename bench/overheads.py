@@ -24,7 +24,7 @@ a = torch.randn(1024, 1024, device="cuda")
 torch.cuda.synchronize()
 started = time.perf_counter()
 import tsr_cutlass
-d = tsr_cutlass.Plan().run(a, a)
+d = tsr_cutlass.Plan(2e-3).run(a, a)
 torch.cuda.synchronize()
 print(time.perf_counter() - started)
 tsr_cutlass.testing.assert_close(d, a, a)

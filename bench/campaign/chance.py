@@ -45,7 +45,7 @@ def measure(seed: int, backend: str, is_done: Callable[[int], bool]) -> str:
         taus = {
             "each tile's own least tau": np.minimum(least, _LOOSEST),
             f"tau={median:.3g}, where half pass": median,
-            f"tau={Plan(2e-3).tau:g}, the default": Plan(2e-3).tau,
+            "tau=2e-3": 2e-3,
         }
         for name, tau in taus.items():
             passes = least <= tau

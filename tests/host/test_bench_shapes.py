@@ -1,5 +1,8 @@
 """The benchmark's lists of shapes: their means, their report, and the check of a batch."""
 
+import json
+import sys
+
 import pytest
 
 from bench import __main__ as benchmark
@@ -12,7 +15,7 @@ def rows_with(slowest):
     times = [slowest, *[1.0] * (len(PROGRAMS) - 1)]
     return [
         {"shape": shape.name, OVER_TF32: 2 / own, OVER_SGEMM: 4 / own}
-        | {"default µs": own, "tau=0 µs": own, "TF32 µs": 2.0, "SGEMM µs": 4.0}
+        | {"tau=2e-3 µs": own, "tau=0 µs": own, "TF32 µs": 2.0, "SGEMM µs": 4.0}
         for shape, own in zip(PROGRAMS, times, strict=True)
     ]
 
@@ -24,11 +27,11 @@ def test_every_shape_has_a_name_of_its_own():
 
 
 def test_one_slow_shape_misses_a_target_whatever_the_mean():
-    default, exact, bound = MEANS["shapes"](rows_with(4.0))
-    assert default["geometric mean"] == pytest.approx(2 * 0.25 ** (1 / 38))
-    assert (default["worst"], default["worst shape"]) == (0.5, PROGRAMS[0].name)
-    assert [x["met"] for x in (default, exact, bound)] == [False, True, True]
-    assert (default["wins"], bound["wins"]) == ("37 of 38", "7 of 7")
+    fp16, exact, bound = MEANS["shapes"](rows_with(4.0))
+    assert fp16["geometric mean"] == pytest.approx(2 * 0.25 ** (1 / 38))
+    assert (fp16["worst"], fp16["worst shape"]) == (0.5, PROGRAMS[0].name)
+    assert [x["met"] for x in (fp16, exact, bound)] == [False, True, True]
+    assert (fp16["wins"], bound["wins"]) == ("37 of 38", "7 of 7")
 
 
 def test_the_report_has_the_means_and_a_plot(tmp_path):
@@ -37,6 +40,27 @@ def test_the_report_has_the_means_and_a_plot(tmp_path):
     text = (tmp_path / "README.md").read_text(encoding="utf-8")
     assert text.index("geometric mean") < text.index("(shapes.png)") < text.index("batch 512")
     assert (tmp_path / "shapes.png").stat().st_size
+
+
+def redraw(results, folder, monkeypatch):
+    pytest.importorskip("matplotlib")
+    (folder / "results.json").write_text(json.dumps(results))
+    monkeypatch.setattr(sys, "argv", ["bench", "--redraw", "--out", str(folder)])
+    benchmark.main()
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def test_results_of_version_1_are_redrawn_under_the_present_names(tmp_path, monkeypatch):
+    sections = {"shapes": rows_with(4.0), "targets": [{"plan": "tau=2e-3, sm80", "ratio": 2.0}]}
+    new = {"version": benchmark.VERSION, "machine": {"GPU": "any"}, "sections": sections}
+    old = json.loads(json.dumps(new).replace("tau=2e-3", "default")) | {"version": 1}
+    assert redraw(old, tmp_path, monkeypatch) == redraw(new, tmp_path, monkeypatch)
+
+
+def test_results_of_a_later_version_are_refused(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        redraw({"version": benchmark.VERSION + 1}, tmp_path, monkeypatch)
+    assert f"has version {benchmark.VERSION + 1}" in capsys.readouterr().err
 
 
 def test_a_batch_is_checked_tile_by_tile():

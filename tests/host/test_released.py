@@ -32,6 +32,9 @@ PYTHON, COMMANDS = (
     for name in ("python.toml", "commands.toml")
 )
 
+# CHANGELOG.md has the upgrade step for each.
+CHANGED_DEFAULTS = dict.fromkeys(("matmul", "linear", "intercept"), ("tau",))
+
 
 def resolve(name):
     if name.startswith("tsr_cutlass.torch"):
@@ -53,9 +56,14 @@ def assert_takes_the_same_calls(function, recorded):
     stub = eval(f"lambda {recorded[1:-1]}: None", {"nan": np.nan})
     old, new = (inspect.signature(x).parameters for x in (stub, function))
     what = f"{function.__qualname__} was released as {recorded}"
+    changed = CHANGED_DEFAULTS.get(function.__qualname__, ())
 
     def described(parameters):
-        return [(x.name, x.kind, repr(x.default)) for x in parameters.values() if x.name in old]
+        return [
+            (x.name, x.kind, x.default is x.empty if x.name in changed else repr(x.default))
+            for x in parameters.values()
+            if x.name in old
+        ]
 
     assert described(new) == described(old), what
     positional = [name for name, x in old.items() if x.kind < x.VAR_POSITIONAL]
@@ -286,6 +294,8 @@ def test_benchmark_results(tmp_path, monkeypatch):
     for rows, table in zip([[results["machine"]], *sections.values()], tables, strict=True):
         for row, cells in zip(rows, table, strict=True):
             for column, value in row.items():
+                if column == "plan":
+                    value = value.replace("default", "tau=2e-3")
                 assert isinstance(value, list) or shows(cells[column], value), (column, row)
     assert {"scores", "sizes", "stages", "taus"} <= {x.stem for x in tmp_path.glob("*.png")}
     assert path.read_bytes() == before
