@@ -145,6 +145,20 @@ def test_a_truncated_entry_is_rebuilt(name):
 
 
 @pytest.mark.nvcc
+def test_stray_files_leave_an_entry_whole(compiler, monkeypatch):
+    compiler(WRITES)
+    folder = ensure()
+    for place in folder, folder.parent:
+        (place / "Thumbs.db").write_text("stray")
+        (place / "__MACOSX").mkdir()
+    monkeypatch.setattr(build, "_make", lambda *_: pytest.fail("it was built again"))
+    assert ensure() == folder
+    monkeypatch.setattr(cache, "PACKAGED", cache.root())
+    assert cache.packaged() == [(TINY.arch, "12.9.1")]
+    (folder / build.MAIN).unlink()
+    assert not cache.is_whole(folder)
+
+
 def test_a_read_only_home_names_the_cure(tmp_path, monkeypatch):
     (tmp_path / "home").mkdir(0o555)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))

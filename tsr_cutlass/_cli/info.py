@@ -1,9 +1,10 @@
-"""Show the versions, the compiler, the GPUs, and where kernels and tuning are kept."""
+"""Show the versions, the compilers, the GPUs, and where kernels and tuning are kept."""
 
 import argparse
 import collections
 import importlib.metadata
 import platform
+import shutil
 from collections.abc import Iterator
 
 from .. import __version__
@@ -14,6 +15,7 @@ from ..errors import BuildError, DeviceError
 from .common import print_table
 
 _PACKAGES = ("numpy", "nvidia-cutlass", "cuda-bindings", "cuda-core")
+_NEEDS_HOST_COMPILER = "to build kernels, install a g++ that nvcc supports"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +29,19 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _compiler() -> str:
+def _compilers() -> Iterator[tuple[str, str]]:
     try:
         found = toolchain.find()
     except BuildError as error:
-        return f"none: {error}"
-    return f"nvcc {found.version}, {found.nvcc}"
+        yield "compiler", f"none: {error}"
+        yield "host compiler", shutil.which("g++") or f"none: {_NEEDS_HOST_COMPILER}"
+        return
+    yield "compiler", f"nvcc {found.version}, {found.nvcc}"
+    reason = toolchain.why_no_host_compiler(found.nvcc)
+    yield (
+        "host compiler",
+        f"none ({reason}): {_NEEDS_HOST_COMPILER}" if reason else "works with nvcc",
+    )
 
 
 def _gpus() -> Iterator[tuple[str, str]]:
@@ -60,7 +69,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 def execute(arguments: argparse.Namespace) -> None:
     rows = [("tsr-cutlass", __version__), ("Python", platform.python_version())]
     rows += [(package, _version(package)) for package in _PACKAGES]
-    rows.append(("compiler", _compiler()))
+    rows.extend(_compilers())
     try:
         rows.extend(_gpus())
     except (DeviceError, ImportError) as error:

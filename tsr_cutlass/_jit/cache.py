@@ -10,7 +10,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -47,19 +47,21 @@ def entries(name: str) -> dict[Path, str]:
     return {path: x for path, x in versions.items() if x.replace(".", "").isdecimal()}
 
 
-def _digest(folder: Path, name: str) -> bytes:
-    """The entry's name counts too, so that its files cannot pass for another build's."""
+def _seal(folder: Path, name: str, files: Sequence[bytes]) -> bytes:
+    """A digest of these files, and then their names, one a line. The entry's name counts too, so
+    that its files cannot pass for another build's."""
     digest = hashlib.sha256(name.encode())
-    for path in sorted(folder.iterdir()):
-        if path.name != _DIGEST:
-            digest.update(path.read_bytes())
-    return digest.hexdigest().encode()
+    for file in files:
+        digest.update(file + (folder / os.fsdecode(file)).read_bytes())
+    return b"\n".join([digest.hexdigest().encode(), *files])
 
 
 def is_whole(entry: Path) -> bool:
+    """Whether the files that its build wrote are unchanged. Any others are ignored."""
     try:
-        return (entry / _DIGEST).read_bytes() == _digest(entry, entry.name)
-    except OSError:
+        seal = (entry / _DIGEST).read_bytes()
+        return seal == _seal(entry, entry.name, seal.split(b"\n")[1:])
+    except (OSError, ValueError):  # a damaged name may hold a null byte
         return False
 
 
@@ -74,7 +76,7 @@ def export(source: Path, folder: Path) -> Path:
 
 def packaged() -> list[tuple[str, str]]:
     """The architecture and the compiler's version of each kernel that came with the package."""
-    names = glob.glob("*", root_dir=PACKAGED / _KERNELS)
+    names = glob.glob(f"*{_BY}*[0-9]", root_dir=PACKAGED / _KERNELS)
     return [(name.split("-")[-3], compiler_of(Path(name))) for name in names]
 
 
@@ -93,7 +95,8 @@ def fill(entry: Path, make: Callable[[Path], None]) -> None:
             folder = Path(tempfile.mkdtemp(prefix=f"{entry.name}.build-", dir=entry.parent))
             try:
                 make(folder)
-                (folder / _DIGEST).write_bytes(_digest(folder, entry.name))
+                files = sorted(os.listdir(os.fsencode(folder)))
+                (folder / _DIGEST).write_bytes(_seal(folder, entry.name, files))
                 folder.chmod(0o755)
                 shutil.rmtree(entry, ignore_errors=True)
                 folder.rename(entry)

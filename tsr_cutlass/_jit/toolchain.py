@@ -100,6 +100,14 @@ def _probe(nvcc: Path, arch: str | None) -> Toolchain:
     return Toolchain(nvcc, version)
 
 
+def why_no_host_compiler(nvcc: Path) -> str:
+    """Empty if nvcc finds a host compiler that it supports. Only nvcc knows which one it runs."""
+    command = [str(nvcc), "-E", "-x", "cu", os.devnull]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    lines = done.stderr.splitlines() or [f"nvcc exited with status {done.returncode}"]
+    return next((x for x in lines if "error" in x), lines[0]) if done.returncode else ""
+
+
 def named() -> str | None:
     """The compiler that the user has named, which is then the only candidate."""
     return os.environ.get("TSR_CUTLASS_NVCC")

@@ -4,7 +4,10 @@ import importlib.metadata
 import re
 from types import SimpleNamespace
 
+import pytest
+
 import tsr_cutlass
+from tsr_cutlass._jit import toolchain
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import tuning
 from tsr_cutlass._runtime import driver
@@ -35,3 +38,19 @@ def test_info_gives_each_gpu_its_backend(succeeds, monkeypatch):
     assert re.search(rf"H100.*sm90 backend\n +tuned in {path.name}", out)
     assert re.search(r"RTX 4090.*sm80 backend\n +not tuned", out)
     assert "unusable: T4" in out
+
+
+@pytest.mark.nvcc
+def test_info_says_whether_nvcc_has_a_host_compiler(succeeds, no_gpu, folder, monkeypatch):
+    assert re.search(r"host compiler +works", succeeds("info").out)
+    monkeypatch.setenv("TSR_CUTLASS_NVCC", str(toolchain.find().nvcc))
+    monkeypatch.setenv("PATH", str(folder))
+    for name in "NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS":  # conda's name one
+        monkeypatch.delenv(name, raising=False)
+    assert re.search(r"host compiler +none \(.*gcc.*install a g\+\+", succeeds("info").out)
+
+
+def test_info_names_both_compilers_when_neither_is_there(succeeds, no_gpu, folder, monkeypatch):
+    monkeypatch.setenv("TSR_CUTLASS_NVCC", "absent")
+    monkeypatch.setenv("PATH", str(folder))
+    assert re.search(r"host compiler +none.*install a g\+\+", succeeds("info").out)
