@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import math
 import os
 import secrets
@@ -17,12 +18,14 @@ from numpy.lib import format as npy
 
 from .. import _plot
 from .._model import dtypes
-from .._model.options import RECOVERIES, SCORES
+from .._model.options import FP16_TAU, RECOVERIES, SCORES
 from ..plan import Plan
+from ..report import Report
 from .common import add_backend
 
 _PICKLED = "which could run code when loaded: save a numeric array with numpy.save"
 _DAMAGED = "is truncated or damaged in its header: save it again"
+_FIRST_INEXACT = 2**53  # float64 holds every smaller integer
 _HEADER_READERS = {  # by the format's version. The third differs only in its names' encoding
     (1, 0): npy.read_array_header_1_0,
     (2, 0): npy.read_array_header_2_0,
@@ -34,7 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", type=Path, metavar="A.npy")
     parser.add_argument("b", type=Path, metavar="B.npy")
     parser.add_argument(
-        "--tau", type=float, help="relative tolerance (default: 0, FP32's accuracy)"
+        "--tau",
+        type=float,
+        help="relative tolerance (default: 0, FP32's accuracy, and exact on integers)",
     )
     parser.add_argument(
         "--atol", type=float, default=0.0, help="tolerance on a tile's root-mean-square error"
@@ -99,14 +104,46 @@ def _converted(array: np.ndarray) -> np.ndarray:
     return converted
 
 
-def _load(path: Path) -> np.ndarray:
+def _load(path: Path) -> tuple[np.ndarray, bool]:
+    """The array, and whether the file held integers or booleans."""
     try:
         with open(path, "rb") as file:
-            return _converted(_read(file))
+            array = _read(file)
+        return _converted(array), array.dtype.kind in "biu"
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror or error}") from None
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None
+
+
+def _require_exact(plan: Plan, a: np.ndarray, b: np.ndarray) -> None:
+    """Of integers in float64. No partial sum, in any order, exceeds its entry of |A| @ |B|."""
+    a, b = np.abs(a), np.abs(b)
+    if math.prod(a.shape[-1:]) * a.max(initial=0) * b.max(initial=0) < _FIRST_INEXACT:
+        return
+    if (largest := plan.run(a, b).max(initial=0)) >= _FIRST_INEXACT:
+        raise ValueError(
+            f"the sums of this product of integers may reach {largest:.3g}, but float64 is exact "
+            "only below 2**53: for a rounded product, pass a --tau above 0 or save A as float64"
+        )
+
+
+def _summary(plan: Plan, report: Report, accuracy: str) -> str:
+    if not plan._options.recovers_all:
+        return str(report)
+    engines = str(report).splitlines()[1]
+    return (
+        f"{report.engine.size} tiles computed {accuracy} on the {report.backend} backend\n"
+        f"{engines}\npass --tau {FP16_TAU:g} to keep the FP16 result of the tiles that allow it"
+    )
+
+
+def _with_scores(plan: Plan, report: Report, a: np.ndarray, b: np.ndarray) -> Report:
+    """A plan that recovers every tile scores none, so a first pass is run for the map alone."""
+    if not plan._options.recovers_all:
+        return report
+    first_pass = Plan(math.inf, score=plan.score, backend=plan.backend)
+    return dataclasses.replace(report, scores=first_pass.run_with_report(a, b)[1].scores)
 
 
 @contextlib.contextmanager
@@ -147,8 +184,13 @@ def execute(arguments: argparse.Namespace) -> None:
     )
     if output and plot and os.path.realpath(output) == os.path.realpath(plot):
         raise ValueError(f"-o and --plot both name {output}: give each its own file")
+    if output and output.suffix.lower() not in (".npy", ""):
+        raise ValueError(f"-o names {output}, but only the .npy format is written: end it in .npy")
     picture_format = _plot.format_of(plot) if plot else None
-    a, b = _load(arguments.a), _load(arguments.b)
+    (a, a_is_whole), (b, b_is_whole) = _load(arguments.a), _load(arguments.b)
+    if is_exact := a_is_whole and b_is_whole and plan._options.recovers_all:
+        a, b = a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
+        _require_exact(plan, a, b)
 
     # Drafts come first, so that an unwritable output is found before the work and not after it.
     with contextlib.ExitStack() as stack:
@@ -158,9 +200,10 @@ def execute(arguments: argparse.Namespace) -> None:
             with _writing(output), open(drafts[output], "wb") as file:
                 np.save(file, d, allow_pickle=False)
         if plot:
+            figure = _with_scores(plan, report, a, b).plot(_plot.offscreen_axes())
             with _writing(plot):
-                figure = report.plot(_plot.offscreen_axes())
                 figure.savefig(drafts[plot], format=picture_format, dpi=150)
-    print(f"{a.shape} @ {b.shape} gives {d.shape} {d.dtype}, at tau={plan.tau:g}\n{report}")
+    print(f"{a.shape} @ {b.shape} gives {d.shape} {d.dtype}, at tau={plan.tau:g}")
+    print(_summary(plan, report, "exactly" if is_exact else f"at {d.real.dtype}'s accuracy"))
     for path in drafts:
         print(f"wrote {path}")

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tsr_cutlass import Report
 from tsr_cutlass.testing import assert_close
 
 RUN = "run A.npy B.npy --backend numpy"
@@ -38,8 +39,45 @@ def test_run_writes_the_product_and_the_map(succeeds, operands, backend, folder)
 
 
 def test_run_without_outputs_only_reports(succeeds, operands, folder):
-    assert "0 of 6 tiles recovered" in succeeds(RUN).out
+    assert "0 of 6 tiles recovered" in succeeds(f"{RUN} --tau 2e-3").out
     assert set(contents(folder)) == {"A.npy", "B.npy"}
+
+
+def test_run_is_as_accurate_as_fp32_by_default(succeeds, operands):
+    out = succeeds(f"{RUN} -o D.npy").out
+    assert "6 tiles computed at float32's accuracy" in out and "not tau" not in out
+    assert_close(np.load("D.npy"), *operands, tau=0)
+
+
+def test_the_map_has_scores_by_default(succeeds, operands, monkeypatch):
+    pytest.importorskip("matplotlib")
+    drawn, plot = [], Report.plot
+    monkeypatch.setattr(Report, "plot", lambda x, ax: drawn.append(x) or plot(x, ax))
+    succeeds(f"{RUN} --plot map.png")
+    (report,) = drawn
+    assert ((report.scores > 1e-4) & (report.scores < 2e-3)).all() and report.recovered.all()
+
+
+@pytest.mark.parametrize("options", ["", "--tau 0 --recovery fp32"])
+@pytest.mark.parametrize(
+    ("dtype", "top"), [("int8", 127), ("uint8", 255), ("int16", 2**15), ("int64", 2**21)]
+)
+def test_a_product_of_integers_is_exact(succeeds, backend, dtype, top, options):
+    a, b = np.random.default_rng(0).integers(top // 2, top, (2, 40, 2000))
+    np.save("A.npy", a.astype(dtype))
+    np.save("B.npy", b.T.astype(dtype))
+    assert "exactly" in succeeds(f"run A.npy B.npy -o D.npy --backend {backend} {options}").out
+    np.testing.assert_array_equal(np.load("D.npy").astype(np.int64), a @ b.T)
+
+
+def test_integers_whose_sums_float64_would_round_are_refused(succeeds, fails):
+    np.save("A.npy", [[2**52, 1, -(2**52)]])
+    np.save("B.npy", [[1], [2**40], [0]])  # large entries that never meet
+    succeeds(f"{RUN} -o D.npy")
+    np.save("B.npy", [[2], [1], [2]])
+    assert "float64 is exact only below 2**53" in fails(f"{RUN} -o D.npy")
+    assert np.load("D.npy") == 2**52 + 2**40
+    succeeds(f"{RUN} --tau 1e-9")
 
 
 def test_run_reads_any_byte_order_and_layout(succeeds, operands):
@@ -68,7 +106,7 @@ def test_run_reads_any_byte_order_and_layout(succeeds, operands):
 def test_run_converts_ordinary_types_without_loss(dtype, largest, result, succeeds):
     a = np.array([[largest], [1], [0]], dtype)
     np.save("A.npy", a)
-    np.save("B.npy", np.ones((1, 1), bool))
+    np.save("B.npy", np.ones((1, 1), np.float32))
     assert f"(3, 1) {result}" in succeeds(f"{RUN} --tau 0 -o D.npy").out
     np.testing.assert_array_equal(np.load("D.npy").astype(dtype), a)
 
@@ -165,6 +203,8 @@ def test_a_bad_file_is_named_and_the_output_kept(kind, fails, operands, folder):
         ("-o D.npy --plot absent/map.png", "cannot write absent/map.png"),
         ("-o absent/D.npy --plot map.png", "cannot write absent/D.npy"),
         ("-o . --plot map.png", "not a writable file"),
+        *((f"-o D.{x}", "only the .npy format") for x in ("csv", "npz", "npy.gz")),
+        ("-o map.png", "only the .npy format"),
         ("-o D.npy --plot map.txt", "end it in .png"),
         ("-o map.png --plot ./map.png", "its own file"),
         ("-o D.npy --plot map.png", "cannot write map.png: No space left"),
