@@ -51,22 +51,27 @@ def dot_general(
     recovery: str = "auto",
     backend: str = "auto",
 ) -> jax.Array:
-    """`jax.lax.dot_general`, with its shapes and types, and with `tau` in place of `precision`.
+    """`jax.lax.dot_general`, with its shapes and types, to the tolerance `tau`.
 
+    A `precision` of HIGHEST, or one that names a dot algorithm, overrides `tau` and `atol` with 0.
     Bind the settings with `functools.partial`, and give it to a flax layer as `dot_general=`.
     A product whose result is not floating-point is left to JAX, which computes it exactly.
     """
     settings = _settings(tau, atol, recovery, backend)
     a, b = _array("lhs", lhs), _array("rhs", rhs)
     # JAX checks the call. The types have no sharding, since K is gathered whatever theirs is.
-    own = jax.eval_shape(
-        lambda a, b: jax.lax.dot_general(a, b, dimension_numbers, None, preferred_element_type),
-        *(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in (a, b)),
-    )
+    traced, own = jax.make_jaxpr(
+        lambda a, b: jax.lax.dot_general(
+            a, b, dimension_numbers, precision, preferred_element_type
+        ),
+        return_shape=True,
+    )(*(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in (a, b)))
     if not jnp.issubdtype(own.dtype, jnp.inexact):
         return jax.lax.dot_general(
             a, b, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
         )
+    if precision is not None:  # the trace has it in one spelling
+        settings = _honouring(traced.eqns[-1].params["precision"], settings)
     a, b = _readable(a, own.dtype), _readable(b, own.dtype)
     named = axes.of_dot_general(a.ndim, b.ndim, dimension_numbers)
     result = primitive.product(a, b, named, settings).astype(own.dtype)
@@ -83,6 +88,18 @@ def _settings(tau: float, atol: float, recovery: str, backend: str) -> Settings:
     settings = Settings(tolerance("tau", tau), tolerance("atol", atol), recovery, backend)
     settings.plan()  # which checks the rest
     return settings
+
+
+def _honouring(precision: Any, settings: Settings) -> Settings:
+    """`precision` is a pair of `Precision`s, a dot algorithm or its preset."""
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        if precision is jax.lax.DotAlgorithmPreset.DEFAULT:
+            return settings
+        if precision.accumulation_type == jnp.float64:
+            settings = settings._replace(recovery="fp64")
+    elif jax.lax.Precision.HIGHEST not in precision:
+        return settings
+    return settings._replace(tau=0.0, atol=0.0)
 
 
 def _array(name: str, x: Any) -> jax.Array:

@@ -20,6 +20,7 @@ tsr = pytest.importorskip("tsr_cutlass.jax")
 jnp = jax.numpy
 
 exactly = functools.partial(tsr.matmul, tau=0)
+in_fp16 = functools.partial(tsr.matmul, tau=2e-3)
 theirs = functools.partial(jnp.matmul, precision="float32")
 
 
@@ -61,13 +62,13 @@ def compiled_text(function, *arguments):
     "chosen", [{}, {"tau": 0}, {"atol": 1.0}, {"tau": 1e-7, "recovery": "fp64"}], ids=str
 )
 def test_it_gives_the_librarys_bits(library, inputs, chosen):
-    a, b = inputs()
+    (a, b), chosen = inputs(), {"tau": 2e-3} | chosen
     expected, report = library(a, b, **chosen)
     product = functools.partial(tsr.matmul, **chosen)
     with warnings.catch_warnings(action="error"):  # such as of the missing GPU
         for d in product(a, b), jax.jit(product)(a, b):
             assert isinstance(d, jax.Array) and np.array_equal(d, expected)
-    Reference(a, b).check(expected, report, chosen.get("tau", 2e-3), chosen.get("atol", 0.0))
+    Reference(a, b).check(expected, report, chosen["tau"], chosen.get("atol", 0.0))
 
 
 @pytest.mark.parametrize("scale", [1e37, 1e-30])
@@ -169,7 +170,7 @@ def test_dot_general_gives_the_type_that_lax_gives(platform, dtype, preferred):
 
 def test_derivatives_keep_tau_and_drop_atol(library):
     a, b = partly_cancelling()
-    loosely = functools.partial(tsr.matmul, atol=1e3)
+    loosely = functools.partial(in_fp16, atol=1e3)
     expected, report = library(a, b)
     assert report.recovered.sum() == 1 and not np.array_equal(loosely(a, b), expected)
     assert np.array_equal(jax.jvp(lambda x: loosely(x, b), (a,), (a,))[1], expected)
@@ -179,13 +180,59 @@ def test_derivatives_keep_tau_and_drop_atol(library):
     Reference(a, b).check(np.asarray(pull(b)[0]))
 
 
+ROWS_BY_COLUMNS = ((1,), (0,)), ((), ())
+Precision, Preset = jax.lax.Precision, jax.lax.DotAlgorithmPreset
+
+
+def relative_error(d, a, b):
+    exact = a.astype(np.float64) @ b
+    return np.linalg.norm(np.asarray(d) - exact) / np.linalg.norm(exact)
+
+
+def test_the_default_is_as_accurate_as_fp32(library):
+    a, b = operands()
+    for d in tsr.matmul(a, b), tsr.dot_general(a, b, ROWS_BY_COLUMNS):
+        assert relative_error(d, a, b) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("precision", "tau"),
+    [
+        *((x, 2e-3) for x in (None, "default", "bfloat16", Precision.HIGH, Preset.DEFAULT)),
+        *((x, 0) for x in ("highest", "float32", Precision.HIGHEST, ("default", "highest"))),
+        ((Precision.HIGHEST, Precision.DEFAULT), 0),
+        *((x, 0) for x in ("F32_F32_F32", Preset.F32_F32_F32, Preset.BF16_BF16_F32_X6)),
+        (jax.lax.DotAlgorithm(np.float32, np.float32, np.float32), 0),
+    ],
+    ids=str,
+)
+def test_a_precision_is_honoured_by_the_product_and_its_gradient(library, precision, tau):
+    a, b = operands()
+    d, pull = jax.vjp(
+        lambda x: tsr.dot_general(x, b, ROWS_BY_COLUMNS, precision, tau=2e-3, atol=1e-9), a
+    )
+    for error in relative_error(d, a, b), relative_error(pull(d)[0], np.asarray(d), b.T):
+        assert 1e-4 < error < tau if tau else error < 1e-6
+
+
+def test_an_algorithm_in_float64_sums_in_float64(library):
+    a, b = operands()
+    d = tsr.dot_general(a, b, ROWS_BY_COLUMNS, Preset.F64_F64_F64, tau=2e-3)
+    np.testing.assert_allclose(d, a.astype(np.float64) @ b, rtol=2**-23.9)
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(ValueError, match="Precision argument must be"):
+        tsr.dot_general(*operands(), ROWS_BY_COLUMNS, "hihgest")
+
+
 def test_sums_outside_one_product_are_scored_too(library):
     """Each term alone would be accepted, with an error larger than their sum."""
     a, b = operands(128, 128, 64)
     near = b * (1 + 1e-4 * draw(b.shape)[0])
     whole = Reference(np.hstack([a, a]), np.vstack([b, -near]))
-    whole.check(np.asarray(jax.jvp(tsr.matmul, (a, b), (a, -near))[1]))
-    _, pull = jax.vjp(lambda x: tsr.matmul(x, np.stack([b.T, -near.T])), a @ b)
+    whole.check(np.asarray(jax.jvp(in_fp16, (a, b), (a, -near))[1]))
+    _, pull = jax.vjp(lambda x: in_fp16(x, np.stack([b.T, -near.T])), a @ b)
     whole.check(np.asarray(pull(np.stack([a, a]))[0]))
 
 
@@ -334,7 +381,7 @@ def test_only_short_products_are_launched_as_graphs(platform, monkeypatch, long_
     monkeypatch.setattr("tsr_cutlass._runtime.graphs._attempts", itertools.count())
     monkeypatch.setattr("tsr_cutlass._jax.callbacks._LONG_PRODUCTS", long_from)
     a, b = operands(1024, 1024, 1024)
-    product, expected = jax.jit(lambda a, b: tsr.matmul(a, b)), Plan(2e-3).run(a, b)
+    product, expected = jax.jit(lambda a, b: in_fp16(a, b)), Plan(2e-3).run(a, b)
     product(a, b).block_until_ready()
     launches.clear()
     for _ in range(2):
