@@ -196,3 +196,46 @@ def test_an_interface_that_cannot_be_honoured_is_refused(change, cause):
 
     with pytest.raises((TypeError, ValueError), match=f"A.* {cause}"):
         Plan(2e-3).run(Described(), Described())
+
+
+class Copying(DLPackOnly):
+    """Exports a new copy unless that is forbidden."""
+
+    def __init__(self, x):
+        self.x, self.__dlpack_device__ = x, x.__dlpack_device__
+
+    def __dlpack__(self, *, copy=None, **options):
+        return self.x.__dlpack__(copy=copy is not False, **options)
+
+
+class OnlyCopying(Copying):
+    def __dlpack__(self, *, copy=None, **options):
+        if copy is False:
+            raise BufferError("it must be copied")
+        return super().__dlpack__(**options)
+
+
+class SilentlyCopying(Copying):
+    """Of the time before DLPack could mark a copy."""
+
+    def __dlpack__(self, stream=None):
+        return self.x.copy().__dlpack__()
+
+
+class IgnoringCopy(Copying):
+    def __dlpack__(self, *, copy=None, **options):
+        return super().__dlpack__(**options)
+
+
+def test_an_out_is_asked_for_its_own_memory():
+    a, out = np.ones((3, 3), np.float32), np.zeros((3, 3), np.float32)
+    Plan(backend="numpy").run(a, a, out=Copying(out))
+    assert (out == 3).all()
+
+
+@pytest.mark.parametrize("producer", [OnlyCopying, SilentlyCopying, IgnoringCopy])
+def test_a_copy_serves_as_an_operand_but_not_as_out(producer):
+    a, plan = np.ones((3, 3), np.float32), Plan(backend="numpy")
+    assert (plan.run(a, producer(a)) == 3).all()
+    with pytest.raises(ValueError, match=r"^out .*cop"):
+        plan.run(a, a, out=producer(a.copy()))

@@ -68,7 +68,7 @@ def _interface_of(array: Any) -> dict[str, Any]:
 
 
 def _from_dlpack(name: str, array: Any, stream: int) -> View:
-    (kind, device), typed = array.__dlpack_device__(), dlpack.Typed(array)
+    (kind, device), typed = array.__dlpack_device__(), dlpack.Typed(array, name == "out")
     if kind in _DLPACK_HOST:
         x, device, own_stream = StridedMemoryView.from_dlpack(typed, _NO_STREAM), HOST, None
     elif kind in _DLPACK_DEVICE:
@@ -82,7 +82,19 @@ def _from_dlpack(name: str, array: Any, stream: int) -> View:
     layout = Layout.dense(tuple(x.shape), typed.dtype)
     if x.strides is not None:
         layout = layout._replace(strides=tuple(x.strides))
-    return View(x.ptr, device, layout, _Export(array, x, own_stream), not x.readonly)
+    writable = not (x.readonly or typed.is_copied)
+    return View(x.ptr, device, layout, _Export(array, x, own_stream), writable)
+
+
+def _out_from_dlpack(name: str, array: Any, stream: int) -> View:
+    """A producer need not mark a copy, but two copies that are alive at once lie apart."""
+    try:
+        view, again = _from_dlpack(name, array, stream), _from_dlpack(name, array, stream)
+    except BufferError as error:
+        raise ValueError(f"{name} cannot be exported in place ({error}): drop out=") from None
+    if view.pointer != again.pointer and 0 not in view.layout.shape:
+        return view._replace(writable=False)
+    return view
 
 
 def _from_interface(name: str, array: Any, stream: int) -> View:
@@ -111,7 +123,8 @@ class Foreign(Poolless):
     always_settles = True
 
     def view(self, name: str, array: Any, stream: int | None) -> View:
-        read = _from_dlpack if hasattr(array, "__dlpack__") else _from_interface
+        from_dlpack = _out_from_dlpack if name == "out" else _from_dlpack
+        read = from_dlpack if hasattr(array, "__dlpack__") else _from_interface
         view = read(name, array, stream or LEGACY_STREAM)
         if view.device != HOST and view.pointer % dtypes.part_size(view.layout.dtype):
             raise misaligned(name)
