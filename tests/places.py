@@ -2,9 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DTYPES
-
-import tsr_cutlass
+from helpers import DTYPES, fp16_plan
 
 
 def owner(x):
@@ -22,7 +20,7 @@ class Host:
         self.backend = backend
 
     def plan(self, *args, **kwargs):
-        return tsr_cutlass.Plan(*args, backend=self.backend, **kwargs)
+        return fp16_plan(*args, backend=self.backend, **kwargs)
 
     def put(self, *arrays):
         return arrays

@@ -292,6 +292,7 @@ def test_prepared_weights_of_any_shape_and_type(backend, shape, dtype):
 
 @pytest.mark.parametrize("settings", [{}, {"tau": 1e-5}, {"atol": 1.0}, {"recovery": "fp32"}])
 def test_matmul_is_a_plans_run(backend, settings):
+    settings = {"tau": TAU} | settings
     a, b = partly_cancelling()
     expected, out = run_checked(backend, a, b, **settings)[0], np.empty((200, 300), np.float32)
     np.testing.assert_array_equal(tsr_cutlass.matmul(a, b, backend=backend, **settings), expected)
