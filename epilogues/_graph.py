@@ -1,7 +1,7 @@
 """A traced function as data, which every backend evaluates or compiles."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -83,6 +83,8 @@ class Graph:
     operands: tuple[str, ...]  # the names of the arguments after the first
     defaults: Mapping[str, float]
     outputs: tuple[Output, ...]
+    # Of one call: an array's dtype, or a number's Python type. Without them, all count as floats.
+    operand_types: tuple[str | type, ...] = ()
 
     @functools.cached_property
     def is_identity(self) -> bool:
@@ -123,23 +125,10 @@ class Graph:
         kept = Output(PRODUCT, len(self.steps), "entry", "")
         return replace(self, steps=(*self.steps, Step(0)), outputs=(kept,))
 
-    def evaluate(self, arguments: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
-        """The result and the outputs by step, in the type of the first argument. They have its
-        shape too, or half of its columns."""
-        first, values = arguments[0], dict[int, np.ndarray]()
-        shapes = first.shape, (*first.shape[:-1], first.shape[-1] // 2)
-        kept = {self.result, *(output.step for output in self.outputs)}
-        last_user = {i: number for number, step in enumerate(self.steps) for i in step.inputs}
-        for number, (what, inputs, paired) in enumerate(self.steps):
-            if isinstance(what, Function):
-                value = what.twin(*(values[i] for i in inputs))
-            else:
-                value = arguments[what] if isinstance(what, int) else what
-            values[number] = np.broadcast_to(np.asarray(value, first.dtype), shapes[paired])
-            for i in set(inputs) - kept:
-                if last_user[i] == number:  # each value is as large as the whole result
-                    del values[i]
-        return values
+
+@functools.lru_cache(maxsize=256)  # builds are cached by a graph's identity
+def with_operand_types(graph: Graph, types: tuple[str | type, ...]) -> Graph:
+    return replace(graph, operand_types=types)
 
 
 IDENTITY = Graph((Step(0),), 0, (), {}, ())

@@ -21,7 +21,7 @@ from ._graph import (
     Step,
     TileStats,
 )
-from ._values import Reduction, Tape, Value, as_value, is_mask
+from ._values import Reduction, Tape, Value, as_value, is_mask, scalar
 
 RESERVED = ("self", "A", "B", "C", "alpha", "beta", "out", "stream")
 
@@ -58,7 +58,7 @@ def _steps(roots: list[Value]) -> tuple[tuple[Step, ...], list[int]]:
 
 def _call(function: Callable[..., Any], tape: Tape) -> tuple[Any, list[str], dict[str, float]]:
     """What the function returns on symbolic values, its operands' names, and their defaults."""
-    product = Value(tape, 0, paired=False)
+    product = Value(tape, 0, paired=False, is_float=True)
     if isinstance(function, np.ufunc):  # its signature lists out= and where=, which are no operands
         return function(product), [], {}
     try:
@@ -76,7 +76,7 @@ def _call(function: Callable[..., Any], tape: Tape) -> tuple[Any, list[str], dic
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if is_number or value is parameter.empty or value is None:
             if is_number:
-                defaults[name] = float(value)
+                defaults[name] = scalar(name, value)
             names.append(name)
             value = Value(tape, len(names))
         if parameter.kind == parameter.POSITIONAL_ONLY:
@@ -102,7 +102,7 @@ def trace_epilogue(function: Callable[..., Any] | None) -> Graph:
 def trace_call(function: Callable[..., Any], names: Sequence[str]) -> Graph:
     """For one call, with those operands. Any defaults become constants."""
     tape = Tape()
-    product = Value(tape, 0, paired=False)
+    product = Value(tape, 0, paired=False, is_float=True)
     operands = {name: Value(tape, i + 1) for i, name in enumerate(names)}
     return _graph(function(product, **operands), names, {}, tape)
 
@@ -138,7 +138,7 @@ def _graph(result: Any, names: Sequence[str], defaults: dict[str, float], tape: 
 
 def trace_score(function: Callable[..., Any]) -> Graph:
     tape = Tape()
-    stats = TileStats(*(Value(tape, i) for i in range(len(TileStats._fields))))
+    stats = TileStats(*(Value(tape, i, is_float=True) for i in range(len(TileStats._fields))))
     try:
         result = function(stats)
     except AttributeError as error:

@@ -13,20 +13,29 @@ from ._graph import COLUMN, EVEN, ODD, ROW, Function
 
 _COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
 _LOGICAL = "logical_and", "logical_or", "logical_xor", "logical_not"
+_BITWISE = "bitwise_and", "bitwise_or", "bitwise_xor", "invert"
+_EXACT = "add", "subtract", "multiply", "square", "negative", "absolute", "minimum", "maximum"
+_INEXACT = "divide", "power", "exp", "log", "sqrt", "tanh"
 # NumPy functions that have a C++ function of the same name in operations.cuh.
 UFUNCS = {
     name: Function(name, getattr(np, name))
-    for name in (
-        *("add", "subtract", "multiply", "divide", "power", "negative", "absolute"),
-        *("minimum", "maximum", "exp", "log", "sqrt", "tanh", *_COMPARISONS, *_LOGICAL),
-    )
+    for name in (*_EXACT, *_INEXACT, *_COMPARISONS, *_LOGICAL, *_BITWISE)
 }
 WHERE = Function("where", np.where)
-_MASKS = frozenset(UFUNCS[name] for name in (*_COMPARISONS, *_LOGICAL))
+INTEGER = Function("integer", np.positive)  # marks a constant that was written as an integer
+COMPARISONS = frozenset(UFUNCS[name] for name in _COMPARISONS)
+LOGICAL = frozenset(UFUNCS[name] for name in _LOGICAL)
+# Each with the function that it is on masks.
+BITWISE = {UFUNCS[x]: UFUNCS[y] for x, y in zip(_BITWISE, _LOGICAL, strict=True)}
+KEEP_INTEGERS = frozenset({WHERE, *(UFUNCS[name] for name in _EXACT)})
+LAST_EXACT_NUMBER = 2**53  # constants and scalar operands reach the kernels as float64
 
 
 _known = weakref.WeakValueDictionary(
-    {(x.name, x.source, x.is_visitor): x for x in (*UFUNCS.values(), WHERE, ROW, COLUMN, EVEN, ODD)}
+    {
+        (x.name, x.source, x.is_visitor): x
+        for x in (*UFUNCS.values(), WHERE, INTEGER, ROW, COLUMN, EVEN, ODD)
+    }
 )
 
 
@@ -78,34 +87,6 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., "Value"]:
     return lambda *args: apply(UFUNCS[name], *(args[::-1] if reflected else args))
 
 
-def _may_be_mask(x: object) -> bool:
-    """An operand may be one, and so may what only chooses among masks."""
-    if not isinstance(x, Value):
-        return isinstance(x, bool | np.bool_)
-    if isinstance(x._what, int):
-        return x._what > 0
-    if isinstance(x._what, float):  # True and False are traced as numbers
-        return x._what in (0, 1)
-    if x._what in (EVEN, ODD, WHERE):
-        return all(_may_be_mask(choice) for choice in x._inputs[-2:])
-    return is_mask(x)
-
-
-def _logical(name: str) -> Callable[..., "Value"]:
-    """On numbers, NumPy's bit operators are no logical ones."""
-
-    def operator(*args: Any) -> "Value":
-        for x in args:
-            if not _may_be_mask(x):
-                raise EpilogueError(
-                    "a bit operator (&, |, ^, ~) takes only masks: put each comparison in "
-                    "parentheses, as in (x > 0) & (x < 1), and make a mask of a number with != 0"
-                )
-        return apply(UFUNCS[name], *args)
-
-    return operator
-
-
 class Tape:
     """Numbers the values of one trace, in the order in which they are made."""
 
@@ -118,6 +99,7 @@ class Value:
 
     `paired` says that it has one column for each pair of the product's. It is None for operands and
     constants, and for what is made of those alone: they take the width of what they meet.
+    `is_float` says that it is neither a mask nor an integer, whatever the operands' types are.
     """
 
     def __init__(
@@ -126,9 +108,10 @@ class Value:
         what: Function | float | int,
         inputs: tuple["Value", ...] = (),
         paired: bool | None = None,
+        is_float: bool = False,
     ) -> None:
         self._what, self._inputs, self._paired = what, inputs, paired
-        self._tape, self._serial = tape, tape.count
+        self._tape, self._serial, self._is_float = tape, tape.count, is_float
         tape.count += 1
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -147,11 +130,11 @@ class Value:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
-    __and__ = __rand__ = _logical("logical_and")
-    __or__ = __ror__ = _logical("logical_or")
-    __xor__ = __rxor__ = _logical("logical_xor")
-    __invert__ = _logical("logical_not")
-    __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refuse("a bit operator")
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __invert__ = _operator("invert")
+    __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refuse("a bit shift")
     __divmod__ = __rdivmod__ = _refuse("divmod")
     __iter__ = __len__ = _refuse("iteration")
     __float__ = __int__ = __index__ = _refuse("conversion to a number (as in math.sin or float)")
@@ -164,7 +147,7 @@ class Value:
 
     def __pow__(self, exponent: Any) -> "Value":
         if isinstance(exponent, numbers.Real) and exponent == 2:
-            return self * self
+            return apply(UFUNCS["square"], self)
         return apply(UFUNCS["power"], self, exponent)
 
     def __getitem__(self, index: Any) -> "Value":
@@ -178,7 +161,7 @@ class Value:
             )
         if self._paired:
             raise EpilogueError("columns can be paired only once: this value is a half")
-        return Value(self._tape, ODD if parts[0] else EVEN, (self,), paired=True)
+        return Value(self._tape, ODD if parts[0] else EVEN, (self,), True, self._is_float)
 
     def __bool__(self) -> NoReturn:
         raise EpilogueError(
@@ -219,7 +202,7 @@ def as_value(x: object, tape: Tape) -> Value:
     if isinstance(x, np.ndarray) and x.ndim == 0:
         x = x.item()
     if isinstance(x, numbers.Real | np.bool_):
-        return Value(tape, float(x))
+        return Value(tape, float(x), is_float=True)
     if isinstance(x, Reduction):
         raise EpilogueError(
             "a reduction is complete only after the last tile, so it can only be an extra output: "
@@ -234,7 +217,30 @@ def as_value(x: object, tape: Tape) -> Value:
 
 
 def is_mask(x: object) -> bool:
-    return isinstance(x, Value) and x._what in _MASKS
+    return isinstance(x, Value) and x._what in (*COMPARISONS, *LOGICAL, *BITWISE)
+
+
+def _is_float(x: object) -> bool:
+    if isinstance(x, Value):
+        return x._is_float
+    if isinstance(x, np.ndarray) and x.ndim == 0:
+        x = x.item()
+    if isinstance(x, (bool, np.bool_)):
+        return False
+    return not (isinstance(x, numbers.Integral) and -(2**63) <= int(x) < 2**63)
+
+
+def _keeping_type(x: Any, tape: Tape) -> Value:
+    """A traced value, a bool or an integer. Constants are floats, so a step gives it its type."""
+    if isinstance(x, Value):
+        return as_value(x, tape)
+    if isinstance(x, (np.ndarray, np.generic)):  # torch.compile cannot trace a union of these
+        x = x.item()
+    if isinstance(x, bool):
+        return Value(tape, UFUNCS["logical_not"], (as_value(not x, tape),))
+    if abs(x) > LAST_EXACT_NUMBER:
+        return _keeping_type(x >> 32, tape) * 2**32 + x % 2**32
+    return Value(tape, INTEGER, (as_value(x, tape),))
 
 
 def apply(function: Function, *args: Any) -> Any:
@@ -242,7 +248,21 @@ def apply(function: Function, *args: Any) -> Any:
     tapes = [x._tape for x in args if isinstance(x, Value)]
     if not (tapes or any(isinstance(x, Reduction) for x in args)):
         return function.twin(*args)
-    inputs = tuple([as_value(x, tapes[0] if tapes else Tape()) for x in args])
+    tape = tapes[0] if tapes else Tape()
+    has_float = any(_is_float(x) for x in (args[1:] if function == WHERE else args))
+    if has_float and function in BITWISE:
+        raise EpilogueError(
+            "a bit operator (&, |, ^, ~) takes only masks and integers: put each comparison in "
+            "parentheses, as in (x > 0) & (x < 1), and make a mask of a number with != 0"
+        )
+    stays_whole = not has_float and (function in KEEP_INTEGERS or function in BITWISE)
+    is_exact = stays_whole or (not has_float and function in COMPARISONS)
+    inputs = tuple(
+        [
+            _keeping_type(x, tape) if is_exact and not _is_float(x) else as_value(x, tape)
+            for x in args
+        ]
+    )
     widths = {x._paired for x in inputs} - {None}
     if function.is_visitor:
         if True in widths:
@@ -256,7 +276,22 @@ def apply(function: Function, *args: Any) -> Any:
             f"{function.name} was given a value with all N columns and one with N/2: take "
             "[..., 0::2] or [..., 1::2] of both"
         )
-    return Value(tapes[0], function, inputs, widths.pop() if widths else None)
+    is_whole = stays_whole or function in (*COMPARISONS, *LOGICAL, ROW, COLUMN)
+    return Value(tape, function, inputs, widths.pop() if widths else None, not is_whole)
+
+
+def scalar(name: str, value: Any) -> float:
+    """An operand that is a number, as a bool, an int or a float."""
+    if _is_float(value):
+        return float(value)
+    if isinstance(value, bool):
+        return bool(value)
+    if abs(int(value)) > LAST_EXACT_NUMBER:
+        raise EpilogueError(
+            f"{name} is {value}, but an integer passed as a number is exact only up to 2**53: "
+            "pass it in an int64 array, or as a float"
+        )
+    return int(value)
 
 
 def _custom(function: Function) -> Callable[..., Any]:

@@ -96,12 +96,12 @@ struct Pass : Callbacks {
 };
 
 // Constants are part of the kernel's argument, so that a new value needs no build.
-template <int Index>
-TSR_DEVICE Real constant(Call const& call) {
-  if constexpr (sizeof(Real) == 8) {
-    return __hiloint2double(call.constants[2 * Index + 1], call.constants[2 * Index]);
+template <class T, int Word>
+TSR_DEVICE T constant(Call const& call) {
+  if constexpr (sizeof(T) == 8) {
+    return __hiloint2double(call.constants[Word + 1], call.constants[Word]);
   } else {
-    return __uint_as_float(call.constants[Index]);
+    return __uint_as_float(call.constants[Word]);
   }
 }
 
@@ -196,6 +196,40 @@ struct LoadOperand : Placed<Paired> {
     return values;
   }
 };
+
+// CUTLASS passes only Real from node to node. So an operand that Real would round travels as 32-bit
+// words, each in the low bits of a Real, and the chain that uses it joins them with `from_words`.
+template <int Index, bool Paired, class T, int Word>
+struct LoadWord : Placed<Paired> {
+  using Placed<Paired>::Placed;
+  T const* first;
+
+  TSR_DEVICE Matrix const& source() const { return this->strip.call->operands[Index]; }
+
+  TSR_DEVICE void begin() { first = this->template address<T const>(source()); }
+
+  template <class Accumulators>
+  TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step) {
+    T const* from = first + step * this->kStepWidth * source().column_stride;
+    int const rows = this->rows(step);
+    Fragment values;
+#pragma unroll
+    for (int i = 0; i < kStripRows; ++i, from += source().row_stride) {
+      int const word = i < rows ? reinterpret_cast<int const*>(from)[Word] : 0;
+      values[i] = sizeof(Real) == 8 ? Real(__hiloint2double(0, word)) : Real(__int_as_float(word));
+    }
+    return values;
+  }
+};
+
+template <class T>
+TSR_DEVICE T from_words(Real low, Real high = 0) {
+  auto word = [](Real x) { return sizeof(Real) == 8 ? __double2loint(x) : __float_as_int(x); };
+  double const both = __hiloint2double(word(high), word(low));
+  if constexpr (cute::is_same_v<T, double>) return both;
+  if constexpr (cute::is_same_v<T, int64_t>) return __double_as_longlong(both);
+  if constexpr (cute::is_same_v<T, int32_t>) return word(low);
+}
 
 // Stores its first input in the result, or in extra output `Index`. Any other inputs only order it.
 template <int Index = -1, bool Paired = false>

@@ -1,4 +1,4 @@
-// The built-in operations, for float and double, under the names of their NumPy twins.
+// The built-in operations, for float, double and int64, under the names of their NumPy twins.
 #pragma once
 
 #include "common.cuh"
@@ -6,9 +6,23 @@
 namespace tsr::operations {
 
 // clang-format off
+// Integers wrap, as NumPy's do. Signed overflow would be undefined.
+TSR_DEVICE int64_t add(int64_t x, int64_t y) { return uint64_t(x) + uint64_t(y); }
+TSR_DEVICE int64_t subtract(int64_t x, int64_t y) { return uint64_t(x) - uint64_t(y); }
+TSR_DEVICE int64_t multiply(int64_t x, int64_t y) { return uint64_t(x) * uint64_t(y); }
+TSR_DEVICE int64_t negative(int64_t x) { return -uint64_t(x); }
+TSR_DEVICE int64_t absolute(int64_t x) { return x < 0 ? negative(x) : x; }
+TSR_DEVICE int64_t maximum(int64_t x, int64_t y) { return x > y ? x : y; }
+TSR_DEVICE int64_t bitwise_and(int64_t x, int64_t y) { return x & y; }
+TSR_DEVICE int64_t bitwise_or(int64_t x, int64_t y) { return x | y; }
+TSR_DEVICE int64_t bitwise_xor(int64_t x, int64_t y) { return x ^ y; }
+TSR_DEVICE int64_t invert(int64_t x) { return ~x; }
+
+template <class T> TSR_DEVICE T integer(T x) { return x; }
 template <class T> TSR_DEVICE T add(T x, T y) { return x + y; }
 template <class T> TSR_DEVICE T subtract(T x, T y) { return x - y; }
 template <class T> TSR_DEVICE T multiply(T x, T y) { return x * y; }
+template <class T> TSR_DEVICE T square(T x) { return multiply(x, x); }
 template <class T> TSR_DEVICE T divide(T x, T y) { return x / y; }
 template <class T> TSR_DEVICE T power(T x, T y) { return ::pow(x, y); }
 template <class T> TSR_DEVICE T negative(T x) { return -x; }
@@ -31,7 +45,10 @@ template <class T> TSR_DEVICE T logical_and(T x, T y) { return (x != 0) & (y != 
 template <class T> TSR_DEVICE T logical_or(T x, T y) { return (x != 0) | (y != 0); }
 template <class T> TSR_DEVICE T logical_xor(T x, T y) { return (x != 0) ^ (y != 0); }
 template <class T> TSR_DEVICE T logical_not(T x) { return x == 0; }
-template <class T> TSR_DEVICE T where(T mask, T x, T y) { return mask != 0 ? x : y; }
+template <class M, class T> TSR_DEVICE T where(M mask, T x, T y) { return mask != 0 ? x : y; }
+// Pairs of columns, for values too wide to pass through the node Odd. The whole warp runs a chain.
+template <class T> TSR_DEVICE T even(T x) { return x; }
+template <class T> TSR_DEVICE T odd(T x) { return __shfl_xor_sync(kWholeWarp, x, 1); }
 // clang-format on
 
 TSR_DEVICE float minimum(float x, float y) {

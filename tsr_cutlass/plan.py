@@ -15,6 +15,7 @@ from ._model import dtypes
 from ._model.options import check_addend, parse, tolerance
 from ._model.problem import HOST
 from ._prepared import Prepared
+from .epilogues._values import scalar
 from .errors import EpilogueError
 from .report import Report
 
@@ -210,7 +211,7 @@ class Plan:
         if operands or graph.operands:
             for name, value in self._bind(operands).items():
                 if type(value) is not type(A) and isinstance(value, numbers.Real):
-                    scalars[name] = float(value)
+                    scalars[name] = value if type(value) is float else scalar(name, value)
                 else:
                     arrays[name] = value
 
@@ -264,7 +265,7 @@ class Plan:
                     "move them to one device"
                 )
         if "out" in views and not views["out"].writable:
-            raise ValueError("out is read-only, or not a plain array: pass a writable one")
+            raise ValueError("out is read-only, a copy, or not a plain array: pass a writable one")
 
         request = Request(framework, views, alpha, beta, scalars, stream, weights, wants_report)
         if views["B"].pointer == a.pointer and not beta and self._options.may_mirror:

@@ -1,5 +1,7 @@
 """Views, vectors, batches and empty shapes, on the host and with the same strides on a GPU."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from cases import TILE
@@ -285,3 +287,31 @@ def test_drawn_shapes_strides_and_types(place, path, data, tau):
     report = run_placed(place, *inputs, out=out, tau=tau)[1]
     if path == "scored":
         assert "short" not in report.engine and was_scored(report) == (tau > 0)
+
+
+LONG = 10**9
+
+
+@pytest.mark.parametrize("tau", [0, TAU])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.complex64])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((0, LONG), (LONG, 0)),
+        ((LONG, 0), (0, 0)),
+        ((0, 0), (0, LONG)),
+        ((0, LONG), (LONG,)),
+        ((0, 300, LONG), (LONG, 200)),
+        ((LONG, 0, 64), (64, 5)),
+    ],
+    ids=str,
+)
+def test_an_empty_product_takes_no_work_however_long_its_operands_are(shapes, dtype, tau):
+    a, b = (np.broadcast_to(dtype(1), shape) for shape in shapes)
+    tracemalloc.start()
+    try:
+        d, report = Plan(tau, backend="numpy").run_with_report(a, b)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert d.shape == a.shape[:-1] + b.shape[1:] and not report.engine.size and peak < 2**28

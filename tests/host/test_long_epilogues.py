@@ -10,6 +10,7 @@ import pytest
 from helpers import operands
 
 from tsr_cutlass import Plan, epilogues
+from tsr_cutlass.epilogues._types import evaluate
 
 ROUNDS = 400  # of three operations each
 
@@ -69,7 +70,7 @@ def test_memory_does_not_grow_with_the_length(epilogue):
     graph, x = Plan(2e-3, epilogue=epilogue)._options.epilogue, np.ones((512, 512), np.float32)
     tracemalloc.start()
     try:
-        graph.evaluate([x, x])
+        evaluate(graph, [x, x])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -65,7 +65,7 @@ class Cuda:
             return None
         if weights and weights._stream not in (None, stream):
             return None
-        key = key_of(device, arrays, layouts, addresses, beta != 0, weights)
+        key = key_of(device, arrays, scalars, layouts, addresses, beta != 0, weights)
         planned = self._programs.find(key, addresses)
         if planned is None and addresses[0] != addresses[1]:  # or else it may be symmetric
             planned = self._programs.add(key, arrays, addresses)
@@ -112,7 +112,9 @@ class Cuda:
             request.problem(self._options)  # which may refuse them
         is_unusual = request.wants_report or alpha.imag or beta.imag
         unusual = (request.wants_report, request.folded()) if is_unusual else None
-        key = key_of(gpu.number, views, layouts, addresses, beta != 0, weights, unusual)
+        key = key_of(
+            gpu.number, views, request.scalars, layouts, addresses, beta != 0, weights, unusual
+        )
         planned = self._programs.find(key, addresses)
         planned = planned or self._programs.add(key, views, addresses, request)
         assert planned

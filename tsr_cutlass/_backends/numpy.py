@@ -20,6 +20,7 @@ from .._planner.scored import Scored
 from .._scoring import guard, streamed_twin
 from .._scoring import twins as scoring
 from .._stages import cast_twin, first_pass_twin, fold, mirror, pilot, pilot_twin
+from ..epilogues._types import evaluate
 from .reports import make_report
 from .request import Outcome, Request
 
@@ -244,22 +245,34 @@ def _matrices(request: Request, problem: Problem, name: str) -> np.ndarray:
     return x[..., :1] if x.strides[-1] == 0 and paired else x  # which may be used at both widths
 
 
+def _tiled(
+    request: Request, route: routes.Route, options: Options, problem: Problem
+) -> tuple[Tiled, np.ndarray]:
+    """With the tiles that are unmet."""
+    if not problem.tile_count:  # the operands are not read, however long they are
+        d = np.empty((*problem.batch, *problem.extents[:2]), problem.arithmetic)
+        none = np.empty((*problem.batch, *problem.grid), bool)
+        return Tiled(d, none, none.astype(int), none), none
+    gemm = _gemm(request, problem)
+    if isinstance(route, Direct):
+        tiled = _direct(route, gemm)
+    else:
+        tiled = _scored(route, gemm, options, problem)
+    return tiled, _unmet(tiled, gemm, options, problem)
+
+
 def run(request: Request, options: Options) -> Outcome:
-    problem, graph = request.problem(options), options.epilogue
+    problem, graph = request.problem(options), request.typed(options).epilogue
     route = routes.choose(problem, options, options.routed_for)
     options = dataclasses.replace(options, atol=options.atol_for(problem))
     out, extras = request.results(problem, graph)
     with np.errstate(all="ignore"):
-        gemm = _gemm(request, problem)
-        if isinstance(route, Direct):
-            tiled = _direct(route, gemm)
-        else:
-            tiled = _scored(route, gemm, options, problem)
-        unmet, d = _unmet(tiled, gemm, options, problem), tiled.d
+        tiled, unmet = _tiled(request, route, options, problem)
+        d = tiled.d
         if problem.is_complex:
             d = np.ascontiguousarray(d, problem.real).view(problem.result)
         d = mirror.twin(d) if problem.symmetric else d
-        values = graph.evaluate([d, *(_matrices(request, problem, x) for x in graph.operands)])
+        values = evaluate(graph, [d, *(_matrices(request, problem, x) for x in graph.operands)])
         for output, view in zip(graph.outputs, extras, strict=True):
             value = values[output.step]
             value = value if output.per == "entry" else fold.twin(output, value)

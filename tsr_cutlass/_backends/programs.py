@@ -36,6 +36,7 @@ Key = tuple[Any, ...]  # all else that matters, and then each array's shape, str
 def key_of(
     device: int,
     names: Iterable[str],
+    scalars: Mapping[str, float],
     layouts: Sequence[Any],
     addresses: Sequence[int],
     reads_c: bool,
@@ -45,7 +46,8 @@ def key_of(
     """All that a program depends on, but for what overlaps its out."""
     a, b, cast = addresses[0], addresses[1], weights and weights._cast
     aligned_a, aligned_b = not a % VECTOR_BYTES, not b % VECTOR_BYTES
-    return (device, aligned_a, aligned_b, a == b, reads_c, cast, unusual, *names), *layouts
+    kinds = map(type, scalars.values()) if scalars else ()
+    return (device, aligned_a, aligned_b, a == b, reads_c, cast, unusual, *names, *kinds), *layouts
 
 
 class Reported(NamedTuple):
@@ -190,7 +192,7 @@ class Programs:
         self, request: Request, endangered: frozenset[str], sizes: Sequence[int], tape: Tape
     ) -> _Outline:
         gpu = driver.gpu(request.views["A"].device)
-        options, target, unread = self._options, self.target(gpu), iter(sizes)
+        options, target, unread = request.typed(self._options), self.target(gpu), iter(sizes)
         traits = assembly.Traits(
             request.beta != 0, request.wants_report, *request.folded(), endangered
         )

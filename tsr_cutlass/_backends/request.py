@@ -9,7 +9,7 @@ from .._model.options import Options
 from .._model.problem import HOST, VECTOR_BYTES, Layout, Problem, Shape, analyse
 from .._planner import stacking
 from .._prepared import Prepared
-from ..epilogues._graph import Graph
+from ..epilogues._graph import Graph, with_operand_types
 from ..report import Report
 
 
@@ -19,7 +19,7 @@ class Request:
     views: dict[str, View]  # A, B, and any of C, out and the epilogue's array operands
     alpha: complex
     beta: complex
-    scalars: dict[str, float]  # the epilogue's other operands
+    scalars: dict[str, float]  # the epilogue's other operands: floats, ints or bools
     stream: int | None
     weights: Prepared | None  # if B is
     wants_report: bool
@@ -39,6 +39,16 @@ class Request:
     def folded(self) -> tuple[complex, complex]:
         """alpha and beta where they are not real, so go into their matrices' copies. Or else 1."""
         return self.alpha if self.alpha.imag else 1, self.beta if self.beta.imag else 1
+
+    def typed(self, options: Options) -> Options:
+        """With an epilogue that knows the types of this call's operands."""
+        if not (graph := options.epilogue).operands:
+            return options
+        types: tuple[Any, ...] = tuple(
+            type(self.scalars[name]) if name in self.scalars else self.views[name].layout.dtype
+            for name in graph.operands
+        )
+        return replace(options, epilogue=with_operand_types(graph, types))
 
     def problem(self, options: Options, layouts: Mapping[str, Layout] | None = None) -> Problem:
         """Raises if the arguments do not fit each other, or the options."""

@@ -124,8 +124,11 @@ def _operands(
     numbers: Iterator[int],
 ) -> tuple[Matrix, ...]:
     """The epilogue's."""
+    own_types = lowering.unconverted_operands(options.epilogue, real)
     return tuple(
-        copier.elementwise(name, arrays[name], real, name in traits.endangered).struct()
+        copier.elementwise(
+            name, arrays[name], own_types.get(name, real), name in traits.endangered
+        ).struct()
         if name in arrays
         else Matrix(value=next(numbers))
         for name in options.epilogue.operands

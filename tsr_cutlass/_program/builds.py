@@ -112,11 +112,12 @@ def fused(
     recipes: Sequence[Recipe],
 ) -> Build:
     """A kernel that ends in the epilogue's visitor tree."""
+    unpaired = lowering.unpaired_operands(epilogue.graph, epilogue.real)
     prelude = (
         "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
         f"namespace tsr {{\nusing Real = {_CPP[epilogue.real]};\n"
         f"using Stored = {_CPP[epilogue.stored]};\n"
-        f"constexpr int kUnpairedOperands = {lowering.unpaired_operands(epilogue.graph)};\n}}\n"
+        f"constexpr int kUnpairedOperands = {unpaired};\n}}\n"
     )
     source = source._replace(headers=[*source.headers, "nodes.cuh", "tile_norm.cuh"])
     on_tensor_cores = recipes[0]["family"] != "finish"

@@ -2,16 +2,22 @@
 
 import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._model import dtypes
-from ..epilogues._graph import COLUMN, EVEN, ODD, ROW, Function, Graph, Output, Step, TileStats
+from ..epilogues._graph import COLUMN, EVEN, ODD, ROW, Function, Graph, Output, TileStats
+from ..epilogues._types import Typed, infer
 from .arguments import CONSTANT_WORDS
 
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include.*$", re.MULTILINE)
 _WORD_BYTES = 4
+_CPP = {"float32": "float", "float64": "double", "int32": "int32_t", "int64": "int64_t"}
+
+# A node's value: a step, and which 32-bit word of it, if it is an unconverted operand.
+_Source = tuple[int, int]
 
 
 class Lowered(NamedTuple):
@@ -24,11 +30,11 @@ def _bits(x: float) -> str:
     return f"{struct.unpack('Q', struct.pack('d', x))[0]:#x}ull"
 
 
-def _functions(graph: Graph) -> tuple[dict[Function, str], Lowered]:
+def _functions(steps: Sequence[Typed]) -> tuple[dict[Function, str], Lowered]:
     """Each function's C++ name. A user's source has a namespace of its own, so names may repeat."""
     names: dict[Function, str] = {}
     text, files = "", list[tuple[str, str]]()
-    for function, *_ in graph.steps:
+    for function, *_ in steps:
         if not isinstance(function, Function) or function in names:
             continue
         space = f"user_{len(files)}" if function.source else "tsr::operations"
@@ -40,65 +46,108 @@ def _functions(graph: Graph) -> tuple[dict[Function, str], Lowered]:
     return names, Lowered(text, tuple(files))
 
 
-def _constants(graph: Graph, real: str) -> dict[int, float]:
-    """By step, those that the kernel's argument has room for. Any others are compiled in."""
-    found = [(i, step.what) for i, step in enumerate(graph.steps) if isinstance(step.what, float)]
-    return dict(found[: CONSTANT_WORDS * _WORD_BYTES // dtypes.SIZES[real]])
+def _words(dtype: str) -> int:
+    return dtypes.SIZES[dtype] // _WORD_BYTES
+
+
+def _constants(steps: Sequence[Typed]) -> dict[int, int]:
+    """By step, its first word in the kernel's argument. Those with no room are compiled in."""
+    found, used = {}, 0
+    for number, (what, _, dtype) in enumerate(steps):
+        if isinstance(what, float) and used + _words(dtype) <= CONSTANT_WORDS:
+            found[number], used = used, used + _words(dtype)
+    return found
 
 
 def constant_words(graph: Graph, real: str) -> tuple[int, ...]:
     """For `Call.constants`."""
+    steps = infer(graph, real)
     with np.errstate(over="ignore"):
-        values = np.array(list(_constants(graph, real).values()), real)
-    return tuple(values.view(np.uint32).tolist())
+        values = [np.array(steps[i].what, steps[i].dtype).tobytes() for i in _constants(steps)]
+    return tuple(np.frombuffer(b"".join(values), np.uint32).tolist())
 
 
-def unpaired_operands(graph: Graph) -> int:
-    """A bit for each one that is as wide as the product."""
-    unpaired = graph.arrays(paired=False)
+def unconverted_operands(graph: Graph, real: str) -> dict[str, str]:
+    """The arrays that the kernels read in their own types, because `real` would round them."""
+    return {
+        graph.operands[what - 1]: own
+        for what, _, dtype in infer(graph, real)
+        if isinstance(what, int) and dtype != real
+        if isinstance(own := graph.operand_types[what - 1], str)
+    }
+
+
+def unpaired_operands(graph: Graph, real: str) -> int:
+    """A bit for each one that is as wide as the product, and has its type."""
+    unpaired = graph.arrays(paired=False) - set(unconverted_operands(graph, real))
     return sum(1 << i for i, name in enumerate(graph.operands) if name in unpaired)
 
 
-def _is_scalar(step: Step) -> bool:
-    """Whether it needs nothing but one entry of each input."""
-    what = step.what
-    if isinstance(what, Function):
+def _application(name: str, number: int, graph: Graph, steps: Sequence[Typed]) -> str:
+    pairs = zip(graph.steps[number].inputs, steps[number].takes, strict=True)
+    inputs = (f"x{i}" if steps[i].dtype == dtype else f"{_CPP[dtype]}(x{i})" for i, dtype in pairs)
+    return f"{name}({', '.join(inputs)})"
+
+
+class _Chains:
+    """Writes the scalar functions between the visitor nodes.
+
+    Few steps get a node, since CUTLASS's visitor graph is nested templates, and nvcc takes long to
+    expand each. A node's value has the type `real`, so each chain computes its own wider values.
+    """
+
+    def __init__(self, graph: Graph, real: str) -> None:
+        self._graph, self._real, self.steps = graph, real, infer(graph, real)
+        self.names, self.lowered = _functions(self.steps)
+        self._constants = _constants(self.steps)
+        own_types = unconverted_operands(graph, real)
+        self.unconverted = {  # by step
+            number: own_types[name]
+            for number, (what, *_) in enumerate(self.steps)
+            if isinstance(what, int) and what and (name := graph.operands[what - 1]) in own_types
+        }
+        roots = graph.result, *(output.step for output in graph.outputs)
+        self.nodes = {root for root in roots if root is not None}
+        for number, step in enumerate(graph.steps):
+            if not self.is_scalar(number):
+                self.nodes.update((number, *step.inputs))
+
+    def is_scalar(self, number: int) -> bool:
+        """Whether a chain can compute the step, for one entry at a time."""
+        what, _, dtype = self.steps[number]
+        if isinstance(what, float) or dtype != self._real or number in self.unconverted:
+            return True
+        if isinstance(what, int):
+            return False
         return not what.is_visitor and what not in (ROW, COLUMN, EVEN, ODD)
-    return isinstance(what, float)
 
-
-def _nodes(graph: Graph) -> set[int]:
-    """The steps that get a visitor node. The others are computed inside their users, since
-    CUTLASS's visitor graph is nested templates, and nvcc takes long to expand each."""
-    roots = graph.result, *(output.step for output in graph.outputs)
-    nodes = {root for root in roots if root is not None}
-    for number, step in enumerate(graph.steps):
-        if not _is_scalar(step):
-            nodes.update((number, *step.inputs))
-    return nodes
-
-
-def _functor(
-    graph: Graph, last: int, nodes: set[int], names: dict[Function, str], constants: list[int]
-) -> tuple[str, list[int]]:
-    """The function that computes step `last`, and the nodes whose values it takes."""
-    lines, sources, needed = list[str](), list[int](), {last}
-    for number in range(last, -1, -1):
-        what, inputs, _ = graph.steps[number]
-        if number not in needed:
-            continue
-        if number in nodes and number != last:
-            sources.insert(0, number)
-        elif isinstance(what, Function):
-            lines.append(f"x{number} = {names[what]}({', '.join(f'x{i}' for i in inputs)})")
-            needed.update(inputs)
-        elif number in constants:
-            lines.append(f"x{number} = tsr::constant<{constants.index(number)}>(call)")
-        else:
-            lines.append(f"x{number} = __longlong_as_double({_bits(what)})")
-    parameters = ", ".join(["tsr::Call const& call", *(f"tsr::Real x{i}" for i in sources)])
-    body = "".join(f"  tsr::Real const {line};\n" for line in reversed(lines))
-    return f"static TSR_DEVICE auto of({parameters}) {{\n{body}  return x{last};\n}}", sources
+    def function(self, last: int) -> tuple[str, list[_Source]]:
+        """The function that computes step `last`, and the nodes whose values it takes."""
+        lines, parameters, needed = list[str](), dict[_Source, str](), {last}
+        for number in range(last, -1, -1):
+            if number not in needed:
+                continue
+            what, _, dtype = self.steps[number]
+            if own := self.unconverted.get(number):
+                words = {(number, i): f"x{number}_{i}" for i in range(_words(own))}
+                parameters = words | parameters
+                value = f"tsr::from_words<{_CPP[own]}>({', '.join(words.values())})"
+            elif number in self.nodes and number != last and dtype == self._real:
+                parameters = {(number, -1): f"x{number}"} | parameters
+                continue
+            elif isinstance(what, Function):
+                value = _application(self.names[what], number, self._graph, self.steps)
+                needed.update(self._graph.steps[number].inputs)
+            elif isinstance(what, int):
+                value = f"call.operands[{what - 1}].value"
+            elif number in self._constants:
+                value = f"tsr::constant<{_CPP[dtype]}, {self._constants[number]}>(call)"
+            else:
+                value = f"__longlong_as_double({_bits(what)})"
+            lines.append(f"  {_CPP[dtype]} const x{number} = {value};\n")
+        declared = ["tsr::Call const& call", *(f"tsr::Real {x}" for x in parameters.values())]
+        body = f"{''.join(reversed(lines))}  return x{last};\n"
+        return f"static TSR_DEVICE tsr::Real of({', '.join(declared)}) {{\n{body}}}", [*parameters]
 
 
 def _cpp(flag: bool) -> str:
@@ -114,7 +163,8 @@ def _output_node(index: int, output: Output) -> str:
 
 
 def epilogue(graph: Graph, real: str, on_tensor_cores: bool) -> Lowered:
-    names, (text, files, _) = _functions(graph)
+    chains = _Chains(graph, real)
+    text, files, _ = chains.lowered
     steps: list[tuple[str, tuple[int, ...]]] = []
 
     def add(callbacks: str, *inputs: int) -> int:
@@ -128,13 +178,18 @@ def epilogue(graph: Graph, real: str, on_tensor_cores: bool) -> Lowered:
         first = add("tsr::TileNorm", add("tsr::Linear"))
     else:  # Pass pads the identity's graph to the three nodes that CUTLASS needs
         first = add("tsr::Pass", add("tsr::Finished"))
-    places, nodes, constants = dict[int, int](), _nodes(graph), list(_constants(graph, real))
-    for number in sorted(nodes):
-        what, inputs, paired = step = graph.steps[number]
-        if _is_scalar(step):
-            function, sources = _functor(graph, number, nodes, names, constants)
+    places, words = dict[int, int](), dict[_Source, int]()
+    for number, (what, inputs, paired) in enumerate(graph.steps):
+        if isinstance(what, int) and (own := chains.unconverted.get(number)):
+            load = f"tsr::LoadWord<{what - 1}, {_cpp(paired)}, {_CPP[own]}"
+            words |= {(number, i): add(f"{load}, {i}>") for i in range(_words(own))}
+        if number not in chains.nodes:
+            continue
+        if chains.is_scalar(number):
+            function, sources = chains.function(number)
             text += f"struct Chain{number} {{ {function} }};\n"
-            place = add(f"tsr::Compute<Chain{number}>", *(places[i] for i in sources))
+            taken = (words[x] if x in words else places[x[0]] for x in sources)
+            place = add(f"tsr::Compute<Chain{number}>", *taken)
         elif not isinstance(what, Function):
             place = add(f"tsr::LoadOperand<{what - 1}, {_cpp(paired)}>") if what else first
         elif what in (ROW, COLUMN):
@@ -142,7 +197,8 @@ def epilogue(graph: Graph, real: str, on_tensor_cores: bool) -> Lowered:
         elif what == EVEN:
             place = places[inputs[0]]
         else:
-            place = add("tsr::Odd" if what == ODD else names[what], *(places[i] for i in inputs))
+            name = "tsr::Odd" if what == ODD else chains.names[what]
+            place = add(name, *(places[i] for i in inputs))
         places[number] = place
 
     for index, output in enumerate(graph.outputs):
@@ -158,19 +214,20 @@ def epilogue(graph: Graph, real: str, on_tensor_cores: bool) -> Lowered:
 
 def score(graph: Graph) -> Lowered:
     """Defines `Judge`, for score.cuh."""
-    names, (text, files, _) = _functions(graph)
+    steps = infer(graph, "float64")
+    names, (text, files, _) = _functions(steps)
     text += (
         "struct Judge {\n  static TSR_DEVICE tsr::scoring::Verdict judge(\n"
         "      tsr::ScoreJob const& call, tsr::scoring::TileStats const& tile) {\n"
     )
-    for number, (what, inputs, _) in enumerate(graph.steps):
+    for number, (what, _, dtype) in enumerate(steps):
         if isinstance(what, float):
             value = f"__longlong_as_double({_bits(what)})"
         elif isinstance(what, int):
             value = f"tile.{TileStats._fields[what]}"
         else:
-            value = f"{names[what]}({', '.join(f'x{i}' for i in inputs)})"
-        text += f"    double const x{number} = {value};\n"
-    result = f"x{graph.result}"
+            value = _application(names[what], number, graph, steps)
+        text += f"    {_CPP[dtype]} const x{number} = {value};\n"
+    result = f"double(x{graph.result})"
     text += f"    return {{{result}, {result} <= call.tolerance.tau}};\n  }}\n}};\n"
     return Lowered(text, files)

@@ -17,6 +17,7 @@ from .._model.tiles import per_panel, per_tile, tile_entries, tile_norms
 from .._stages import in_place
 from .._stages.cast_twin import Cast
 from ..epilogues._graph import Graph, TileStats
+from ..epilogues._types import evaluate
 from . import guard
 from .score import last_resort
 
@@ -101,7 +102,7 @@ def score(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each tile's score, and whether it is accepted. Every test is written so that NaN fails."""
     if isinstance(options.score, Graph):
-        scores = options.score.evaluate(tile)[options.score.result]
+        (scores,) = evaluate(options.score, tile).values()
         return scores, scores <= options.tau
     if options.score == "instability":
         panels = abs(alpha) * tile.a_norm * tile.b_norm

@@ -49,7 +49,9 @@ TSR_DEVICE void copy_reals(Copy const& job, Run const& run) {
 
 template <class From>
 TSR_DEVICE void copy_integers(Copy const& job, Run const& run) {
-  if (job.to.dtype == kFloat64) {
+  if (job.source.dtype == job.to.dtype) {
+    copy_run<From, From>(job, run, [](From x) { return x; });
+  } else if (job.to.dtype == kFloat64) {
     copy_run<From, double>(job, run, [](From x) { return double(x); });
   } else {
     copy_run<From, float>(job, run, [](From x) { return float(x); });

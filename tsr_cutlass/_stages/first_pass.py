@@ -9,7 +9,7 @@ from .._model.problem import Problem, ceil_div
 from .._model.sizes import max, min
 from .._model.summation import Summation
 from .._model.target import Target
-from .._program import builds
+from .._program import builds, lowering
 from .._program.abi import Float, Int, Ints
 from .._program.arguments import Call, Panels
 from .._program.builds import Epilogue
@@ -146,6 +146,7 @@ def schedule(
 def needs_narrow(epilogue: Epilogue) -> bool:
     """Whether the epilogue needs more registers than a wide block has left."""
     arrays = len(epilogue.graph.operands) + len(epilogue.graph.outputs)
+    arrays += len(lowering.unconverted_operands(epilogue.graph, epilogue.real))  # twice the bits
     return epilogue.real == "float64" or arrays > _MOST_ARRAYS_WHEN_WIDE
 
 

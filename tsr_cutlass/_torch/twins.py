@@ -6,13 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._model import dtypes
 from ..epilogues._graph import COLUMN, EVEN, ODD, ROW, Function, Graph
+from ..epilogues._types import infer
+from ..epilogues._values import INTEGER
 from ..errors import EpilogueError
 
 # Every other built-in operation has its own name in `torch`.
 _TWINS: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
     "gelu": torch.nn.functional.gelu,
+    "integer": torch.positive,
+    "invert": torch.bitwise_not,
     "power": torch.pow,
     "where": lambda mask, x, y: torch.where(mask != 0, x, y),
 }
@@ -36,7 +41,9 @@ def _places(shape: Sequence[int], axis: int | None, like: Tensor) -> Tensor:
 
 
 def _is_zero(graph: Graph, step: int) -> bool:
-    what = graph.steps[step].what
+    what, inputs, _ = graph.steps[step]
+    if what == INTEGER:
+        return _is_zero(graph, inputs[0])
     return isinstance(what, float) and what == 0
 
 
@@ -53,8 +60,10 @@ def evaluate(
         shapes[True] = *product.shape[:-1], product.shape[-1] // 2
     arguments = product, *(operands[name] for name in graph.operands)
     values: list[Tensor] = []
-    for what, inputs, paired in graph.steps:
-        x = [values[i] for i in inputs]
+    types = [dtypes.name_of(x.dtype) if isinstance(x, Tensor) else type(x) for x in arguments]
+    for number, (what, takes, dtype) in enumerate(infer(graph, str(types[0]), types[1:])):
+        _, inputs, paired = graph.steps[number]
+        x = [values[i].to(getattr(torch, takes[position])) for position, i in enumerate(inputs)]
         if not isinstance(what, Function):
             given = arguments[what] if isinstance(what, int) else what
             if not isinstance(given, Tensor):  # in float64 first, which overflows to inf
@@ -68,5 +77,5 @@ def evaluate(
             value = torch.relu(x[0])  # whose slope at zero is 0, and not a half
         else:
             value = (_TWINS.get(what.name) or getattr(torch, what.name))(*x)
-        values.append(value.to(product.dtype))
-    return values[graph.result].expand(shapes[graph.steps[graph.result].paired])
+        values.append(value.to(getattr(torch, dtype)))
+    return values[graph.result].to(product.dtype).expand(shapes[graph.steps[graph.result].paired])
