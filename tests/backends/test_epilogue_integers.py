@@ -187,3 +187,10 @@ def test_pytorchs_operators_and_their_gradients_agree(way):
         (gradient,) = torch.autograd.grad(loss, x)
     np.testing.assert_array_equal(d.detach(), weighted(a, **given))
     np.testing.assert_array_equal(gradient.detach(), weighted(a, **given) * a)
+
+
+@pytest.mark.parametrize(("q", "expected"), [(True, 4), (1, 8), (1.0, 8)])
+def test_pytorchs_operators_keep_a_numbers_type(q, expected):
+    torch, tsr = pytest.importorskip("torch"), pytest.importorskip("tsr_cutlass.torch")
+    x, keep = torch.ones(4, 4), torch.ones(4, dtype=torch.bool)
+    assert (tsr.matmul(x, x, backend="numpy", epilogue=scaled, p=keep, q=q) == expected).all()

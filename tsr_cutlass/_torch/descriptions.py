@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ..epilogues._graph import Function, Graph, Step
 from ..epilogues._tracer import require_callable, trace_call
-from ..epilogues._values import function_named
+from ..epilogues._values import function_named, scalar
 from ..errors import EpilogueError
 
 _MOST_KEPT = 256
+_NUMBERS = {"bool": bool, "int": int, "float": float}
 
 
 class Described(NamedTuple):
@@ -68,11 +69,13 @@ def describe(graph: Graph, operands: Mapping[str, Any]) -> Described:
         x = operands[name]
         if isinstance(x, Tensor):
             tensors.append(x)
+            places.append((name, "tensor"))
         elif isinstance(x, int | float):
-            numbers.append(float(x))
+            numbers.append(float(scalar(name, x)))
+            kind = "bool" if isinstance(x, bool) else "int" if isinstance(x, int) else "float"
+            places.append((name, kind))
         else:
             raise TypeError(f"{name} must be a tensor or a number, not {type(x).__name__}")
-        places.append((name, isinstance(x, Tensor)))
     return Described(tensors, repr((tuple(steps), graph.result, tuple(places))), numbers)
 
 
@@ -96,6 +99,9 @@ def read(
     """The same graph for the same text and constants, and its operands."""
     *_, places = _parse(text)
     count = len(numbers) - (len(places) - len(tensors))
-    unread: dict[bool, Any] = {True: iter(tensors), False: iter(numbers[count:])}
-    operands = {name: next(unread[is_tensor]) for name, is_tensor in places}
+    arrays, scalars = iter(tensors), iter(numbers[count:])
+    operands = {
+        name: next(arrays) if kind == "tensor" else _NUMBERS[kind](next(scalars))
+        for name, kind in places
+    }
     return _graph(text, tuple(float(x).hex() for x in numbers[:count])), operands
