@@ -174,6 +174,10 @@ class Cuda:
             if route.streamed and (offset := program.offset_of("strips")) is not None:
                 strips = download(offset, np.int32, computed)
                 codes = per_matrix(route.streamed.codes(strips), computed)
+        elif not route.first_pass:  # only the tiles that the split engine gave up have a code
+            assert codes is not None
+            scores = np.full(shape, np.nan)
+            codes = np.where(codes, codes, _engines.code_of(route.engines[0]))
         assert scores is not None and codes is not None
         if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
             unmet = codes != _engines.ACCEPTED

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _engines
 from .._arrays import host
-from .._engines import ACCEPTED, Engine, Hazard
+from .._engines import ACCEPTED, Engine, Hazard, split, underflow
 from .._model import bound, dtypes
 from .._model.bound import TILE
 from .._model.options import Options
@@ -60,8 +60,8 @@ class Tiled(NamedTuple):
     size: np.ndarray  # a bound on the norm of |alpha|*|A|*|B|
 
 
-def _direct(route: Direct, gemm: Gemm) -> Tiled:
-    product, codes = route.twin(gemm.a, gemm.b)
+def _direct(route: Direct, gemm: Gemm, context: underflow.Context) -> Tiled:
+    product, codes = route.twin(gemm.a, gemm.b, context)
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
@@ -145,7 +145,9 @@ def _whole_pairs(codes: np.ndarray, fallbacks: np.ndarray) -> np.ndarray:
     return np.where((codes == ACCEPTED) & (worse != ACCEPTED), fallbacks, codes)
 
 
-def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Tiled:
+def _scored(
+    route: Scored, gemm: Gemm, options: Options, problem: Problem, context: underflow.Context
+) -> Tiled:
     a, b, wide = _narrow(gemm.a), _narrow(gemm.b), gemm.a.dtype == np.float64
     cast_a, cast_b = cast_twin.cast(a, options.stochastic), cast_twin.cast(b, options.stochastic)
     not_finite = scoring.not_finite(a, b)
@@ -174,17 +176,11 @@ def _scored(route: Scored, gemm: Gemm, options: Options, problem: Problem) -> Ti
     codes = np.where(accepted, ACCEPTED, scoring.choose_engines(route.engines, hazards, suffices))
 
     if route.guards_accepted and accepted.any():
-        lost = scoring.too_wide(
-            (a, b), (cast_a.grid, cast_b.grid), bound.FP16_TINY, route.need_per_tiny, patient=True
-        )
+        most = guard.most_stages(problem, options.routed_for)
+        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), route.need_per_tiny, most)
         codes = np.where(accepted & lost, fallbacks, codes)
-    on_parts = np.isin(codes, [_engines.code_of(x) for x in route.engines if x.on_fp16_parts])
-    if on_parts.any():
-        scales = cast_twin.row_scales(a), cast_twin.row_scales(b)
-        lost = scoring.too_wide(
-            (a, b), scales, bound.SPLIT_TINY, guard.SPLIT_NEED_PER_TINY, patient=False
-        )
-        codes = np.where(on_parts & lost, fallbacks, codes)
+    if (on_parts := codes == _engines.code_of(split.ENGINE)).any():
+        codes = np.where(on_parts & split.gives_up(a, b, context), fallbacks, codes)
     if route.guards_accepted and not problem.symmetric and a.shape[-2] == b.shape[-2]:
         images = scoring.recovered_images(cast_a, cast_b, codes != ACCEPTED)
         codes = np.where(images & (codes == ACCEPTED), fallbacks, codes)
@@ -254,10 +250,12 @@ def _tiled(
         none = np.empty((*problem.batch, *problem.grid), bool)
         return Tiled(d, none, none.astype(int), none), none
     gemm = _gemm(request, problem)
+    stacks = routes.computed(route, problem, options) is not problem
+    context = underflow.Context(gemm.alpha, stacks or gemm.c is not None)
     if isinstance(route, Direct):
-        tiled = _direct(route, gemm)
+        tiled = _direct(route, gemm, context)
     else:
-        tiled = _scored(route, gemm, options, problem)
+        tiled = _scored(route, gemm, options, problem, context)
     return tiled, _unmet(tiled, gemm, options, problem)
 
 

@@ -133,10 +133,21 @@ TSR_DEVICE void compensate(float (&totals)[N], float (&inner)[N], bool any_infin
 }
 
 // Completes the totals, and tells the warp whether any of them is not finite.
+//
+// Tensor Cores truncate, so their sums are too small. The last rounding is tilted away from zero to
+// make up for that. The tilt is under half of the last bit, so an exact sum stays as it is.
 template <int N>
-TSR_DEVICE bool complete(float (&totals)[N], float const (&inner)[N], bool has_huge) {
+TSR_DEVICE bool complete(float (&totals)[N], float const (&inner)[N], int k, bool has_huge) {
+  if (k >= kLeastTiltedDepth) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) totals[i] += inner[i];
+    for (int i = 0; i < N; ++i) {
+      float const sum = totals[i] + inner[i], rest = inner[i] - (sum - totals[i]);
+      totals[i] = sum + fmaxf(fmaf(sum, float(kTilt), rest), -FLT_MAX);  // NaN beside an inf
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[i] += inner[i];
+  }
   if (__builtin_expect(!has_huge, true)) return false;
   bool finite = true;
 #pragma unroll

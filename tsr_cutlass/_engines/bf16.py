@@ -25,9 +25,12 @@ PARTS, _PRODUCTS = 3, 6
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
+# Of the last rounding, against the Tensor Cores' drift. Shallower products cannot spare its time.
+TILT, LEAST_TILTED_DEPTH = 2.0**-25, 256
 _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
 
 _WIDTHS = TILE, TILE // 2, TILE // 4
+_MOST_BLOCKS_IN_TILE = 2 * TILE // min(_WIDTHS)
 _SPEEDS = {  # by a block's height and width
     "sm90": {
         (128, 128): ring.Speed(1.42e-6, 1.5e-6, 13e-9),
@@ -90,6 +93,7 @@ def depth(target: Target) -> int:
 
 def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
     constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
+    constants |= {"TILT": TILT, "LEAST_TILTED_DEPTH": LEAST_TILTED_DEPTH}
     constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
     return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
 
@@ -99,13 +103,14 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
     """By width, all in one build. The widest has no registers for other types than float32."""
     body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
     names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS[any_type:]}
+    slots = {x: ring.slots(x, 2 * PARTS * ring.DEPTH * x, shared) for x in names}
+    kinds = {x: f"tsr::bf16::Kernel<{x}, {slots[x]}>" for x in names}
     for width, name in names.items():
-        slots = ring.slots(width, 2 * PARTS * ring.DEPTH * width, shared)
-        kind = f"tsr::bf16::Kernel<{width}, {slots}>"
-        body += builds.fits(kind, shared)
-        body += builds.entry(
-            name, f"{ring.THREADS}, 1", ring.RingJob, f"{kind}::run(job, maps)", maps
-        )
+        call = f"{kinds[width]}::run(job, maps)"
+        if width == TILE:
+            call = f"tsr::bf16::run_listed<{kinds[TILE]}, {kinds[min(_WIDTHS)]}>(job, maps)"
+        body += builds.fits(kinds[width], shared)
+        body += builds.entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
     build = builds.plain(
         "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body
     )
@@ -140,8 +145,10 @@ def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int
     items = ring.items(job, height, width)
     if target.family == "sm80":
         return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
+    if job.list.length:  # it chooses its own blocks, which may be the smallest
+        height, width, items = ring.DEPTH, ring.DEPTH, items * _MOST_BLOCKS_IN_TILE
     ringed, maps = ring.mapped_job(work.problem, job, sides, height, width)
-    kernel = _on_hopper(target, any(x.dtype != "float32" for x in sides))[width]
+    kernel = _on_hopper(target, any(x.dtype != "float32" for x in sides))[form.width]
     step = persistent(target, kernel, items, 1, ringed._replace(strips=strips))
     return step._replace(maps=maps)
 

@@ -24,11 +24,11 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
   cutlass::arch::ClusterBarrier converted[Slots];
   alignas(4) uint8_t findings[Slots][4];  // of each converter
 
-  TSR_DEVICE bool begin(RingJob const& job, Maps const& maps) {
+  TSR_DEVICE void begin(RingJob const& job, Maps const& maps) {
     if (threadIdx.x < Slots)
       converted[threadIdx.x].init(kConverters * kArrivingLanes),
           findings[threadIdx.x][kConverters] = 0;
-    return Ring<Stage<Width>, Slots>::begin(job, maps);
+    Ring<Stage<Width>, Slots>::begin(job, maps);
   }
 
   // One lane's column of one run of one box.

@@ -99,7 +99,7 @@ struct Kernel {
     turn = afresh(turn);
     at = corner(job, turn, count_blocks(job, kTile, job.width));
     slice = Slice(job, turn / count_blocks(job, kTile, job.width));
-    if (complete(totals, inner, __syncthreads_or(has_huge))) {
+    if (complete(totals, inner, job.k, __syncthreads_or(has_huge))) {
       at.row += afresh(threadIdx.x) / 32 * 16;
       multiply_carefully(job, at, job.width, slice);
     } else {

@@ -93,8 +93,9 @@ struct Kernel {
                                      ? sum_item<true>(job, shared, at, stages, totals, inner)
                                      : sum_item<false>(job, shared, at, stages, totals, inner);
           Item const done = item;
-          if (job.strips && !(job.strips[done.tile] >> warp & 1)) return;
-          if (complete(totals, inner, found & kHuge * shared.kEachConverter)) {
+          if (job.strips && !(job.strips[done.tile] >> (done.at.row % kTile / 16 + warp) & 1))
+            return;
+          if (complete(totals, inner, job.k, found & kHuge * shared.kEachConverter)) {
             Tile const own = {done.at.batch, done.at.row + 16 * warp, done.at.column};
             return multiply_carefully(job, own, Width, Slice(job, done.slice));
           }
@@ -115,7 +116,7 @@ struct Kernel {
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     int const warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
     admit_next_kernel();
-    if (!shared.begin(job, maps)) return;
+    shared.begin(job, maps);
     if (warp < kMultipliers) {
       cutlass::arch::warpgroup_reg_alloc<Width == kTile ? 232 : 216>();
       return multiply(job, shared, warp);
@@ -130,5 +131,18 @@ struct Kernel {
     }
   }
 };
+
+// A list of few tiles would leave most SMs idle, so narrow blocks share each, with the same bits.
+template <class Wide, class Narrow>
+TSR_DEVICE void run_listed(RingJob const& job, Maps const& maps) {
+  bool is_few = false;
+  if (job.list.length) {
+    begin_kernel();
+    if (*job.list.length == 0) return;
+    // A narrow block takes a quarter of the columns, in under half of the time.
+    is_few = __shfl_sync(kWholeWarp, *job.list.length * job.slices * 2 <= gridDim.x, 0);
+  }
+  is_few ? Narrow::run(job, maps) : Wide::run(job, maps);
+}
 
 }  // namespace tsr::bf16

@@ -13,12 +13,14 @@ from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.target import Target
 from .._program.abi import Int, Long
-from .._program.arguments import Gemm, Matrix, Panels, TileList
+from .._program.arguments import Gemm, Matrix, TileList
 from .._program.builds import Epilogue
 from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
 from .._program.work import Sides, Work
+from .._stages.parts import PartsSide
 from .slicing import Slicing
+from .underflow import GivenUp
 
 
 class Hazard(enum.IntFlag):
@@ -78,8 +80,9 @@ class Share(NamedTuple):
     to: Matrices  # `raw`, or where K is sliced, the first of the slices' sums
     slicing: Slicing
     block: Block | None = None  # None where it takes scored tiles
-    parts: tuple[Panels, Panels] | None = None  # the operands' high and low parts
+    parts: tuple[PartsSide, PartsSide] | None = None  # the operands' high and low parts
     counter: int = 0  # a word of its own, which starts at zero
+    given_up: GivenUp | None = None  # for an engine that checks its own tiles
 
 
 @dataclass(frozen=True, eq=False)

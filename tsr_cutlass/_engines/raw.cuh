@@ -27,16 +27,24 @@ struct ListedItem {
   }
 };
 
+TSR_DEVICE int blocks_in_tile(int height, int width) {
+  return (height < kTile ? 2 : 1) * max(kTile / width, 1);
+}
+
 // The blocks of that size that a job takes in each slice. A list has whole tiles.
 TSR_DEVICE int count_blocks(RawJob const& job, int height, int width) {
-  return job.list.length ? *job.list.length
+  return job.list.length ? *job.list.length * blocks_in_tile(height, width)
                          : job.batch.size * blocks_of(job.m, height) * blocks_of(job.n, width);
 }
 
+// Its row and column count blocks.
 TSR_DEVICE Tile block_at(RawJob const& job, int number, int height, int width) {
-  return job.list.indices
-             ? tile_at(job, job.list.indices[number])
-             : rasterize(number, blocks_of(job.m, height), blocks_of(job.n, width), kListBand);
+  if (!job.list.indices)
+    return rasterize(number, blocks_of(job.m, height), blocks_of(job.n, width), kListBand);
+  int const down = height < kTile ? 2 : 1, across = max(kTile / width, 1);
+  int const within = number % (down * across);
+  Tile const at = tile_at(job, job.list.indices[number / (down * across)]);
+  return {at.batch, at.row * down + within / across, at.column * across + within % across};
 }
 
 // Writes one block of the result, or of a slice. `Stored` is the type of `to`, and of C.

@@ -116,28 +116,30 @@ struct Ring {
   bool is_end[Slots];
 
   static TSR_DEVICE int height_of(RingJob const& job) {
-    return kWidth < kTile ? job.height : kTile;
+    if (kWidth >= kTile) return kTile;
+    if (!job.list.length) return job.height;
+    bool const halves_fit = *job.list.length * job.slices * 2 * (kTile / kWidth) <= gridDim.x;
+    return halves_fit ? kTile / 2 : kTile;
   }
 
   static TSR_DEVICE bool copies(RingJob const& job) {
     return HasMore || !job.mapped[0] || !job.mapped[1];
   }
 
-  // Returns false if there is no work.
-  TSR_DEVICE bool begin(RingJob const& job, Maps const& maps) {
+  // A kernel that has a list has already awaited it.
+  TSR_DEVICE void begin(RingJob const& job, Maps const& maps) {
     if (threadIdx.x < Slots) {
       loaded[threadIdx.x].init(copies(job) ? 1 + 32 : 1);
       free[threadIdx.x].init(kMultipliers * kArrivingLanes);
       cutlass::arch::fence_barrier_init();
     }
-    if (threadIdx.x / 32 == kLoader && !job.list.length) {
+    if (threadIdx.x / 32 == kLoader) {
       if (job.mapped[0]) cute::prefetch_tma_descriptor(&maps.a);
       if (job.mapped[1]) cute::prefetch_tma_descriptor(&maps.b);
     }
     __syncthreads();
-    // Without a list, the loader can work out its first item before it must wait.
-    if (job.list.length || threadIdx.x / 32 != kLoader) await_previous_kernel();
-    return !job.list.length || *job.list.length > 0;
+    // The loader can work out its first item before it must wait.
+    if (threadIdx.x / 32 != kLoader) await_previous_kernel();
   }
 
   // What TMA cannot read, since it is misaligned, comes value by value.
@@ -186,15 +188,18 @@ struct Ring {
     }
   }
 
+  // The maps of a list's kernel come `in_boxes` of kLine rows, since it chooses its own blocks.
   TSR_DEVICE void fetch(cute::TmaDescriptor const& map, Matrix const& x, int slot, void* to,
-                        int rows, int matrix, int row, int k) {
+                        int rows, int matrix, int row, int k, bool in_boxes) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* const barrier = reinterpret_cast<uint64_t*>(loaded + slot);
-    if (along_k(x)) return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
+    bool const along = along_k(x);
+    if (along && !in_boxes)
+      return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
 #pragma unroll
     for (int i = 0; i < kTile && i < rows; i += kLine)
       cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, static_cast<char*>(to) + i * line_bytes(x),
-                                   row + i, k, matrix);
+                                   along ? k : row + i, along ? row + i : k, matrix);
   }
 
   TSR_DEVICE void announce(RingJob const& job, int slot, unsigned bytes, bool ends) {
@@ -219,6 +224,7 @@ struct Ring {
       Tile tile = block_at(job, turn - slice * blocks, height, kWidth);
       tile.row *= height, tile.column *= kWidth;
       if (is_mirrored(job, tile.row / kTile, tile.column / kTile)) continue;
+      if (tile.row >= job.m || tile.column >= job.n) continue;  // in a listed tile at the edge
       int k = slice * job.slice_depth;
       int left = Granule * blocks_of(min(job.slice_depth, job.k - k), Granule * kRingDepth);
       if (leads) {
@@ -253,8 +259,10 @@ struct Ring {
         copy_more(at.slot, k);
         announce(job, at.slot, bytes, false);
         if (leads) {
-          if (job.mapped[1]) fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k);
-          if (job.mapped[0]) fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k);
+          if (job.mapped[1])
+            fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k, job.list.length);
+          if (job.mapped[0])
+            fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k, job.list.length);
         }
         __syncwarp();
       }

@@ -2,24 +2,147 @@
 #pragma once
 
 #include "slices.cuh"
+#include "underflow.cuh"
 
 namespace tsr {
 
-// Adds the slices of a listed tile with a compensated sum, and returns whether `total` then holds
-// all of K. A block has `quads` fours of a thread's `Count` sums: that `part` of the tile's
-// columns.
-template <int Threads, int Count, class Sums>
-TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part, int quads,
-                           Sums& total) {
-  constexpr int kQuads = Count / 4;
-  auto slot = [&](int slice) {
-    return Slot<Threads>(job.slices, (listed * job.slices.slices + slice) * kQuads + part * quads);
+// Without a list, it takes every tile that is not mirrored.
+TSR_DEVICE int count_tiles(SplitJob const& job) {
+  return job.list.length ? __ldca(job.list.length) : job.unlisted;
+}
+
+// The lower triangle, in bands of rows as `rasterize` has them. Each ends in a small triangle.
+TSR_DEVICE Tile in_triangle(int turn, int side) {
+  auto before = [](int row) { return row * (row + 1) / 2; };
+  auto row_of = [&](int place) {
+    int const row = (sqrtf(8.f * place + 1) - 1) / 2;
+    return row + (before(row + 1) <= place) - (before(row) > place);
   };
-  slot(slice).template store<Count>(total, quads);
-  if (!arrives_last<Threads>(job.slices, listed * kMostParts + part)) return false;
-  float rest[Count];
+  int const batch = turn / before(side), within = turn - batch * before(side);
+  int const top = row_of(within) / kListBand * kListBand, height = min(kListBand, side - top);
+  int const rest = within - before(top), past = rest - top * height;
+  if (past < 0) return {batch, top + rest % height, rest / height};
+  int const row = row_of(past);
+  return {batch, top + row, top + past - before(row)};
+}
+
+TSR_DEVICE Tile listed_tile(SplitJob const& job, int listed) {
+  if (job.halved && !job.list.indices) return in_triangle(listed, job.tiles_down);
+  return tile_at(job, job.list, listed);
+}
+
+// What one warp works out of a tile's profiles, for the warps that multiply. Numbers are BF16.
+struct TileNotes {
+  enum : uint16_t { kCleared = 1, kRaises = 2 };
+  struct alignas(8) Row {
+    uint16_t entry, norm, root, flags;
+  } rows[kTile];
+  alignas(4) uint16_t weights[kTile];
+  bool hopeless;  // another engine must take the tile
+
+  TSR_DEVICE bool write(SplitJob const& job, Tile tile) {
+    int const lane = threadIdx.x % 32;
+    int64_t const of_b = int64_t(panel_of(job, job.b, tile.batch, tile.column)) * kTile;
+    int64_t const of_a = int64_t(panel_of(job, job.a, tile.batch, tile.row)) * kTile;
+    underflow::Columns columns;
+    float roots[4];
+    columns.summarise(job.profiles[1] + of_b, job.b.roots + of_b, kSplitStep, roots);
 #pragma unroll
-  for (int i = 0; i < Count; ++i) total[i] = rest[i] = 0;
+    for (int i = 0; i < 4; ++i) weights[32 * i + lane] = rounded_down(columns.weight(roots[i]));
+    unsigned traits = 0;
+#pragma unroll 2
+    for (int i = lane; i < kTile; i += 32) {
+      underflow::Row const row =
+          underflow::row_of(read_profile(job.profiles[0] + of_a + i), kSplitStep);
+      auto const [entry, norm, root, cleared] =
+          underflow::needs_of(job, job.stacked, row, job.a.roots[of_a + i], columns);
+      bool const raises = !((row.traits | columns.traits) & kShort);
+      rows[i] = {rounded_up(entry), rounded_up(norm), rounded_down(root),
+                 uint16_t(cleared * kCleared | raises * kRaises)};
+      traits |= row.traits;
+    }
+    bool const conflicts = conflict(__reduce_or_sync(kWholeWarp, traits), columns.traits);
+    if (lane == 0) hopeless = conflicts;
+    return conflicts;
+  }
+};
+
+// The underflow check of one warp's part of a tile, which starts at that row and column of it.
+template <int Strips>
+struct SplitCheck {
+  using Doubts = underflow::Doubts<Strips>;
+  TileNotes const& notes;
+  int row, column, blocks;
+  Doubts doubts;
+
+  TSR_DEVICE TileNotes::Row own_row(int r) const {
+    return notes.rows[row + 8 * r + own_lane() / 4];
+  }
+
+  TSR_DEVICE auto needs() const {
+    return [this](int r) {
+      auto const [entry, norm, root, flags] = own_row(r);
+      return underflow::Needs{widened(entry), widened(norm), widened(root),
+                              bool(flags & TileNotes::kCleared)};
+    };
+  }
+
+  TSR_DEVICE auto weights() const {
+    auto const* pairs = reinterpret_cast<unsigned const*>(notes.weights + column) + own_lane() % 4;
+    return [pairs](int block) {
+      return float2{widened(pairs[4 * block]), widened(pairs[4 * block] >> 16)};
+    };
+  }
+
+  // Tensor Cores truncate, so their sums are too small by about 2^-24. The engine makes up for that
+  // by multiplying every other one by 1 + 2^-23, unless the row's sums may be exact. This is the
+  // last bit of that factor.
+  TSR_DEVICE unsigned raise(int r) const { return own_row(r).flags / TileNotes::kRaises; }
+
+  TSR_DEVICE void begin() { doubts.begin(needs(), weights(), blocks); }
+
+  template <int Count, class Size>
+  TSR_DEVICE void clear(Size size) {
+    doubts.template clear<Count>(size, needs(), weights(), Count < Doubts::kSums ? Count : blocks);
+  }
+};
+
+// Adds the slices of a listed tile with a compensated sum, and returns whether `total` then holds
+// all of K. A block has `quads` fours of a thread's sums: that `part` of the tile's columns.
+// The check then has what any slice cleared of the entries, and what they clear together.
+template <int Threads, class Sums, class Check>
+TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part, int quads,
+                           Sums& total, Check& check) {
+  constexpr int kCount = Check::Doubts::kSums, kQuads = kCount / 4;
+  auto slot = [&](int slice, int quad) {
+    return Slot<Threads>(job.slices, (listed * job.slices.slices + slice) * (kQuads + 1) + quad);
+  };
+  // The slot's last quad has 16 bits of doubts for each four quads of sums.
+  auto doubts_of = [&](int slice) {
+    return reinterpret_cast<uint16_t*>(slot(slice, kQuads).own) + part * quads / 4;
+  };
+  slot(slice, part * quads).template store<kCount>(total, quads);
+  for (int i = 0; i < quads / 4; ++i)
+    __stcg(doubts_of(slice) + i, uint16_t(check.doubts.entries >> 16 * i));
+  if (!arrives_last<Threads>(job.slices, listed * kMostParts + part)) return false;
+  float rest[kCount];
+  check.begin();  // so that nothing depends on which slice came last
+  if (check.doubts.remain()) {
+#pragma unroll
+    for (float& size : rest) size = 0;
+#pragma unroll 1
+    for (int slice = 0; slice < job.slices.slices; ++slice) {
+      uint64_t entries = 0;
+      for (int i = 0; i < quads / 4; ++i)
+        entries |= uint64_t(__ldcg(doubts_of(slice) + i)) << 16 * i;
+      check.doubts.entries &= entries;
+      slot(slice, part * quads)
+          .template load<kCount>([&](int i, float kept) { rest[i] += fabsf(kept); }, quads);
+    }
+    check.template clear<kCount>([&](int i) { return rest[i]; });
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) total[i] = rest[i] = 0;
 #pragma unroll 1
   for (int slice = 0; slice < job.slices.slices; ++slice) {
     // Knuth's two-sum, since a slice may be larger than the total so far.
@@ -28,11 +151,28 @@ TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part,
       rest[i] += (total[i] - (sum - taken)) + (kept - taken);
       total[i] = sum;
     };
-    slot(slice).template load<Count>(take, quads);
+    slot(slice, part * quads).template load<kCount>(take, quads);
   }
 #pragma unroll
-  for (int i = 0; i < Count; ++i) total[i] += rest[i];
+  for (int i = 0; i < kCount; ++i) total[i] += rest[i];
   return true;
+}
+
+// Ends a warp's turn, and returns whether its sums are the result. `corner` counts entries.
+template <int Threads, class Sums, class Check>
+TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice, int part,
+                         int quads, Sums& total, Check& check) {
+  if (!check.notes.hopeless) {
+    if (job.slices.slices == 1) {
+      check.template clear<Check::Doubts::kSums>([&](int i) { return fabsf(total[i]); });
+    } else if (!add_slices<Threads>(job, listed, slice, part, quads, total, check)) {
+      return false;
+    }
+    if (!check.doubts.remain()) return true;
+  }
+  int const tile = index_of(job, {corner.batch, corner.row / kTile, corner.column / kTile});
+  underflow::give_up(job.given_up, job.tiles, tile, 0);
+  return false;
 }
 
 }  // namespace tsr

@@ -1,28 +1,32 @@
 """The split engine: each value as two FP16 parts, and three products on Tensor Cores."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from .._model.bound import MMA_DEPTH, NARROWING, TILE
 from .._model.target import HOPPER, Target
 from .._program import builds
-from .._program.abi import Ints
+from .._program.abi import Int, Ints, Length
 from .._program.arguments import TileList
 from .._program.builds import Epilogue
 from .._program.steps import Kernel, Step
 from .._program.work import Work, persistent
-from .._stages import slices
-from .._stages.cast_twin import row_scales
+from .._stages import parts_twin, slices
 from .._stages.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
+from .._stages.parts import Profiles
+from . import underflow
 from .engine import NO_HAZARD, Engine, Grade, Share
 
 PRODUCTS = 3
 _STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
 _MOST_PARTS = TILE // min(WIDTHS)
-SLOT_BYTES = 4 * TILE * TILE  # per tile and slice
+SLOT_BYTES = 4 * TILE * TILE + 16 * 32 * slices.WARPS  # per tile and slice: sums, and doubts
+_CHECKED_DEPTH = 16 * _STEP  # between two looks of the underflow check
+_NOTES_BYTES = 2048  # see TileNotes, in split.cuh
 _STAGE_DEPTH = 2 * _STEP
 
 
@@ -31,6 +35,10 @@ class SplitJob(NamedTuple):
     list: TileList
     slices: slices.Slices
     begun: Ints  # how many turns have been started
+    profiles: Annotated[tuple[Profiles, ...], Length(2)]
+    given_up: underflow.GivenUp
+    unlisted: Int  # the tiles that it takes if it has no list
+    stacked: Int  # its rows are those of several short matrices
 
 
 def counters(tiles: int, slice_count: int) -> int:
@@ -61,7 +69,7 @@ def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
 
 def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
     threads, stages, block = 256, 3, [TILE, TILE, _STAGE_DEPTH]
-    shared = stages * 2 * TILE * _STAGE_DEPTH * 2
+    shared = stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
     recipe = {
         "name": "emitted",
         "family": "sm80",
@@ -83,6 +91,7 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
         "PROMOTION": promotion(target),
         "MOST_PARTS": _MOST_PARTS,
         **slices.CONSTANTS,
+        **underflow.CONSTANTS,
     }
     source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
     build = builds.fused(name, target, source, body, epilogue, recipes)
@@ -90,22 +99,46 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
 
 
 def _step(work: Work, share: Share) -> Step:
-    assert share.parts
-    (a, b), target = share.parts, work.target
-    sliced = slices.Slices(*share.slicing, share.to.address, share.counter + 4)
-    job = SplitJob(TensorCall(work.call, a, b), share.tiles, sliced, share.counter)
-    split, items = kernel(target, work.epilogue), work.product.tiles * sliced.slices
+    assert share.parts and share.given_up
+    (a, b), target, product = share.parts, work.target, work.product
+    side = product.tiles_down
+    tiles = product.batch.size * side * (side + 1) // 2 if product.halved else product.tiles
+    job = SplitJob(
+        TensorCall(work.call, a.base, b.base),
+        share.tiles,
+        slices.Slices(*share.slicing, share.to.address, share.counter + 4),
+        share.counter,
+        (a.profiles, b.profiles),
+        share.given_up,
+        tiles,
+        work.stacked_rows > 0,
+    )
+    split, items = kernel(target, work.epilogue), tiles * share.slicing.slices
     if target.family == "sm80":
         return persistent(target, split, items, 1, job)
-    maps = tensor_map(a, TILE), *(tensor_map(b, width) for width in WIDTHS)
+    maps = tensor_map(a.base, TILE), *(tensor_map(b.base, width) for width in WIDTHS)
     return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
 
 
 def _parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    scale = row_scales(rows)
-    y = (rows / np.where(scale == 0, 1, scale)).astype(np.float32)
-    high = y.astype(np.float16).astype(np.float32)
-    return high, (y - high).astype(np.float16).astype(np.float32), scale
+    scale = parts_twin.scales(rows)
+    return *parts_twin.split(parts_twin.scaled(rows, scale)), scale
+
+
+def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
+    """Those that the kernels' sums give the underflow check, for scaled rows."""
+    for start in range(0, k := a.shape[-1], _CHECKED_DEPTH):
+        end = min(start + _CHECKED_DEPTH, k)
+        runs = slice(start, end), slice((end - 1) // _STEP * _STEP, end)
+        yield np.maximum(*(np.abs(a[..., x] @ b[..., x].mT) for x in runs))
+    yield np.abs(a @ b.mT)
+
+
+def gives_up(a: np.ndarray, b: np.ndarray, context: underflow.Context) -> np.ndarray:
+    """In NumPy: per tile, whether it fails the underflow check."""
+    of_a, of_b = parts_twin.profile(a), parts_twin.profile(b)
+    sizes = _sizes(parts_twin.scaled(a, of_a.scale), parts_twin.scaled(b, of_b.scale))
+    return underflow.per_tile(underflow.fails(of_a, of_b, a.shape[-1], context, sizes))
 
 
 def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:

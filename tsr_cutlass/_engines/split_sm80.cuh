@@ -9,18 +9,34 @@ namespace tsr::sm80 {
 template <class Emitted, class Tree>
 struct Split {
   using Base = Frame<Emitted, Tree>;
-  using SharedStorage = typename Base::SharedStorage;
+  struct SharedStorage {
+    typename Base::SharedStorage base;
+    TileNotes notes;
+  };
   using Warp = typename Base::Warp;
   using Sums = typename Base::Sums;
   using Fragments = typename Base::Fragments;
 
+  using Check = SplitCheck<Base::kStrips>;
+
   // A stage holds high, low, high, low. The small products go first, as on Hopper.
-  static TSR_DEVICE void multiply(Base& gemm, Sums& total) {
+  static TSR_DEVICE void multiply(Base& gemm, Sums& total, Check& check) {
+    constexpr int kRows = Check::Doubts::kRows, kCheckedStages = 16;
     Sums part;
     part.clear();
-    auto promote_all = [&] {
+    unsigned raises = 0;
+    CUTLASS_PRAGMA_UNROLL
+    for (int r = 0; r < kRows; ++r) raises |= check.raise(r) << r;
+    int done = 0;
+    // As `promote`, but for the factor.
+    auto promote_all = [&](bool raising) {
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Sums::kElements; ++i) promote(total[i], part[i]);
+      for (int i = 0; i < Sums::kElements; ++i) {
+        unsigned const raise = raising & raises >> Check::Doubts::row_of(i);
+        float const factor = __uint_as_float(__float_as_uint(1.f) | raise);
+        float const sum = fmaf(part[i], factor, total[i]);
+        part[i] = fmaf(part[i], factor, total[i] - sum), total[i] = sum;
+      }
     };
 #pragma unroll 2  // so that `total` alternates between two sets of registers, with no moves
     while (gemm.to_fetch > 1 - Base::kStages) {
@@ -31,31 +47,41 @@ struct Split {
         Warp()(part, high[i].a, low.b, part), gemm.fetch(2 * i);
         Warp()(part, low.a, high[i].b, part), gemm.fetch(2 * i + 1);
         if (kPromotion == kMmaDepth && i == 0)
-          Warp()(part, high[0].a, high[0].b, part), promote_all();
+          Warp()(part, high[0].a, high[0].b, part), promote_all(false);
       }
       gemm.next_stage();
       if (kPromotion > kMmaDepth) Warp()(part, high[0].a, high[0].b, part);
-      Warp()(part, high[1].a, high[1].b, part), promote_all();
+      Warp()(part, high[1].a, high[1].b, part);
+      promote_all(kPromotion == kMmaDepth || done % 2 == 0);
+      if (done++ % kCheckedStages == 0)
+        check.template clear<Sums::kElements>([&](int i) { return fabsf(total[i]); });
     }
   }
 
   static TSR_DEVICE void run(SplitJob const& job) {
     await_previous_kernel();
     admit_next_kernel();
-    for (int turn = blockIdx.x; turn < *job.list.length * job.slices.slices; turn += gridDim.x) {
+    TileNotes& notes = reinterpret_cast<SharedStorage&>(Base::shared()).notes;
+    for (int turn = blockIdx.x; turn < count_tiles(job) * job.slices.slices; turn += gridDim.x) {
       // Afresh each time, so that they take no registers in the mainloop.
-      auto slice = [&] { return afresh(turn) / *job.list.length; };
-      auto listed = [&] { return afresh(turn) % *job.list.length; };
+      auto slice = [&] { return afresh(turn) / count_tiles(job); };
+      auto listed = [&] { return afresh(turn) % count_tiles(job); };
       auto corner = [&] {
-        Tile const at = tile_at(job, job.list.indices[listed()]);
+        Tile const at = listed_tile(job, listed());
         return Tile{at.batch, at.row * kTile, at.column * kTile};
       };
+      if (threadIdx.x < 32) notes.write(job, listed_tile(job, listed()));
+      __syncthreads();
+      Check check{notes, Base::warp_down() * Warp::Shape::kM, Base::warp_across() * Warp::Shape::kN,
+                  Check::Doubts::kBlocks};
+      check.begin();
       Sums sums;
+      int const depth = notes.hopeless ? 1 : depth_of(job.slices, slice(), job.k);
       Base::multiply(job, corner(), 2 * slice() * job.slices.depth,
-                     blocks_of(depth_of(job.slices, slice(), job.k), Base::kDepth / 2), sums,
-                     [&](Base& gemm) { multiply(gemm, sums); });
-      if (job.slices.slices == 1 || add_slices<Base::kThreads, Sums::kElements>(
-                                        job, listed(), slice(), 0, Sums::kElements / 4, sums))
+                     blocks_of(depth, Base::kDepth / 2), sums,
+                     [&](Base& gemm) { multiply(gemm, sums, check); });
+      if (conclude<Base::kThreads>(job, corner(), listed(), slice(), 0, Sums::kElements / 4, sums,
+                                   check))
         Base::template finish<false>(job, corner(), sums, [](int) { return float2{}; });
       __syncthreads();
     }

@@ -11,6 +11,9 @@ struct Split {
   using Job = SplitJob;
   static constexpr bool kCheckpoints = false;
   struct Spare {};
+  struct Noted : Order {
+    TileNotes notes;
+  };
   static_assert(2 * kPromotion == kDepth);
 
   // Where the last wave has few tiles, narrower blocks share each. Every entry still sums in the
@@ -18,7 +21,7 @@ struct Split {
   struct Waves {
     int tiles, whole, rest, shift;  // the rest are in 2^shift parts
 
-    TSR_DEVICE explicit Waves(Job const& job) : tiles(uniform(__ldca(job.list.length))) {
+    TSR_DEVICE explicit Waves(Job const& job) : tiles(uniform(count_tiles(job))) {
       static_assert(kMostParts == 4);
       int const items = tiles * job.slices.slices;
       rest = unsigned(items) % gridDim.x, whole = items - rest;
@@ -32,7 +35,10 @@ struct Split {
     return waves.whole + (waves.rest << waves.shift);
   }
 
-  static TSR_DEVICE bool begin(Job const&) { return true; }  // its list has already been awaited
+  static TSR_DEVICE bool begin(Job const&) {
+    await_previous_kernel();
+    return true;
+  }
 
   static TSR_DEVICE int least_width(Job const&) { return kTile / kMostParts; }
 
@@ -46,7 +52,7 @@ struct Split {
       part = past & (1 << waves.shift) - 1, width >>= waves.shift;
     }
     if (job.slices.slices > 1) slice = listed / waves.tiles, listed %= waves.tiles;
-    Tile const at = tile_at(job, uniform(job.list.indices[listed]));
+    Tile const at = listed_tile(job, listed);
     return {{at.batch, at.row * kTile, at.column * kTile + part * width},
             width,
             slice * (job.slices.depth / kPromotion),
@@ -55,14 +61,23 @@ struct Split {
             listed};
   }
 
+  // A hopeless tile has one stage, which only publishes its order.
+  static TSR_DEVICE int annotate(Job const& job, Order const& order, Noted& noted) {
+    Tile const at = order.corner;
+    bool const hopeless = noted.notes.write(job, {at.batch, at.row / kTile, at.column / kTile});
+    if (hopeless && own_lane() == 0) noted.stages = 1;
+    __syncwarp();
+    return hopeless ? 1 : order.stages;
+  }
+
   static TSR_DEVICE void on_the_side(Job const&, int, Spare&) {}
 
   // The blocks of a wave share panels through L2, but only while they are at the same depth. So
   // each waits for the rest to begin. The wait is bounded, since they may not all be running.
   static TSR_DEVICE void before_loading(Job const& job, int turn, int stages) {
     constexpr int kLeastStages = 256, kCyclesPerStage = 64;  // a stage takes about 800
-    if (stages < kLeastStages || job.slices.slices > 1) return;
-    int const wave_end = min(turn - blockIdx.x + gridDim.x, *job.list.length);
+    if (job.k < kLeastStages * kPromotion || job.slices.slices > 1) return;
+    int const wave_end = min(turn - blockIdx.x + gridDim.x, count_tiles(job));
     int64_t const deadline = clock64() + int64_t(stages) * kCyclesPerStage;
     atomicAdd(job.begun, 1);
     while (__ldcv(job.begun) < wave_end && clock64() < deadline) __nanosleep(100);
@@ -75,7 +90,8 @@ struct Split {
   // The two warpgroups take turns, so that one multiplies while the other adds. Left alone they can
   // fall into step, which costs a fifth of the speed.
   template <int Width, class Feed, class Accumulator>
-  static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages) {
+  static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages,
+                                        SplitCheck<1>& check) {
     constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
     int const half = own_half();
     auto await_turn = [&] {
@@ -88,6 +104,8 @@ struct Split {
     if (half) pass_turn();
     Tensor part = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(part);
     clear(inner);
+    unsigned const raises[] = {check.raise(0), check.raise(1)}, one = __float_as_uint(1.f);
+    unsigned factors[] = {one | raises[0], one | raises[1]};
     CUTLASS_PRAGMA_NO_UNROLL
     for (; stages > 0; stages -= kInnerStages) {
       CUTLASS_PRAGMA_NO_UNROLL
@@ -106,8 +124,11 @@ struct Split {
         warpgroup_fence_operand(part);
         feed.pipeline.consumer_release(feed.read);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(part); ++i) inner(i) += part(i);
+        for (int i = 0; i < size(part); ++i)
+          inner(i) = fmaf(part(i), __uint_as_float(factors[i / 2 % 2]), inner(i));
+        factors[0] ^= raises[0], factors[1] ^= raises[1];
       }
+      check.clear<Width / 2>([&](int i) { return fmaxf(fabsf(inner(i)), fabsf(part(i))); });
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < size(part); ++i) promote(total(i), inner(i));
     }
@@ -117,19 +138,22 @@ struct Split {
   static TSR_DEVICE void multiply(Job const& job, Turn& turn, Feed& feed, Accumulator& total) {
     Order const& order = *turn.order;
     clear(total);
-    with_width(uniform(order.width), std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
-               [&](auto width) { multiply_slice<width>(feed, total, uniform(order.stages)); });
-    turn.complete = job.slices.slices == 1 ||
-                    add_slices<kConsumers, kTile / 2>(job, order.number, order.slice,
-                                                      order.corner.column % kTile / order.width,
-                                                      order.width / 8, total);
+    int const width = uniform(order.width), column = uniform(order.corner.column) % kTile;
+    SplitCheck<1> check{static_cast<Noted const&>(order).notes, own_warp() * kStripRows, column,
+                        width / 8};
+    check.begin();
+    with_width(width, std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
+               [&](auto own) { multiply_slice<own>(feed, total, uniform(order.stages), check); });
+    turn.complete = conclude<kConsumers>(job, order.corner, order.number, order.slice,
+                                         column / width, width / 8, total, check);
   }
 };
 
 template <class Kernel>
 TSR_DEVICE void split(SplitJob const& job, Maps const& maps) {
-  begin_kernel();
-  if (*job.list.length) run<Kernel, Split>(job, maps);
+  admit_next_kernel();
+  if (job.list.length) await_previous_kernel();  // or else its setup overlaps the previous kernel
+  if (count_tiles(job)) run<Kernel, Split>(job, maps);
 }
 
 }  // namespace tsr::sm90

@@ -10,28 +10,33 @@ from .._model.bound import TILE
 from .._model.problem import Layout, ceil_div
 from .._model.target import Target
 from .._program import builds
-from .._program.arguments import TileList
+from .._program.abi import Int
+from .._program.arguments import STRIP_ROWS, Panels
 from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
 from .._program.work import Sides, Work, persistent
-from .._stages import cast, cast_twin
-from . import ring
+from .._stages import parts, parts_twin
+from .._stages.cast_twin import row_scales
+from .._stages.parts import Trait
+from . import ring, underflow
 from .engine import RawJob
 
 STAGE_TOP = 2.0**14  # a stage's maximum lands between this and twice this
 LEAST_SCALE = 2.0**-100  # so that no product of parts is lost when it is scaled back
 LARGEST_TOP = 2.0**78  # below this, a sum of 2^31 products with scaled values cannot overflow
 INNER_STAGES = 16  # after which plain FP32 sums join a compensated one
-STRIP = 16  # the rows of a warp
-_MARGIN = 0.97  # the sums that bound |A|*|B| from below have errors of their own
-NEED_PER_TINY = bound.SPLIT_STEP / (_MARGIN * bound.SPLIT_UNDERFLOW)
+# A tiny value of the long operand loses one step in its own parts, and one in the lowered copy.
+STEP, TINIER = 2 * bound.SPLIT_STEP, 2 * bound.SPLIT_TINIER
+_OWN_VALUES = 8  # of a row's stage, in one thread. Where one is tiny, all count as tiny
 _TOTALS_BYTES = 4 * TILE * TILE
 
 
 class StreamedJob(NamedTuple):
-    base: ring.RingJob  # in whose `strips` it marks those that it gives up
-    cast: cast.Operand  # of B
-    given_up: TileList
+    base: ring.RingJob
+    cast: Panels  # B's parts, whose low ones are lifted
+    profiles: parts.Profiles
+    given_up: underflow.GivenUp
+    stacked: Int  # its rows or its columns are those of several short matrices
 
 
 @builds.cached
@@ -40,7 +45,10 @@ def kernel(target: Target) -> Kernel:
     constants = {
         **ring.CONSTANTS,
         "STREAMED_SLOTS": ring.slots(TILE, 0, shared - _TOTALS_BYTES),
-        "NEED_PER_TINY": NEED_PER_TINY,
+        **underflow.CONSTANTS,
+        "LIFT": parts.LIFT,
+        "STREAMED_STEP": STEP,
+        "STREAMED_TINIER": TINIER,
         "STAGE_TOP": STAGE_TOP,
         "LEAST_SCALE": LEAST_SCALE,
         "LARGEST_TOP": LARGEST_TOP,
@@ -54,59 +62,70 @@ def kernel(target: Target) -> Kernel:
 
 
 def step(
-    work: Work, job: RawJob, sides: Sides, b: cast.Operand, strips: int, given_up: TileList
+    work: Work, job: RawJob, sides: Sides, b: parts.PartsSide, given_up: underflow.GivenUp
 ) -> Step:
     """`sides` are the job's operands, and `b` is the cast of the second."""
     own = (*sides.b.layout.own_batch, b.base.rows, b.base.pitch // 2)
     layout = Layout.dense(own, "float32").broadcast((*sides.b.batch, *own[-2:]))
-    parts = Matrices(b.base.data, layout._replace(strides=(*layout.strides[:-2], own[-1], 1)))
-    job = job._replace(b=parts.struct())
-    ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, parts), TILE, TILE)
-    streamed = StreamedJob(ringed._replace(strips=strips), b, given_up)
+    halves = Matrices(b.base.data, layout._replace(strides=(*layout.strides[:-2], own[-1], 1)))
+    job = job._replace(b=halves.struct())
+    ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, halves), TILE, TILE)
+    streamed = StreamedJob(ringed, b.base, b.profiles, given_up, work.stacked_rows > 0)
     launch = persistent(work.target, kernel(work.target), ring.items(job, TILE, TILE), 1, streamed)
     return launch._replace(maps=maps)
 
 
-def _parts(scaled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    high = scaled.astype(np.float16).astype(np.float64)
-    return high, (scaled - high).astype(np.float16).astype(np.float64)
+def _losing(values: np.ndarray, below: float) -> np.ndarray:
+    """Per row, how many of a stage's scaled values count as tiny."""
+    found, thread = (values != 0) & (np.abs(values) < below), np.arange(values.shape[-1]) // 2 % 4
+    return _OWN_VALUES * sum(found[..., thread == i].any(-1, keepdims=True) for i in range(4))
 
 
-def _is_tiny(x: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    return (x != 0) & (np.abs(x) < bound.SPLIT_TINY * scale)
+def _profile(a: np.ndarray, tiny: np.ndarray, tinier: np.ndarray) -> parts_twin.Profile:
+    """`tiny` and `tinier` are the sums of such values' scales."""
+    top = np.fmax.reduce(np.abs(a), -1, keepdims=True).astype(float)
+    scale = row_scales(np.fmax(top, LEAST_SCALE * STAGE_TOP))
+    may_be_whole = top >= np.where(parts_twin.fractions(a) % 2, 2**23, 1)
+    traits = parts_twin.traits_of(a, tiny > 0, may_be_whole)
+    traits = np.where(top < 2**11, traits & ~int(Trait.WHOLE_WIDE | Trait.WHOLE_INEXACT), traits)
+    total = np.fmin(np.abs(a).sum(-1, float, keepdims=True) / scale, np.inf)
+    losses = STEP * tiny / scale, STEP * tinier / scale
+    traits = np.where(top < LARGEST_TOP, traits, Trait.NON_FINITE)
+    return parts_twin.Profile(scale, top / scale, total, STEP, *losses, 0 * top, traits)
 
 
-def _twin_of_slice(a: np.ndarray, b: np.ndarray, k: slice) -> tuple[np.ndarray, np.ndarray]:
-    """The product over that slice of K, and which of its entries are safe."""
-    scale_b = cast_twin.guessed_scales(b, bound.SPLIT_GUESS_EXPONENT)
-    scaled_b = b / np.where(scale_b == 0, 1, scale_b)
-    a, (high_b, low_b) = a[..., k].astype(np.float64), _parts(scaled_b[..., k])
-    total = inner = part = tiny = np.zeros(())
+def _twin_of_slice(
+    a: np.ndarray, high_b: np.ndarray, low_b: np.ndarray
+) -> tuple[np.ndarray, parts_twin.Profile, np.ndarray]:
+    """The product in B's scaled units, A's profile, and the sizes for the underflow check."""
+    total = inner = part = tiny = tinier = np.zeros(())
     for stage in range(ceil_div(a.shape[-1], ring.DEPTH)):
         if stage % INNER_STAGES == 0:
             total, inner = total + inner, np.zeros(())
         at = np.s_[..., stage * ring.DEPTH : (stage + 1) * ring.DEPTH]
-        top = np.fmax.reduce(np.abs(a[at]), -1, keepdims=True)
+        top = np.fmax.reduce(np.abs(a[at]), -1, keepdims=True).astype(float)
         scale = np.ldexp(0.5, np.frexp(np.fmax(top / STAGE_TOP, LEAST_SCALE))[1])
-        high, low = _parts(a[at] / scale)
-        part = (high @ (high_b[at] + low_b[at]).mT + low @ high_b[at].mT) * scale
+        high, low = (x.astype(float) for x in parts_twin.split(parts_twin.scaled(a[at], scale)))
+        part = (high @ high_b[at].mT + high @ low_b[at].mT + low @ high_b[at].mT) * scale
         inner = inner + part
-        tiny = tiny + _is_tiny(a[at], scale).sum(-1, keepdims=True) * scale
-
-    top = np.fmax.reduce(np.abs(a), -1, keepdims=True)
-    top_b = cast_twin.panel_maximum(np.abs(scaled_b).max(-1, keepdims=True)).mT
-    tiny_b = cast_twin.panel_maximum(_is_tiny(b, scale_b).sum(-1, keepdims=True)).mT
-    least_size = np.abs(total) + np.maximum(np.abs(inner), np.abs(part))
-    need = NEED_PER_TINY * (tiny * top_b + top * tiny_b) * (scale_b.mT != 0)
-    safe = ~(least_size < need)
-    return (total + inner) * scale_b.mT, safe & (top < LARGEST_TOP) & np.isfinite(top_b)
+        tiny = tiny + _losing(a[at] / scale, bound.SPLIT_TINY) * scale
+        tinier = tinier + _losing(a[at] / scale, TINIER) * scale
+    profile = _profile(a, tiny, tinier)
+    sizes = (np.abs(total) + np.maximum(np.abs(inner), np.abs(part))) / profile.scale
+    return total + inner, profile, sizes
 
 
-def twin(a: np.ndarray, b: np.ndarray, slices: Sequence[slice]) -> tuple[np.ndarray, np.ndarray]:
+def twin(
+    a: np.ndarray, b: np.ndarray, slices: Sequence[slice], context: underflow.Context
+) -> tuple[np.ndarray, np.ndarray]:
     """The product, and which of its entries lie in strips that are kept."""
-    sums, safe = zip(*(_twin_of_slice(a, b, k) for k in slices), strict=True)
-    (m, n), kept = sums[0].shape[-2:], np.logical_and.reduce(safe)
-    for axis, side in (-2, STRIP), (-1, TILE):
-        starts = np.arange(0, kept.shape[axis], side)
-        kept = np.logical_and.reduceat(kept, starts, axis).repeat(side, axis)
-    return np.sum(sums, 0), kept[..., :m, :n]
+    of_b = parts_twin.profile(b, lifted=True)
+    high_b, low_b = parts_twin.split(parts_twin.scaled(b, of_b.scale), parts.LIFT)
+    slack = 2 * len(slices) ** 0.5 if len(slices) > 1 else 1
+    product, failed = np.zeros(()), np.zeros((), bool)
+    for k in slices:
+        part, of_a, sizes = _twin_of_slice(a[..., k], high_b[..., k], low_b[..., k])
+        product = product + part
+        failed = failed | underflow.fails(of_a, of_b, b.shape[-1], context, [sizes], slack)
+    m, n = product.shape[-2:]
+    return product * of_b.scale.mT, ~failed.repeat(STRIP_ROWS, -2).repeat(TILE, -1)[..., :m, :n]

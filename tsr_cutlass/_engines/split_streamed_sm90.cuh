@@ -1,14 +1,16 @@
 // The split engine for a long A that is used only a few times. B's parts come from the cast. A is
 // read in place and split in registers, each stage of each row with a scale of its own.
 //
-// A warp keeps its strip only if FP16's range cannot have cost any entry too much. It leaves the
-// others to the BF16 engine. docs/accuracy.md gives the argument.
+// B's low parts are stored kLift times larger, which widens its range by as much. They meet a copy
+// of A's high parts that is kLift times smaller.
+//
+// A warp whose strip fails the underflow check leaves it to the BF16 engine.
 #pragma once
 
 #include <cuda_fp16.h>
 
 #include "ring_store.cuh"
-#include "scales.cuh"
+#include "underflow.cuh"
 
 namespace tsr::streaming {
 
@@ -24,6 +26,7 @@ struct alignas(1024) Stage {
 
 struct SharedStorage : Ring<Stage, kStreamedSlots> {
   float4 totals[kSums / 4][32 * kMultipliers];  // they change too seldom to deserve registers
+  underflow::Columns columns[kItems];           // the loader writes these beside the items
 
   TSR_DEVICE uint64_t describe(int slot, int run) const {
     constexpr uint64_t kSwizzled = 1ull << 62, kEightLines = 8 * kLineBytes / 16;
@@ -42,12 +45,16 @@ struct Parts {
 // What a thread has seen of one of its rows.
 struct Row {
   float top = 0;
-  float tiny = 0;  // the sum of the scales of the stages in which it had a tiny value
+  float sum = 0;               // of magnitudes
+  float tiny = 0, tinier = 0;  // the sums of the scales of the stages in which it had such a value
+  unsigned bits = 0;           // the OR of its values'
 };
 
 TSR_DEVICE float across_quad(float x, int lanes) { return __shfl_xor_sync(kWholeWarp, x, lanes); }
 
-TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2]) {
+// With `raises`, the scale of a row that has shown all 24 bits is 1 + 2^-23 times larger. That
+// makes up for truncation, as in split.cuh.
+TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2], bool raises) {
   constexpr unsigned kExponent = 0x7f800000, kOne = 0x3f800000;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -64,12 +71,17 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
     top = fmaxf(top, across_quad(top, 1)), top = fmaxf(top, across_quad(top, 2));
     unsigned const bits =
         __float_as_uint(fmaxf(top * float(1 / kStageTop), float(kLeastScale))) & kExponent;
-    float const scale = parts.scales[r] = __uint_as_float(bits);
+    float const scale = __uint_as_float(bits);
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i)
+      rows[r].sum += fabsf(own(i)), rows[r].bits |= __float_as_uint(own(i));
+    parts.scales[r] = __uint_as_float(bits | (rows[r].bits & raises));
     float const inverse = __uint_as_float(2 * kOne - bits);
     rows[r].top = fmaxf(rows[r].top, top);
     // In integers, since ptxas 13.0 folds `ordered(scale * kSplitTiny)` to a constant.
-    static_assert(kSplitTiny == 0x1p-2);
+    static_assert(kSplitTiny == 0x1p-2 && kStreamedTinier == 0x1p-6);
     if (least < 2 * (bits - (2 << 23)) - 1) rows[r].tiny += scale;
+    if (least < 2 * (bits - (6 << 23)) - 1) rows[r].tinier += scale;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       float2 const y = {own(2 * i) * inverse, own(2 * i + 1) * inverse};
@@ -82,14 +94,21 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
 }
 
 // The small products go first, since each addition to a large sum truncates.
-TSR_DEVICE void start_products(SharedStorage const& shared, Sums& sums, Parts& a, int slot) {
+TSR_DEVICE void start_products(SharedStorage const& shared, Sums& sums, Parts& a,
+                               unsigned (&lowered)[kSteps][4], int slot) {
   constexpr auto kK = cute::SM90::GMMA::Major::K;
   using Mma = cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<kK, kK>;
-  fence(sums), fence(a.high), fence(a.low);
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) {
+    __half2 const pair = __hmul2(reinterpret_cast<__half2 const&>(a.high[i / 4][i % 4]),
+                                 __float2half2_rn(float(1 / kLift)));
+    lowered[i / 4][i % 4] = reinterpret_cast<unsigned const&>(pair);
+  }
+  fence(sums), fence(a.high), fence(a.low), fence(lowered);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma<Mma>(sums, a.high[step], shared.describe(slot, 2 * step + 1), step > 0);
+    wgmma<Mma>(sums, lowered[step], shared.describe(slot, 2 * step + 1), step > 0);
     wgmma<Mma>(sums, a.low[step], shared.describe(slot, 2 * step), true);
   }
 #pragma unroll
@@ -122,32 +141,33 @@ TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
 // While one stage is on the Tensor Cores, the next one of A is split.
 template <bool AlongK>
 TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStreamedSlots>& at,
-                         int stages, Summed& x) {
+                         int stages, bool raises, Summed& x) {
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
-  auto prepare = [&](int slot, Parts& parts) {
+  auto prepare = [&](int slot, Parts& parts, bool is_even) {
     float values[kSteps][8];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
       shared.read_a<AlongK>(job.a, first, slot, step, values[step]);
-    split(values, parts, x.rows);
+    split(values, parts, x.rows, raises && is_even);
   };
-  prepare(at.slot, a[0]);
+  prepare(at.slot, a[0], true);
   Sums part;
   float scales[2];
   int done = 0;
-  auto take_stage = [&](Parts& now, Parts& next, bool may_promote) {
-    start_products(shared, part, now, at.slot);
-    if (may_promote && done && done % kInnerStages == 0) {
+  auto take_stage = [&](Parts& now, Parts& next, bool is_even) {
+    unsigned lowered[kSteps][4];
+    start_products(shared, part, now, lowered, at.slot);
+    if (is_even && done && done % kInnerStages == 0) {
       for_each_total(shared, done > kInnerStages,
                      [&](float& total, int i) { promote(total, x.sums[i]); });
     }
     if (++done < stages) {
       shared.loaded[at.next().slot].wait(at.next().lap);
-      prepare(at.next().slot, next);
+      prepare(at.next().slot, next, !is_even);
     }
     cute::warpgroup_wait<0>();
-    fence(part), fence(now.high), fence(now.low);
+    fence(part), fence(now.high), fence(now.low), fence(lowered);
     shared.release(at.slot), at = at.next();
     scales[0] = now.scales[0], scales[1] = now.scales[1];
 #pragma unroll
@@ -166,59 +186,99 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
                  [&](float total, int i) { x.least_sizes[i] += fabsf(total), x.sums[i] += total; });
 }
 
-// What the cast has recorded of a panel of B: the worst of its columns. Run by one warp.
-struct Columns {
-  float top, tiny;  // the first in the column's scale
-  bool in_range;
-
-  TSR_DEVICE Columns(Operand const& b, int panel, float alpha) {
-    int const lane = threadIdx.x % 32;
-    float4 const roots = reinterpret_cast<float4 const*>(b.roots + int64_t(panel) * kTile)[lane];
-    float4 const maxima = reinterpret_cast<float4 const*>(b.surveys[panel].maxima)[lane];
-    int4 const counts = reinterpret_cast<int4 const*>(b.tiny + int64_t(panel) * kTile)[lane];
-    auto is_normal = [](float x) { return fabsf(x) >= FLT_MIN && fabsf(x) <= FLT_MAX; };
-    top = 0, in_range = !b.surveys[panel].not_finite;
+// A row over this slice of K, as the cast would have profiled it. `root` becomes that of its scale.
+TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float const root = (&roots.x)[i], inverse = inverse_root(root);
-      top = fmaxf(top, (&maxima.x)[i] * inverse * inverse);
-      in_range &= root == 0 || (is_normal(root * root) && is_normal(root * root * alpha));
-    }
-    top = __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(top)));
-    tiny = __reduce_max_sync(kWholeWarp, max(max(counts.x, counts.y), max(counts.z, counts.w)));
+  for (int lanes = 1; lanes < 4; lanes *= 2) {
+    row.sum += across_quad(row.sum, lanes),
+        row.bits |= __shfl_xor_sync(kWholeWarp, row.bits, lanes);
+    row.tiny += across_quad(row.tiny, lanes), row.tinier += across_quad(row.tinier, lanes);
   }
-};
-
-// The first strip of a tile to be given up puts that tile on the BF16 engine's list.
-TSR_DEVICE void give_up(StreamedJob const& job, Item const& item, int warp) {
-  if (threadIdx.x % 32 == 0 && atomicOr(job.strips + item.tile, 1 << warp) == 0)
-    job.given_up.indices[atomicAdd(job.given_up.length, 1)] = item.tile;
+  root = root_for(fmaxf(row.top, float(kLeastScale * kStageTop)), kScaledExponent);
+  float const inverse = inverse_root(root) * inverse_root(root);  // no stage has a larger scale
+  float const per_stage = 4 * kSteps * float(kStreamedStep) * inverse;  // all may have been tiny
+  // Nothing has tested for whole numbers. These are the sizes that they would have to reach.
+  bool const is_long = row.bits & 1, may_be_whole = row.top >= (is_long ? 0x1p23f : 1);
+  unsigned traits = traits_of(row.bits, row.tiny != 0, row.sum == row.top, may_be_whole);
+  if (row.top < 0x1p11f) traits &= ~(kWholeWide | kWholeInexact);
+  if (!(row.top < float(kLargestTop))) traits = kNonFinite;
+  return {row.top * inverse,    row.sum * inverse,      float(kStreamedStep),
+          row.tiny * per_stage, row.tinier * per_stage, 0,
+          row.top ? traits : 0};
 }
 
-TSR_DEVICE void finish(StreamedJob const& job, Item const& item, int warp, Summed& x) {
-  int const panel = panel_of(job, job.cast, item.at.batch, item.at.column / kTile);
+// `root_of(i)` is that of sum i's column.
+template <class RootOf>
+TSR_DEVICE bool passes(StreamedJob const& job, underflow::Columns const& columns, Summed const& x,
+                       RootOf root_of) {
+  float roots[2], least[2] = {INFINITY, INFINITY};
+  underflow::Row const rows[] = {profile_of(x.rows[0], roots[0]), profile_of(x.rows[1], roots[1])};
+  if (conflict(__reduce_or_sync(kWholeWarp, rows[0].traits | rows[1].traits), columns.traits))
+    return false;
+  auto scaled = [&](float size, int r) {
+    return size * (inverse_root(roots[r]) * inverse_root(roots[r]));
+  };
+#pragma unroll
+  for (int i = 0; i < kSums; ++i)
+    if (root_of(i) != 0) least[row_of(i)] = fminf(least[row_of(i)], x.least_sizes[i]);
+  auto is_plain = [&](int r) { return scaled(least[r], r) >= strict_need(rows[r], columns); };
+  if (__builtin_expect(__all_sync(kWholeWarp, is_plain(0) && is_plain(1)), true)) return true;
+
+  underflow::Needs own[] = {needs_of(job, job.stacked, rows[0], roots[0], columns),
+                            needs_of(job, job.stacked, rows[1], roots[1], columns)};
+  // Each slice is checked alone. Their losses may add up in entries where their sizes do not.
+  if (job.slices > 1) {
+    for (underflow::Needs& row : own) row.norm *= 2 * sqrtf(job.slices);
+  }
+  auto needs = [&](int r) { return own[r]; };
+  auto weights = [&](int block) {
+    return float2{columns.weight(root_of(4 * block)), columns.weight(root_of(4 * block + 1))};
+  };
+  underflow::Doubts<1> doubts;
+  doubts.begin(needs, weights, kSums / 4);
+  doubts.clear<kSums>([&](int i) { return scaled(x.least_sizes[i], row_of(i)); }, needs, weights);
+  return !doubts.remain();
+}
+
+TSR_DEVICE int64_t first_column(StreamedJob const& job, Tile corner) {
+  return int64_t(panel_of(job, job.cast, corner.batch, corner.column / kTile)) * kTile;
+}
+
+TSR_DEVICE void finish(StreamedJob const& job, Item const& item, underflow::Columns const& columns,
+                       int warp, Summed& x) {
   float const alpha = job.slices > 1 ? 1 : job.alpha;
-  auto const* own_roots = reinterpret_cast<float2 const*>(job.cast.roots + int64_t(panel) * kTile);
+  auto const* own_roots =
+      reinterpret_cast<float2 const*>(job.cast.roots + first_column(job, item.at));
   float2 roots[kSums / 4];
 #pragma unroll
   for (int i = 0; i < kSums / 4; ++i) roots[i] = own_roots[4 * i + threadIdx.x % 4];
   auto root_of = [&](int sum) { return sum % 2 ? roots[sum / 4].y : roots[sum / 4].x; };
-  Columns const columns(job.cast, panel, alpha);
-
-  float least[2] = {INFINITY, INFINITY};
-#pragma unroll
-  for (int i = 0; i < kSums; ++i)
-    if (root_of(i) != 0) least[row_of(i)] = fminf(least[row_of(i)], x.least_sizes[i]);
-  bool safe = columns.in_range;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float tiny = 4 * kSteps * x.rows[r].tiny;  // any of a stage's values may have been
-    tiny += across_quad(tiny, 1), tiny += across_quad(tiny, 2);
-    float const need = float(kNeedPerTiny) * (tiny * columns.top + x.rows[r].top * columns.tiny);
-    safe &= least[r] >= need && x.rows[r].top < float(kLargestTop);
-  }
-  if (!__all_sync(kWholeWarp, safe)) return give_up(job, item, warp);
+  auto is_normal = [](float x) { return fabsf(x) >= FLT_MIN && fabsf(x) <= FLT_MAX; };
+  auto in_range = [&](float root) {
+    return is_normal(root * root) && is_normal(root * root * alpha);
+  };
+  bool const scales_fit =
+      columns.unit == 0 || (in_range(columns.least_root) && in_range(columns.unit));
+  if (!scales_fit || !passes(job, columns, x, root_of))
+    return underflow::give_up(job.given_up, job.tiles, item.tile, warp);
   store<2>(job, item, x.sums, [&](int i) { return root_of(i) * root_of(i) * alpha; });
+}
+
+TSR_DEVICE void load(StreamedJob const& job, Maps const& maps, SharedStorage& shared) {
+  unsigned taken = 0;
+  int64_t summarised = -1;
+  underflow::Columns columns;
+  shared.load<1, true>(job, maps, [&](Tile corner) {
+    if (int64_t const first = first_column(job, corner); first != summarised) {
+      float roots[4];
+      await_previous_kernel();
+      columns.summarise(job.profiles + first, job.cast.roots + first, kSplitStep / kLift, roots);
+      summarised = first;
+    }
+    if (threadIdx.x % 32 == 0) shared.columns[taken % shared.kItems] = columns;
+    ++taken;
+    return [](int, int) {};
+  });
 }
 
 TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
@@ -229,15 +289,17 @@ TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
   shared.begin(job, maps);
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<72>();
-    if (warp == kLoader) shared.load<1, true>(job, maps);
+    if (warp == kLoader) load(job, maps, shared);
     return;
   }
   cutlass::arch::warpgroup_reg_alloc<216>();
   shared.for_each_item(job, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
+    underflow::Columns const& columns = shared.columns[&item - shared.items];
+    bool const raises = !(columns.traits & kShort);
     Summed summed;
-    along_k(job.a) ? sum_item<true>(job, shared, at, stages, summed)
-                   : sum_item<false>(job, shared, at, stages, summed);
-    finish(job, Item(item), warp, summed);
+    along_k(job.a) ? sum_item<true>(job, shared, at, stages, raises, summed)
+                   : sum_item<false>(job, shared, at, stages, raises, summed);
+    finish(job, Item(item), columns, warp, summed);
   });
 }
 

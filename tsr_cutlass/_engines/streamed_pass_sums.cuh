@@ -51,7 +51,7 @@ struct Seen {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       int const row = own_thread() / 4 * 2 + r;
-      RowRecord& record = records[r] = {rows[r].top, 0, rows[r].tiny, survey.rows[row]};
+      RowRecord& record = records[r] = {rows[r].top, rows[r].tiny, survey.rows[row]};
       keys[r] = survey.keys[row], roots[r] = Row::root_of(record.sampled);
 #pragma unroll
       for (int lanes = 1; lanes < 4; lanes *= 2) {
@@ -78,7 +78,7 @@ TSR_DEVICE void record_rows(StreamedPassJob const& job, int panel, Seen const& s
     a.tiny[int64_t(panel) * kTile + row] = seen.records[r].tiny;
     if (!isfinite(seen.records[r].top)) survey.not_finite = 1;
   }
-  Summary const summary = summarise(seen.records, ~0u, false, job.summing.need_per_tiny);
+  Summary const summary = summarise(seen.records, ~0u, job.summing.need_per_tiny);
   int const before = job.transposed ? job.summing.a.matrices * job.summing.a.panels : 0;
   if (own_lane() == 0)
     merge_into(static_cast<Summary*>(job.summing.sums.summaries)[before + panel], summary);

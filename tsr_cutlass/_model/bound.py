@@ -10,7 +10,7 @@ SHORT_K = 32  # up to this depth a product is bound by memory, so FP32 costs not
 # scale is itself a normal FP32 number, and x * root * root cannot overflow on the way.
 SAMPLES, SAMPLE_RUN = 64, 8  # a row's scale is guessed from this many values, in runs spread over K
 GUESS_EXPONENT = 9  # the sample's maximum lands in [2^7, 2^9), which leaves room for outliers
-SPLIT_GUESS_EXPONENT = 13  # low parts need all the range that they can get
+WIDE_BINADES = 14  # if its level is this far below that maximum, the guess leaves no such room
 SCALED_EXPONENT = 15  # where a guess overflows, the row's maximum lands in [2^13, 2^15)
 HALF_MAX = 65504.0
 # First pass: rows this close to the panel's largest root are stored with that root. Every row is
@@ -54,6 +54,12 @@ ENTRY_FLOOR_DEPTH = 32768  # past this K, a recovered entry's floor grows in pro
 # The guard of those last floors. A scaled value is tiny if its error is no longer relative.
 CAST_ROUNDING = 2.0**-9  # of a product of two other values, each rounded by less than 2^-10
 FP16_TINY, FP16_STEP = 2.0**-14, 2.0**-24  # subnormal, and what the dither can add to it
-SPLIT_TINY, SPLIT_STEP = 2.0**-2, 2.0**-25  # its low part may be subnormal, and errs by this much
-SPLIT_UNDERFLOW = 2.0**-22  # the share of an entry's |A|*|B| that those errors may take
 LEVEL_BINADES = 2  # a row's level lies this far below the geometric mean of its sample
+
+# The split engine's underflow check, on scaled values.
+SPLIT_TINY, SPLIT_STEP = 2.0**-2, 2.0**-25  # its low part may be subnormal, and errs by this much
+SPLIT_TINIER = 2.0**-7  # above this, that step is within 2^-18 of the value
+NORM_SHARE = 2.0**-22  # of the norm of |A|*|B|, that the tiny values' errors may take
+ENTRY_SHARE = 2.0**-16  # of an entry's, that the tinier ones' may
+LARGE_VALUE = 2.0**8  # nearly all of an ordinary dense row reaches this
+EXACT_WHOLE = 2.0**24  # FP32 holds every whole number up to this

@@ -9,8 +9,8 @@ from .._model.options import Options
 from .._model.target import Target
 from .._program.builds import Epilogue
 from .._program.steps import Kernel
-from .._scoring import audit, guard, score
-from .._stages import cast, convert, finish, first_pass, fold, gather, mirror
+from .._scoring import audit, score
+from .._stages import cast, convert, finish, first_pass, fold, gather, mirror, parts
 from . import tuning
 
 
@@ -31,7 +31,8 @@ def vector_builds(target: Target, types: tuple[str, ...]) -> list[Build]:
 def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32",)) -> list[Build]:
     """For arithmetic in these types. Narrow operands may need `vector_builds` too."""
     kernels = [score.kernel(target, options.score)]
-    kernels += [stage.kernel(target) for stage in (convert, guard, gather, fold, mirror, audit)]
+    kernels += [stage.kernel(target) for stage in (convert, gather, fold, mirror, audit)]
+    kernels += [parts.kernel(target, any_type) for any_type in (False, True)]
     for real in reals:
         epilogue = Epilogue.of(options, real)
         kernels += [*first_passes(target, epilogue), finish.kernel(target, epilogue)]

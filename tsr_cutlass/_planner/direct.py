@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _engines
-from .._engines import Engine, fp32
+from .._engines import Engine, fp32, underflow
 from .._engines.engine import Block, Share
 from .._engines.slicing import Slicing
 from .._model.problem import Layout, Problem, ceil_div
@@ -44,12 +44,14 @@ class Direct(NamedTuple):
             self.streamed.lay_out(problem, workspace)
         return workspace.size
 
-    def twin(self, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:
+    def twin(
+        self, a: np.ndarray, b: np.ndarray, context: underflow.Context
+    ) -> tuple[np.ndarray, np.ndarray | int]:
         """Rows of A by rows of B transposed, in NumPy, and the codes of the tiles' engines."""
         count, depth = self.slicing
         slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
         if self.streamed:
-            return self.streamed.twin(a, b, slices)
+            return self.streamed.twin(a, b, slices, context)
         parts = (self.engine.twin(a[..., k], b[..., k]) for k in slices)
         return sum(parts, np.zeros(())), _engines.code_of(self.engine)
 

@@ -6,10 +6,18 @@ from .._model import bound, dtypes
 from .._model.options import Options
 from .._model.problem import VECTOR_BYTES, Layout, round_up
 from .._model.target import Target
-from .._program.arguments import Gemm, Product
-from .._program.memory import ALIGNMENT, Workspace, batch_struct, merge_batch, merged, symbol
-from .._program.steps import Program
-from .._stages import cast
+from .._program.arguments import Flags, Gemm, Product
+from .._program.memory import (
+    ALIGNMENT,
+    Matrices,
+    Workspace,
+    batch_struct,
+    merge_batch,
+    merged,
+    symbol,
+)
+from .._program.steps import Program, Step
+from .._stages import cast, parts
 from .._stages.convert import Copier
 from . import routes
 
@@ -38,6 +46,26 @@ def _is_kept_along_k(b: Layout) -> bool:
     return 0 < abs(b.strides[-2]) < abs(b.strides[-1])
 
 
+def _cast_steps(
+    target: Target,
+    mode: str,
+    rows: Matrices,
+    storage: cast.Storage | parts.Storage,
+    workspace: Workspace,
+) -> list[Step]:
+    (n, k), batch = rows.layout.shape[-2:], batch_struct(rows.batch)
+    if isinstance(storage, parts.Storage):
+        return [
+            parts.step(target, parts.job(target, batch, k, [parts.side(rows, storage)], Flags()))
+        ]
+    operand = cast.operand(rows, storage, 0)
+    words = 1 + operand.all_panels  # whether any panel is marked, and then the marks
+    flags = Flags(workspace.take("flags", 4 * words), words)
+    gemm, operand = Gemm(Product(batch, 0, n, k, 0, 0, 0)), operand._replace(marks=flags.words + 4)
+    job = cast.CastJob(gemm, cast.ABSENT, operand, cast.pitch_of(k, 1), flags.words, flags)
+    return cast.steps(target, mode, job)
+
+
 def plan(target: Target, options: Options, b: Layout) -> Preparation:
     layout = Layout.dense(b.shape, b.dtype)
     if len(b.shape) > 1 and _is_kept_along_k(b):
@@ -51,24 +79,12 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
 
     (k, n), mode, start = copy.layout.shape[-2:], options.cast_mode, round_up(b.nbytes, ALIGNMENT)
     behind = Workspace(copy.address + start)
-    storage = cast.place(behind, "B", copy.layout.matrices, n, k, mode)
+    place = parts.place if options.recovers_all else cast.place
+    storage = place(behind, "B", copy.layout.matrices, n, k)
     if not _is_ever_cast(target, options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
         return Preparation(Program(tuple(copier.steps), (), 0), layout, b.nbytes, None)
 
     rows = copier.readable("B", copy.transposed(), b.dtype)
-    operand = cast.operand(rows, storage, mode, 0)
-    flag_count = 1 + operand.all_panels  # whether any panel is marked, and then the marks
-    flags = workspace.take("flags", 4 * flag_count)
-    gemm = Gemm(Product(batch_struct(copy.batch), 0, n, k, 0, 0, 0))
-    job = cast.CastJob(
-        gemm,
-        cast.ABSENT,
-        operand._replace(marks=flags + 4),
-        cast.pitch_of(k, 1),
-        flags,
-        flags,
-        flag_count,
-    )
-    steps = (*copier.steps, *cast.steps(target, mode, job))
+    steps = (*copier.steps, *_cast_steps(target, mode, rows, storage, workspace))
     program = Program(steps, tuple(workspace.buffers), workspace.size)
     return Preparation(program, layout, start + behind.size, mode)

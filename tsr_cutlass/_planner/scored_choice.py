@@ -13,7 +13,8 @@ from .._program.memory import ALIGNMENT
 from .._stages import first_pass
 from .._stages.first_pass import Config, Schedule
 from . import costs, streamed_pass_choice
-from .scored import FirstPass, Scored, room_of_low_parts
+from .recovery import room_of_low_parts
+from .scored import FirstPass, Scored
 
 PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
 _LEAST_GAIN = 1.1  # from streaming, which accepts fewer kinds of data

@@ -9,35 +9,32 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _engines
-from .._engines import bf16, ring, split, split_streamed
+from .._engines import bf16, ring, split, split_streamed, underflow
 from .._engines.engine import Estimate, Share, raw_job, transposed
 from .._model.bound import TILE
 from .._model.dtypes import SPLIT_CAST_BYTES
 from .._model.options import Options
-from .._model.problem import Problem, ceil_div
+from .._model.problem import Problem
 from .._model.sizes import min
 from .._model.target import Target
 from .._model.tiles import per_tile
-from .._program.arguments import TileList
+from .._program.arguments import Flags, Lists
 from .._program.memory import Workspace
 from .._program.steps import Step
 from .._program.work import Sides, Work
-from .._stages import cast
+from .._stages import parts
 
 _LEAST_SIDE = TILE // 4 + 1  # narrower products keep up with memory on the BF16 engine
-_LEAST_K = 2 * ring.DEPTH  # the guard compares the sums of two parts of K
+_LEAST_K = 2 * ring.DEPTH  # the underflow check compares the sums of two parts of K
 _LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
 _LAUNCHES = 10e-6  # seconds for those, and for the BF16 engine's
 _SPEED = ring.Speed(stage=0.8e-6, item=2.6e-6, line=6.5e-9)
 
 
 class _Buffers(NamedTuple):
-    storage: cast.Storage
-    flag_count: int  # the words that start at zero: `strips`, and the three that follow it
-    strips: int
-    marks: int
-    marked: int
-    given_up: TileList
+    storage: parts.Storage
+    flags: Flags  # the strips that are given up, and the lists' lengths
+    given_up: underflow.GivenUp
 
 
 class Streamed(NamedTuple):
@@ -46,32 +43,24 @@ class Streamed(NamedTuple):
     def lay_out(self, problem: Problem, workspace: Workspace) -> _Buffers:
         (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
         name, matrices, rows = ("A", in_a, m) if self.transposed else ("B", in_b, n)
-        panels = matrices * ceil_div(rows, TILE)
-        flag_count = tiles + panels + 2
-        strips = workspace.take("strips", 4 * flag_count)
-        marks, marked = strips + 4 * tiles, strips + 4 * (tiles + panels)
-        given_up = TileList(workspace.take("list", 4 * tiles), marked + 4)
-        storage = cast.place(workspace, name, matrices, rows, k, "split")
-        return _Buffers(storage, flag_count, strips, marks, marked, given_up)
+        code = _engines.code_of(bf16.ENGINE)
+        flags = Flags(workspace.take("strips", 4 * (tiles + code + 1)), tiles + code + 1)
+        lists = Lists(workspace.take("lists", 4 * code * tiles), flags.words + 4 * tiles)
+        given_up = underflow.GivenUp(lists, flags.words, code)
+        return _Buffers(parts.place(workspace, name, matrices, rows, k), flags, given_up)
 
     def steps(self, work: Work, workspace: Workspace, share: Share) -> list[Step]:
-        buffers, sides = self.lay_out(work.problem, workspace), work.sources
-        job = raw_job(work, share, sides)
+        storage, flags, given_up = self.lay_out(work.problem, workspace)
+        job, sides, product = raw_job(work, share, work.sources), work.sources, work.product
         if self.transposed:
             job, sides = transposed(job), Sides(sides.b, sides.a)
-        short = cast.operand(sides.b, buffers.storage, "split", buffers.marks)
-        padded_k, flags = cast.pitch_of(work.product.k, 1), (buffers.strips, buffers.flag_count)
-        casting = cast.CastJob(job.base, cast.ABSENT, short, padded_k, buffers.marked, *flags)
+        short = parts.side(sides.b, storage)
+        casting = parts.job(work.target, product.batch, product.k, [short], flags, lifted=True)
+        listed = job._replace(list=given_up.lists.of(given_up.fallback, product.tiles))
         return [
-            *cast.steps(work.target, "split", casting),
-            split_streamed.step(work, job, sides, short, buffers.strips, buffers.given_up),
-            bf16.step_for(
-                work,
-                job._replace(list=buffers.given_up),
-                sides,
-                ring.Form(TILE, TILE),
-                buffers.strips,
-            ),
+            parts.step(work.target, casting),
+            split_streamed.step(work, job, sides, short, given_up),
+            bf16.step_for(work, listed, sides, ring.Form(TILE, TILE), given_up.strips),
         ]
 
     def codes(self, strips: np.ndarray) -> np.ndarray:
@@ -81,12 +70,12 @@ class Streamed(NamedTuple):
         return _codes(strips != 0)
 
     def twin(
-        self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice]
+        self, a: np.ndarray, b: np.ndarray, slices: Sequence[slice], context: underflow.Context
     ) -> tuple[np.ndarray, np.ndarray]:
         if self.transposed:
-            product, codes = Streamed(False).twin(b, a, slices)
+            product, codes = Streamed(False).twin(b, a, slices, context)
             return product.mT, codes.mT
-        product, kept = split_streamed.twin(a, b, slices)
+        product, kept = split_streamed.twin(a, b, slices, context)
         if not kept.all():
             product = np.where(kept, product, bf16.ENGINE.twin(a, b))
         return product, _codes(per_tile(np.logical_or, ~kept))

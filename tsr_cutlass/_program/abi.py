@@ -34,6 +34,7 @@ def pointer(to: Any) -> Scalar:
 
 
 Byte = Annotated[int, Scalar("uint8_t", "B")]
+Short = Annotated[int, Scalar("uint16_t", "H")]
 Int = Annotated[int, Scalar("int", "i")]
 Unsigned = Annotated[int, Scalar("unsigned", "I")]
 Float = Annotated[float, Scalar("float", "f")]

@@ -92,4 +92,21 @@ class TileList(NamedTuple):
     length: Ints = 0
 
 
+class Lists(NamedTuple):
+    """For each engine, by its code: room for every tile, and how many it has."""
+
+    indices: Ints
+    lengths: Ints
+
+    def of(self, code: int, tiles: int) -> TileList:
+        return TileList(self.indices + 4 * (code - 1) * tiles, self.lengths + 4 * code)
+
+
+class Flags(NamedTuple):
+    """Words that a call's first kernel clears, for all of its stages."""
+
+    words: Ints = 0
+    length: Int = 0
+
+
 SHARED = (Call, Panels, TileList)

@@ -152,4 +152,13 @@ TSR_DEVICE T warp_sum(T x) {
   return x;
 }
 
+// Of numbers that are not negative, whose bits order as integers do.
+TSR_DEVICE float warp_max(float x) {
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(x)));
+}
+
+TSR_DEVICE float warp_min(float x) {
+  return __uint_as_float(__reduce_min_sync(kWholeWarp, __float_as_uint(x)));
+}
+
 }  // namespace tsr

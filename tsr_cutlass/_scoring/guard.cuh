@@ -1,5 +1,5 @@
-// Keeps the floor per entry: takes a tile away from FP16 if FP16's range may cost some entry too
-// much. docs/accuracy.md gives the argument, and twins.py the same test in NumPy.
+// The first pass's underflow check: takes an accepted tile away if FP16's range may cost some entry
+// too much. docs/accuracy.md gives the argument, and twins.py the same test in NumPy.
 //
 // Here each row is divided by its maximum. A row's `need` is what its tiny values can lose, over
 // the share of S = |A|*|B| that they may take. An entry is safe if its S is at least its row's need
@@ -14,39 +14,32 @@ namespace tsr::guarding {
 
 using namespace in_place;
 
-constexpr int kWarps = kThreads / 32;
+constexpr int kDoubts = 32;  // that a block gathers at once
 
-// A tile that the samples do not clear: where along K its panels overlap, and after how many stages
-// its sums must be on course to clear it.
+// An accepted tile that the samples do not clear: where along K its panels overlap, and after how
+// many stages its sums must be on course to clear it.
 struct Doubt {
   int index, begin, depth, stages;
-  bool in_parts;
 };
 
-// Run by one warp.
-TSR_DEVICE Doubt first_look(GuardJob const& job, int turn) {
+TSR_DEVICE Doubt first_look(ScoreJob const& job, int turn) {
   if (turn >= job.tiles) return {};
   Tile const tile = tile_at(job, TileList{}, turn);
   if (is_mirrored(job, tile.row, tile.column)) return {};
-  int const index = index_of(job, tile), engine = job.engines[index];
-  bool const in_parts = engine != kFp16Engine;
-  if (in_parts ? !row_of(engine).on_fp16_parts : !job.doubted || !job.doubted[index]) return {};
-  Cast const& cast = job.casts[in_parts];
-  PanelRecords of_a, of_b;
-  of_a.read(cast.a, in_parts, panel_of(job, cast.a, tile.batch, tile.row));
-  of_b.read(cast.b, in_parts, panel_of(job, cast.b, tile.batch, tile.column));
-  Summary const a = summarise(of_a, in_parts, cast.need_per_tiny),
-                b = summarise(of_b, in_parts, cast.need_per_tiny);
-  if (samples_clear(a, b, job.k)) return {};
+  int const index = index_of(job, tile);
+  if (job.engines[index] != kFp16Engine || !job.doubted[index]) return {};
+  auto const* summaries = static_cast<Summary const*>(job.sums.summaries);
+  Summary const a = summaries[panel_of(job, job.a, tile.batch, tile.row)];
+  Summary const b =
+      summaries[job.a.matrices * job.a.panels + panel_of(job, job.b, tile.batch, tile.column)];
 
   unsigned const shared = a.occupied & b.occupied;
   int const stretch = stretch_of(job.k), begin = (__ffs(shared) - 1) * stretch;
   int const depth = min(int64_t(32 - __clz(shared)) * stretch, int64_t(job.k)) - begin;
-  bool const wide_a = a.tiny > job.k / kLittle, wide_b = b.tiny > job.k / kLittle;
-  bool const impatient = in_parts ? wide_a || wide_b : wide_a && wide_b;
+  bool const impatient = a.tiny > job.k / kLittle && b.tiny > job.k / kLittle;
   int const stages = blocks_of(depth, kDepth);
   return {index, begin, depth,
-          impatient ? min(stages, max(stages / kLittle, kLeastStages)) : stages, in_parts};
+          impatient ? min(stages, max(stages / kLittle, kLeastStages)) : stages};
 }
 
 // Steps of this length visit each stage once, and meet large values early wherever they lie.
@@ -75,34 +68,32 @@ struct Guard {
     Feed<1>::SharedStorage feed;
     float2 factors[2][kTile];
     float needs[2][kTile];
-    Doubt doubts[kWarps];
+    Doubt doubts[kDoubts];
     int doubted;
   };
 
   // For the last doubt, sums S on Tensor Cores until every entry is safe. Returns whether they all
   // are.
-  static TSR_DEVICE bool second_look(GuardJob const& job, SharedStorage& shared) {
+  static TSR_DEVICE bool second_look(ScoreJob const& job, SharedStorage& shared) {
     Doubt const& doubt = shared.doubts[shared.doubted - 1];
-    Cast const& cast = job.casts[doubt.in_parts];
     Tile const tile = tile_at(job, doubt.index);
     Feed<1> feed{shared.feed,
-                 {job, job.casts[0].a.source, tile.batch, tile.row * kTile, job.m, doubt.begin},
-                 {job, job.casts[0].b.source, tile.batch, tile.column * kTile, job.n, doubt.begin},
+                 {job, job.a.source, tile.batch, tile.row * kTile, job.m, doubt.begin},
+                 {job, job.b.source, tile.batch, tile.column * kTile, job.n, doubt.begin},
                  doubt.depth};
     feed.fetch(0);
 
     unsigned const t = afresh(threadIdx.x), is_b = t / kTile;
-    Operand const& x = is_b ? cast.b : cast.a;
+    Operand const& x = is_b ? job.b : job.a;
     int const panel = panel_of(job, x, tile.batch, is_b ? tile.column : tile.row);
-    GuardedRow const row(read_record(x, doubt.in_parts, panel, t % kTile), doubt.in_parts,
-                         cast.need_per_tiny);
+    GuardedRow const row(read_record(x, panel, t % kTile), job.need_per_tiny);
     shared.factors[is_b][t % kTile] = {row.inverse, row.inverse * row.stretch};
     shared.needs[is_b][t % kTile] = row.inverse ? row.need : -INFINITY;  // a zero row is safe
 
     int const stages = blocks_of(doubt.depth, kDepth), leap = leap_over(stages);
     float sums[kSums] = {};
     bool safe = false;
-    for (int done = 1, next = 0; done <= stages && !safe; ++done) {
+    for (int done = 1, next = 0; done <= min(stages, job.most_stages) && !safe; ++done) {
       next += leap - (next + leap >= stages ? stages : 0);
       Stage const& of_a = feed.advance(next * kDepth, [&](float (&values)[8], unsigned (&b)[1][4]) {
 #pragma unroll
@@ -142,20 +133,23 @@ struct Guard {
     return safe;
   }
 
-  static TSR_DEVICE void run(GuardJob const& job) {
+  // The blocks take the tiles in rotation, so that second looks spread out.
+  static TSR_DEVICE void run(ScoreJob const& job) {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     if (threadIdx.x == 0) shared.doubted = 0;
-    __syncthreads();
-    begin_kernel();
-    if (!*job.flagged) return;
-    Doubt const own = first_look(job, blockIdx.x + threadIdx.x / 32 * gridDim.x);
-    if (threadIdx.x % 32 == 0 && own.stages) shared.doubts[atomicAdd(&shared.doubted, 1)] = own;
-    for (__syncthreads(); shared.doubted; __syncthreads()) {
-      bool const safe = second_look(job, shared);
-      if (threadIdx.x != 0) continue;
-      int const index = shared.doubts[--shared.doubted].index;
-      if (!safe) job.engines[index] = job.fallbacks[index];
+    for (int first = blockIdx.x; job.doubted && first < job.tiles; first += kDoubts * gridDim.x) {
+      __syncthreads();
+      if (threadIdx.x < kDoubts) {
+        Doubt const own = first_look(job, first + threadIdx.x * gridDim.x);
+        if (own.stages) shared.doubts[atomicAdd(&shared.doubted, 1)] = own;
+      }
+      for (__syncthreads(); shared.doubted; __syncthreads()) {
+        bool const safe = second_look(job, shared);
+        if (threadIdx.x != 0) continue;
+        int const index = shared.doubts[--shared.doubted].index;
+        if (!safe) job.engines[index] = job.fallbacks[index];
+      }
     }
     write_lists_last<kThreads>(job);
   }

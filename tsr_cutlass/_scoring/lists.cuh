@@ -9,7 +9,7 @@ namespace tsr {
 
 // A complex tile is two real ones side by side. If either is recovered, both are.
 template <int Threads>
-TSR_DEVICE void pair_tiles(GuardJob const& call) {
+TSR_DEVICE void pair_tiles(ScoreJob const& call) {
   for (int index = threadIdx.x; index < call.tiles; index += Threads) {
     int const column = index % call.tiles_across;
     if (column % 2 || column + 1 == call.tiles_across) continue;
@@ -21,8 +21,8 @@ TSR_DEVICE void pair_tiles(GuardJob const& call) {
   __syncthreads();
 }
 
-TSR_DEVICE bool same_keys(GuardJob const& call, int batch, int panel) {
-  Operand const &a = call.casts[0].a, &b = call.casts[0].b;
+TSR_DEVICE bool same_keys(ScoreJob const& call, int batch, int panel) {
+  Operand const &a = call.a, &b = call.b;
   Survey const &of_a = a.surveys[panel_of(call, a, batch, panel)],
                &of_b = b.surveys[panel_of(call, b, batch, panel)];
 #pragma unroll 1
@@ -37,7 +37,7 @@ TSR_DEVICE bool same_keys(GuardJob const& call, int batch, int panel) {
 // Where the keys show that B is a copy of A's transpose, a tile and its mirror image are both
 // recovered if either is. Or else they would differ by the accepted one's error.
 template <int Threads>
-TSR_DEVICE void pair_across_diagonal(GuardJob const& call) {
+TSR_DEVICE void pair_across_diagonal(ScoreJob const& call) {
 #pragma unroll 1
   for (int index = threadIdx.x; index < call.tiles; index += Threads) {
     Tile const tile = tile_at(call, index);
@@ -56,7 +56,7 @@ TSR_DEVICE void pair_across_diagonal(GuardJob const& call) {
 
 // One block compacts the flagged tiles in raster order. Each thread takes one run of that order.
 template <int Threads>
-TSR_DEVICE void write_lists(GuardJob const& call) {
+TSR_DEVICE void write_lists(ScoreJob const& call) {
   using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage[kEngines];
   int const run = blocks_of(call.tiles, Threads), start = threadIdx.x * run;
@@ -86,7 +86,7 @@ TSR_DEVICE void write_lists(GuardJob const& call) {
 
 // Every block calls this after its last change to a tile's engine, which its thread 0 made.
 template <int Threads>
-TSR_DEVICE void write_lists_last(GuardJob const& call) {
+TSR_DEVICE void write_lists_last(ScoreJob const& call) {
   bool last = false;
   if (threadIdx.x == 0) {
     __threadfence();

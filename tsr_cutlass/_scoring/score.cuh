@@ -166,12 +166,12 @@ TSR_DEVICE int choose_engine(ScoreJob const& call, unsigned hazards, double size
   return call.ladder.last_resort;
 }
 
-// Its blocks start on the SMs that the first pass leaves idle, by when the cast is complete. Most
-// of its time would go on fetching its instructions, so it runs through them once while it waits.
-template <class Judge>
-TSR_DEVICE void score(ScoreJob const& call) {
-  admit_next_kernel();
-  int const thread = blockIdx.x * kScoreThreads + threadIdx.x;
+// Scores one block's worth of tiles, and calls flag() if some need more work. Most of its time
+// would go on fetching its instructions, so if it `rehearses` it runs through them once while it
+// waits.
+template <class Judge, class Flag>
+TSR_DEVICE void score(ScoreJob const& call, int item, bool rehearses, Flag flag) {
+  int const thread = item * kScoreThreads + threadIdx.x;
   int const index = min(thread / kScoreLanes, call.tiles - 1);
   Tile const tile = tile_at(call, index);
   Panel const a(call, call.a, tile.batch, tile.row), b(call, call.b, tile.batch, tile.column);
@@ -179,7 +179,7 @@ TSR_DEVICE void score(ScoreJob const& call) {
   bool const skipped = skips_first_pass(call.hopeless);
 
 #pragma unroll 1
-  for (int rehearsing = afresh(1); rehearsing >= 0; rehearsing = afresh(rehearsing) - 1) {
+  for (int rehearsing = afresh(rehearses); rehearsing >= 0; rehearsing = afresh(rehearsing) - 1) {
     if (!rehearsing) await_previous_kernel();
     bool const finite =
         rehearsing || !(call.a.surveys[a.number].not_finite | call.b.surveys[b.number].not_finite);
@@ -205,9 +205,9 @@ TSR_DEVICE void score(ScoreJob const& call) {
     call.scores[index] = verdict.score;
     call.engines[index] = engine, call.fallbacks[index] = fallback;
     if (call.doubted) call.doubted[index] = recorded.doubted;
-    if (flags) *call.flagged = 1;
+    if (flags && threadIdx.x % 32 == 0) flag();
     if (engine != kFp16Engine && row_of(engine).on_fp16_parts)
-      call.a.marks[a.number] = call.b.marks[b.number] = *call.marked = 1;
+      call.a.marks[a.number] = call.b.marks[b.number] = 1;
   }
 }
 

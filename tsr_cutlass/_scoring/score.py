@@ -1,4 +1,4 @@
-"""The scoring kernel: accepts each tile or gives it an engine."""
+"""The scoring kernel: accepts each tile or gives it an engine, and prepares for that engine."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 from .. import _engines
 from .._engines.engine import EVERY_HAZARD, Engine
 from .._model.problem import ceil_div
+from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds, lowering
-from .._program.abi import Bytes, Double, Doubles, Int, Ints, Unsigned
-from .._program.arguments import Gemm, NormSlots
+from .._program.abi import Bytes, Double, Doubles, Float, Int, Ints, Memory, Unsigned
+from .._program.arguments import Gemm, Lists, NormSlots
 from .._program.steps import Kernel, Step
 from .._program.work import Work
+from .._stages import parts
 from .._stages.cast import CONSTANTS, Operand
 from .._stages.sums import TileSums
 from ..epilogues._graph import Graph
+from . import guard
 
-THREADS = 128
+THREADS = 256
+PROGRESS_WORDS = 2  # see phases.cuh
+_BLOCKS_PER_SM = 2
+_STATIC_BYTES = 6144  # of shared memory, beside the guard's
 _LANES = 4  # for each tile
 
 
@@ -57,16 +63,23 @@ class ScoreJob(NamedTuple):
     ladder: Ladder
     sums: TileSums
     scores: Doubles
-    fallbacks: Bytes  # per tile: its engine if the guard finds its range too wide
+    fallbacks: Bytes  # per tile: its engine if it fails an underflow check
     hopeless: Ints  # the pilots' verdict, or null
     doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
-    flagged: Ints  # the guard has work: some tile is not accepted, or is doubted
-    marked: Ints  # some panel needs low parts
+    flagged: Ints  # some tile is not accepted, or is doubted
+    progress: Memory  # of the scoring. Null if an earlier launch has done that
+    finished: Ints  # blocks that are done with the guard
+    lists: Lists
+    parts: parts.PartsJob
     loss: Double  # these three are the Summation's
     drift: Double
     pieces: Int
     may_accept: Int
-    stacked_rows: Int = 0  # as Work has it
+    need_per_tiny: Float  # these two are the guard's
+    most_stages: Int
+    is_complex: Int
+    stacked_rows: Int  # as Work has it
+    recovers: Int  # it goes on from the scores to the guard, the lists and the parts
 
 
 def last_resort(engines: Sequence[Engine]) -> Engine:
@@ -94,20 +107,20 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
         lowered = lowering.score(judge)
     else:
         lowered = lowering.Lowered(f"using Judge = tsr::scoring::By{judge.capitalize()};\n", ())
-    constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES}
-    code = source(["score.cuh", "operations.cuh"], ScoreJob, constants)
-    body = builds.entry("score", f"{THREADS}, 1", ScoreJob, "tsr::scoring::score<Judge>(job)")
-    return Kernel(
-        builds.plain("score", target, code, body, lowered),
-        "score",
-        THREADS,
+    constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES, "ANY_TYPE": 0}
+    constants |= guard.CONSTANTS | parts.CONSTANTS
+    code = source(["scoring_kernel.cuh", "operations.cuh"], ScoreJob, constants)
+    # Where fewer blocks fit, each may have more registers.
+    resident = min(_BLOCKS_PER_SM, target.shared_bytes // (guard.SHARED_BYTES + _STATIC_BYTES))
+    body = builds.fits("tsr::guarding::Guard", guard.SHARED_BYTES)
+    body += builds.entry(
+        "score", f"{THREADS}, {resident}", ScoreJob, "tsr::scoring::run<Judge>(job)"
     )
+    build = builds.plain("score", target, code, body, lowered)
+    return Kernel(build, "score", THREADS, guard.SHARED_BYTES)
 
 
 def step(work: Work, job: ScoreJob) -> Step:
-    blocks = ceil_div(work.product.tiles * _LANES, THREADS)
-    return Step(
-        kernel(work.target, work.options.score),
-        (blocks, 1),
-        job._replace(stacked_rows=work.stacked_rows),
-    )
+    tiles, most = work.product.tiles, _BLOCKS_PER_SM * work.target.sms
+    blocks = max(tiles, job.parts.items) if job.recovers else ceil_div(tiles * _LANES, THREADS)
+    return Step(kernel(work.target, work.options.score), (min(blocks, most), 1), job)

@@ -120,41 +120,33 @@ def not_finite(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return in_a | in_b.mT
 
 
-def _needs(rows: np.ndarray, scale: np.ndarray, tiny: float) -> tuple[np.ndarray, ...]:
+def _needs(rows: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, ...]:
     """Magnitudes and scales in units of each row's maximum, and the count of tiny values."""
     size = np.abs(rows, dtype=np.float64)
     unit = size.max(-1, keepdims=True)
-    count = ((size > 0) & (size < tiny * scale)).sum(-1, keepdims=True)
+    count = ((size > 0) & (size < bound.FP16_TINY * scale)).sum(-1, keepdims=True)
     unit = np.where(unit == 0, 1, unit)
     return size / unit, count * scale / unit, count
 
 
 def too_wide(
-    rows: Sequence[np.ndarray],
-    scales: Sequence[np.ndarray],
-    tiny: float,
-    need_per_tiny: float,
-    patient: bool,
+    rows: Sequence[np.ndarray], scales: Sequence[np.ndarray], need_per_tiny: float, most_stages: int
 ) -> np.ndarray:
     """The guard: per tile, whether the tiny values of A and B may cost some entry too much."""
-    (a, lost_a, tiny_a), (b, lost_b, tiny_b) = (
-        _needs(*x, tiny) for x in zip(rows, scales, strict=True)
-    )
+    (a, lost_a, tiny_a), (b, lost_b, tiny_b) = (_needs(*x) for x in zip(rows, scales, strict=True))
     need, k = need_per_tiny * (lost_a + lost_b.mT), a.shape[-1]
     if not need.any():
         return per_tile(np.logical_or, need > 0)
     wide_a, wide_b = (per_panel(np.maximum, x) > k // guard.LITTLE for x in (tiny_a, tiny_b))
-    impatient = wide_a & wide_b.mT if patient else wide_a | wide_b.mT
-    stages = ceil_div(k, in_place.DEPTH)
-    seen = (
-        np.arange(k) // in_place.DEPTH % max(min(guard.LITTLE, stages // guard.LEAST_STAGES), 1)
-        == 0
-    )
+    stages, stage = ceil_div(k, in_place.DEPTH), np.arange(k) // in_place.DEPTH
+    seen = stage % max(min(guard.LITTLE, stages // guard.LEAST_STAGES), 1) == 0
+    summed = stage % ceil_div(stages, most_stages) == 0
     size, forecast = a @ b.mT, a[..., seen] @ b[..., seen].mT / seen.mean()
+    reached = size if summed.all() else a[..., summed] @ b[..., summed].mT
     unsafe, off_course = (
-        per_tile(np.logical_or, (size > 0) & (x < need)) for x in (size, forecast)
+        per_tile(np.logical_or, (size > 0) & (x < need)) for x in (reached, forecast)
     )
-    return unsafe | (impatient & off_course)
+    return unsafe | (wide_a & wide_b.mT & off_course)
 
 
 def recovered_images(a: Cast, b: Cast, recovered: np.ndarray) -> np.ndarray:

@@ -6,18 +6,18 @@ from .._jit.build import Build
 from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import Layout, ceil_div, round_up
-from .._model.sizes import max
+from .._model.sizes import max, min
 from .._model.target import HOPPER, Target
 from .._program import abi, builds
 from .._program.abi import Byte, Float, Int, Ints, Length, Long, Memory, Unsigned, pointer
-from .._program.arguments import Gemm, Matrix, Panels
+from .._program.arguments import Flags, Gemm, Matrix, Panels
 from .._program.memory import Matrices, Workspace
 from .._program.steps import Kernel, Step
-from .._program.work import Sides, persistent
+from .._program.work import Sides
 from . import pilot
 from .pilot import Pilots
 
-MODES = ("stochastic", "nearest", "split")
+MODES = ("stochastic", "nearest")
 PITCH = 32  # K is padded to this, so that rows are aligned and no kernel sees part of a stage
 DEPTH = 64  # of K in one step
 THREADS = 256
@@ -38,8 +38,7 @@ _MEMBER_STEPS, _MOST_MEMBER_STEPS = 4, 8
 _BUSY_TEAM = 4  # on a busy GPU, larger clusters wait too long for room
 _LEAST_FILL = 2 / 3  # of the GPU's blocks, that teams must take
 _WAVE_STEPS = 4  # in a share, if one wave then does everything
-_SHARE_STEPS = {"stochastic": 3, "nearest": 3, "split": 2}
-_NARROW_SHARE_STEPS = 8
+_SHARE_STEPS, _NARROW_SHARE_STEPS = 3, 8
 _NARROW_CODES = frozenset(dtypes.CODES[x] for x in dtypes.NARROW)
 
 
@@ -95,8 +94,7 @@ class CastJob(NamedTuple):
     b: Operand
     padded_k: Int
     marked: Ints  # some panel is marked
-    flags: Ints = 0  # words that the first kernel clears, for every stage of the call
-    flag_count: Int = 0
+    flags: Flags
     pilots: Pilots = Pilots()
     stacked_rows: Int = 0  # as Work has it
     streamed: Streamed = Streamed()
@@ -136,10 +134,6 @@ def pitch_of(k: int, parts: int) -> int:
     return parts * round_up(k, PITCH)
 
 
-def parts_of(mode: str) -> int:
-    return 2 if mode == "split" else 1
-
-
 def take_rows(workspace: Workspace, name: str, matrices: int, rows: int) -> int:
     """Four bytes for each row, padded to whole panels."""
     return workspace.take(name, 4 * matrices * round_up(rows, TILE))
@@ -151,10 +145,9 @@ def place(
     matrices: int,
     rows: int,
     k: int,
-    mode: str,
     room_for_parts: bool = False,
 ) -> Storage:
-    parts = 2 if room_for_parts else parts_of(mode)
+    parts = 2 if room_for_parts else 1
     panels = matrices * ceil_div(rows, TILE)
     return Storage(
         workspace.take(f"{name} as FP16", 2 * matrices * rows * pitch_of(k, parts)),
@@ -162,27 +155,27 @@ def place(
         workspace.take(f"{name}'s surveys", abi.shape_of(Survey).size * panels),
         take_rows(workspace, f"{name}'s tiny values", matrices, rows),
         workspace.take(f"{name}'s units", 4 * panels),
-        workspace.take(f"{name}'s statistics", STATS_BYTES * panels * round_up(k, 2))
-        if mode != "split"
-        else 0,
+        workspace.take(f"{name}'s statistics", STATS_BYTES * panels * round_up(k, 2)),
     )
 
 
-def operand(
-    source: Matrices, storage: Storage, mode: str, marks: int, prepared: bool = False
-) -> Operand:
+def panels_of(source: Matrices, data: int, roots: int, units: int, parts: int) -> Panels:
     rows, k = source.layout.shape[-2:]
     numbering = Layout.dense(source.layout.own_batch, source.dtype).broadcast(source.batch)
-    panels = Panels(
-        storage.data,
-        storage.roots,
-        storage.units,
+    return Panels(
+        data,
+        roots,
+        units,
         numbering.strides[::-1],
         source.layout.matrices,
         rows,
         ceil_div(rows, TILE),
-        pitch_of(k, parts_of(mode)),
+        pitch_of(k, parts),
     )
+
+
+def operand(source: Matrices, storage: Storage, marks: int, prepared: bool = False) -> Operand:
+    panels = panels_of(source, storage.data, storage.roots, storage.units, 1)
     return Operand(
         panels, source.struct(), storage.surveys, storage.tiny, storage.stats, marks, prepared
     )
@@ -192,19 +185,15 @@ def operand(
 def build(target: Target, mode: str, any_type: bool) -> Build:
     """Operands that are not float32 need a larger one."""
     chosen = f"tsr::casting::Mode::{abi.cpp_name(mode)}"
-    kernels = {
-        f"guess_{mode}": f"guess<{chosen}>",
-        f"cast_share_{mode}": f"cast<{chosen}, false>",
-        f"recast_{mode}": f"recast<{chosen}>",
-    }
+    kernels = {"cast_in_phases": f"cast_in_phases<{chosen}>(job)"}
     if not any_type:  # there it would double the compiler's time, and spill
-        kernels[f"cast_{mode}"] = f"cast<{chosen}, true>"
-    if mode != "split":
-        kernels |= {"cast_low": "make_parts", "count_pilots": "judge_pilots"}
+        kernels["cast"] = f"cast_by_clusters<{chosen}>(job)"
+    if not any_type and mode == "stochastic":
+        kernels["count_pilots"] = "count_pilots(job)"
     # After Hopper, the larger build needs a few more registers than two blocks leave.
     per_sm = 1 if any_type and target.capability > HOPPER else BLOCKS_PER_SM
     body = "".join(
-        builds.entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}(job)")
+        builds.entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}")
         for name, call in kernels.items()
     )
     source = builds.Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
@@ -222,7 +211,7 @@ def _kernel(target: Target, mode: str, name: str, job: CastJob) -> Kernel:
 
 
 def team_for(target: Target, panels: int, steps: int) -> int | None:
-    """How many blocks cast a panel in one kernel, or None where three kernels are faster."""
+    """The size of the cluster that casts a panel, or None where the phases are faster."""
     largest, team = LARGEST_TEAM if target.capability == HOPPER else 1, 1
     if steps <= largest and panels * steps <= target.sms:  # each step can have an SM
         while 2 * team <= steps:
@@ -238,63 +227,31 @@ def team_for(target: Target, panels: int, steps: int) -> int | None:
     return team if suits else None
 
 
-def _shares(target: Target, mode: str, job: CastJob, panels: int, steps: int) -> int:
+def _shares(target: Target, job: CastJob, panels: int, steps: int) -> int:
     in_one_wave = ceil_div(steps, max(BLOCKS_PER_SM * target.sms // max(panels, 1), 1))
     if in_one_wave <= _WAVE_STEPS:
         return ceil_div(steps, in_one_wave)
     narrow = job.a.source.dtype in _NARROW_CODES
-    return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS[mode])
-
-
-def _completed(
-    target: Target, mode: str, job: CastJob, panels: int, originals: Sides | None
-) -> CastJob:
-    if originals:
-        a, b = (x.struct() for x in originals)
-        job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
-    steps = ceil_div(job.base.base.k, DEPTH)
-    return job._replace(
-        steps=steps,
-        per_stretch=ceil_div(1 << _STRETCH_SHIFT, ceil_div(steps, _STRETCHES)),
-        shares=_shares(target, mode, job, panels, steps),
-    )
-
-
-def _marked(target: Target, mode: str, name: str, job: CastJob) -> Step:
-    items = (job.a.all_panels + job.b.all_panels) * job.shares
-    return persistent(target, _kernel(target, mode, name, job), items, BLOCKS_PER_SM, job)
+    return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS)
 
 
 def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = None) -> list[Step]:
     """It reads `originals`, if they are given, in place of the job's sources."""
+    if originals:
+        a, b = (x.struct() for x in originals)
+        job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
     panels = sum(x.all_panels for x in (job.a, job.b) if not x.prepared)
-    job, pilots = _completed(target, mode, job, panels, originals), job.pilots.blocks
-
-    def step(name: str, blocks: int, cluster: int = 1) -> Step:
-        return Step(_kernel(target, mode, name, job), (blocks, 1), job, cluster=cluster)
-
-    def main_step(name: str, blocks: int, cluster: int = 1) -> Step:
-        others = pilots + round_up(job.streamed.panels, cluster)
-        return step(name, blocks + others, cluster)._replace(job=job._replace(blocks=blocks))
-
-    if not panels:  # one operand is prepared, and the other is only surveyed
-        casting = [main_step(f"cast_{mode}", 0)]
-    elif not _has_other_types(job) and (team := team_for(target, panels, job.steps)):
-        casting = [main_step(f"cast_{mode}", panels * team, team)]
-    else:
-        casting = [
-            step(f"guess_{mode}", panels),
-            main_step(f"cast_share_{mode}", panels * (job.shares + 1)),
-            _marked(target, mode, f"recast_{mode}", job),
-        ]
-    return [*casting, step("count_pilots", 1)] if pilots else casting
-
-
-def low_parts(target: Target, mode: str, job: CastJob, originals: Sides) -> Step:
-    """After a first pass, casts the marked panels again, into high and low parts."""
-    # The units stay those of the first pass.
-    a, b = (x._replace(base=x.base._replace(units=0)) for x in (job.a, job.b))
-    job = _completed(
-        target, "split", job._replace(a=a, b=b), a.all_panels + b.all_panels, originals
-    )
-    return _marked(target, mode, "cast_low", job)
+    count, pilots = ceil_div(job.base.base.k, DEPTH), job.pilots.blocks
+    per_stretch = ceil_div(1 << _STRETCH_SHIFT, ceil_div(count, _STRETCHES))
+    # With no panels, one operand is prepared and the other is only surveyed.
+    team = None if _has_other_types(job) else team_for(target, panels, count) if panels else 1
+    if team:
+        job = job._replace(steps=count, per_stretch=per_stretch, blocks=panels * team)
+        blocks = pilots + job.blocks + round_up(job.streamed.panels, team)
+        casting = Step(_kernel(target, mode, "cast", job), (blocks, 1), job, cluster=team)
+        counting = Step(_kernel(target, mode, "count_pilots", job), (1, 1), job)
+        return [casting, counting] if pilots else [casting]
+    shares = _shares(target, job, panels, count)
+    blocks = min(pilots + job.streamed.panels + panels * (1 + shares), BLOCKS_PER_SM * target.sms)
+    job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
+    return [Step(_kernel(target, mode, "cast_in_phases", job), (panels + blocks, 1), job)]

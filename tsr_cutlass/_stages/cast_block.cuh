@@ -8,8 +8,7 @@ namespace tsr::casting {
 
 // Sums the threads' statistics down the panel, in a fixed order. Four lanes share each k, and
 // each takes two strips.
-template <Mode M>
-TSR_DEVICE void store_stats(Shared<M> const& shared, CastJob const& call, Panel const& panel,
+TSR_DEVICE void store_stats(Shared const& shared, CastJob const& call, Panel const& panel,
                             int step) {
   int const depth = call.k,
             rows = call.stacked_rows && &panel.operand == &call.a ? call.stacked_rows : kTile;
@@ -52,7 +51,7 @@ struct Walk {
       : place(panel.operand.source),
         step(first),
         stride(stride),
-        cursor(panel, place.group * kRows, k()) {
+        cursor(panel.cursor(place.group * kRows, k())) {
     cursor.fetch(fetched, call.k - k());
   }
 
@@ -68,14 +67,12 @@ struct Walk {
 
 // Casts a walk's steps with the scales that are set, and adds to the block's findings.
 template <Mode M, bool Again>
-TSR_DEVICE void cast_steps(Shared<M>& shared, CastJob const& call, Panel const& panel, Walk& walk) {
-  constexpr int kParts = M == Mode::kSplit ? 2 : 1;
+TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& panel, Walk& walk) {
   // A step is loaded while the one before it is cast, where the registers allow.
-  constexpr bool kAhead =
-      M == Mode::kSplit || (M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900 && !Again);
+  constexpr bool kAhead = M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900 && !Again;
   constexpr unsigned kHalfNan = 0x7fff;
   int const row = walk.place.group * kRows;
-  int64_t const pitch = int64_t(kParts) * call.padded_k;
+  int64_t const pitch = call.padded_k;
   __half* const first = static_cast<__half*>(panel.operand.data) + (panel.first_row + row) * pitch;
   PerRow& tops = shared.tops[threadIdx.x] = {};
 #pragma unroll 1
@@ -87,33 +84,26 @@ TSR_DEVICE void cast_steps(Shared<M>& shared, CastJob const& call, Panel const& 
     inspect(shared, values, walk.place.group, k);
     if (__any_sync(kWholeWarp, values.nonzero) && threadIdx.x % 32 == 0)
       atomicOr(&shared.found.occupied, 1u << (step * call.per_stretch >> kStretchShift));
-    if constexpr (M != Mode::kSplit) {
-      __syncthreads();  // the last step's statistics have been read
-      if (is_narrow(panel.operand.source) && !values.some_tiny) {
-        scale_values(shared, values, walk.place);
-      } else {
-        round_values(shared, values, walk.place, k);
-      }
+    __syncthreads();  // the last step's statistics have been read
+    if (is_narrow(panel.operand.source) && !values.some_tiny) {
+      scale_values(shared, values, walk.place);
+    } else {
+      round_values<M>(shared, values, walk.place, k);
     }
 
-    __half* to = first + (k + (kParts - 1) * (k / kMmaDepth * kMmaDepth));
+    __half* to = first + k;
     int const stored_rows = k < call.padded_k ? panel.rows - row : 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r, to += pitch) {
-      if constexpr (M == Mode::kSplit) {
-        float const to_grid = shared.scalings[r][walk.place.group].to_grid;
-        if (r < stored_rows) store_parts(values.x[r], to_grid, to);
-      } else {
-        float const to_stored = shared.scalings[r][walk.place.group].grid_to_stored;
+      float const to_stored = shared.scalings[r][walk.place.group].grid_to_stored;
 #pragma unroll
-        for (float& value : values.x[r]) value *= to_stored;
-        uint4 run = pack(values.x[r]);
-        // The dither's carry can wipe out a NaN. One anywhere in the row has the same effect.
-        if (tops.values[r] > magnitude(INFINITY)) run.x = kHalfNan;
-        if (r < stored_rows) *reinterpret_cast<uint4*>(to) = run;
-      }
+      for (float& value : values.x[r]) value *= to_stored;
+      uint4 run = pack(values.x[r]);
+      // The dither's carry can wipe out a NaN. One anywhere in the row has the same effect.
+      if (tops.values[r] > magnitude(INFINITY)) run.x = kHalfNan;
+      if (r < stored_rows) *reinterpret_cast<uint4*>(to) = run;
     }
-    if constexpr (M != Mode::kSplit) store_stats(shared, call, panel, step);
+    store_stats(shared, call, panel, step);
     if (kAhead ? !more : !walk.fetch_next(call)) break;
   }
 #pragma unroll

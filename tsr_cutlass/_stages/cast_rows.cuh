@@ -7,7 +7,7 @@
 
 namespace tsr::casting {
 
-enum class Mode { kStochastic, kNearest, kSplit };
+enum class Mode { kStochastic, kNearest };
 
 // All that decides how a row is rounded.
 struct alignas(8) Rounding {
@@ -50,10 +50,9 @@ struct alignas(16) Column {
   }
 };
 
-template <Mode M>
 struct Shared {
-  // [run + kRuns * i], padded against bank conflicts. The split engine needs no statistics.
-  Column stats[M == Mode::kSplit ? 1 : kRowGroups][kCastDepth + 1];
+  // [run + kRuns * i], padded against bank conflicts.
+  Column stats[kRowGroups][kCastDepth + 1];
   Scaling scalings[kRows][kRowGroups];
   alignas(16) unsigned keys[kTile];
   alignas(16) unsigned plain_from[kTile];  // the least `magnitude` that needs no closer look
@@ -78,9 +77,8 @@ TSR_DEVICE float unit_of(RootOf root_of) {
 }
 
 // The first pass stores similar rows with one scale, which keeps its checkpoints tight.
-template <Mode M>
 TSR_DEVICE float stored_root(float root, float unit) {
-  return M != Mode::kSplit && root * float(kSharedRoot) >= unit ? unit : root;
+  return root * float(kSharedRoot) >= unit ? unit : root;
 }
 
 // Times 2^-112, FP16's subnormals line up with FP32's, so the 13 bits to drop are always the
@@ -90,28 +88,27 @@ constexpr float kGrid = M == Mode::kStochastic ? 0x1p-112f : 1;
 
 // Run by either half of the block. The roots and the unit are recorded by one block of a panel.
 template <Mode M>
-TSR_DEVICE void set_scales(Shared<M>& shared, Rounding const (&rows)[kTile], Panel const& panel,
+TSR_DEVICE void set_scales(Shared& shared, Rounding const (&rows)[kTile], Panel const& panel,
                            bool records) {
-  constexpr float kTiny = M == Mode::kSplit ? kSplitTiny : kFp16Tiny;
   constexpr float kLeastPlainRoot = 0x1p-60f, kLargestPlainRoot = 0x1p18f;
   unsigned const t = unsigned(afresh(threadIdx.x)) % kTile;
   auto const [own, key] = rows[t];
   float const unit = unit_of([&](int row) { return rows[row].root; });
-  float const root = M == Mode::kSplit ? own : own * float(kSharedRoot);
+  float const root = own * float(kSharedRoot);
   bool const plain = root >= kLeastPlainRoot && root <= kLargestPlainRoot;
   // Between them the two factors make the inverse of the scale.
   float const inverse = inverse_root(root), most = fminf(inverse, 1 / kLeastPlainRoot);
   float const rest = plain ? inverse : fmaxf(inverse * kLeastPlainRoot, 1);
   float const weight = weight_of(root, unit);
   float const stored = weight >= 1 ? weight : float(kSharedRoot * kSharedRoot);
-  unsigned const tiny = magnitude(kTiny * root * root);
+  unsigned const tiny = magnitude(float(kFp16Tiny) * root * root);
   shared.scalings[t % kRows][t / kRows] = {rest * rest * kGrid<M>, rest * rest * weight,
                                            weight / kGrid<M>, stored / kGrid<M>};
   shared.keys[t] = key, shared.tiny_below[t] = tiny / 2;
   shared.plain_from[t] = plain ? tiny : ~0u, shared.boosts[t] = plain ? 1 : most * most;
   if (!records) return;
-  panel.operand.roots[panel.slot(t)] = stored_root<M>(own, unit);
-  if (t == 0 && panel.operand.units) panel.operand.units[panel.number] = unit;
+  panel.operand.roots[panel.slot(t)] = stored_root(own, unit);
+  if (t == 0) panel.operand.units[panel.number] = unit;
 }
 
 }  // namespace tsr::casting

@@ -8,18 +8,18 @@ namespace tsr::casting {
 
 // One block per panel. The first pass fills in the maxima, the tiny values and the summary.
 template <Mode M>
-TSR_DEVICE void survey_streamed(Shared<M>& shared, CastJob const& call, int number) {
+TSR_DEVICE void survey_streamed(Shared& shared, CastJob const& call, int number) {
   __shared__ float roots[kTile];
   if (number >= call.streamed.panels) return;
   Panel const panel(call, call.streamed.is_b ? call.b : call.a, number);
   Sample const sample(call, panel, 0);
-  Rounding const rounding = sample.rounding<M>(panel);
+  Rounding const rounding = sample.rounding<M, false>(panel);
   shared.found.clear();
   shared.keys[sample.row] = rounding.key, roots[sample.row] = rounding.root;
   sample.record(panel, rounding);
   sample.record_level(panel);
   __syncthreads();
-  rank_keys(shared, panel, 0, 0);
+  rank_keys<M>(shared, panel, 0, 0);
   __syncthreads();
   int const t = threadIdx.x;
   if (t >= kTile) return;

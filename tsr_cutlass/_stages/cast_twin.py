@@ -55,13 +55,19 @@ def _samples(rows: np.ndarray) -> np.ndarray:
     return np.where(places < k, rows[..., np.minimum(places, k - 1)], 0)
 
 
-def sampled_scales(rows: np.ndarray, exponent: int) -> np.ndarray:
-    return row_scales(_samples(rows).reshape(*rows.shape[:-1], bound.SAMPLES), exponent)
+def sampled_scales(rows: np.ndarray, may_recast: bool) -> np.ndarray:
+    """A row whose sample is wide is given no room for outliers, if it may be cast again."""
+    samples = np.abs(_samples(rows)).reshape(*rows.shape[:-1], bound.SAMPLES).astype(np.float32)
+    exponents = samples.view(np.uint32) >> 23
+    mean = exponents.sum(-1, int, keepdims=True) // np.maximum((samples != 0).sum(-1)[..., None], 1)
+    level = np.maximum(mean - bound.LEVEL_BINADES, 0)
+    is_wide = may_recast & (exponents.max(-1, keepdims=True) >= level + bound.WIDE_BINADES)
+    return np.where(is_wide, row_scales(samples), row_scales(samples, bound.GUESS_EXPONENT))
 
 
-def guessed_scales(rows: np.ndarray, exponent: int) -> np.ndarray:
+def guessed_scales(rows: np.ndarray) -> np.ndarray:
     """From each row's sample, unless its true maximum would then overflow."""
-    guess = sampled_scales(rows, exponent)
+    guess = sampled_scales(rows, may_recast=True)
     fits = np.abs(rows).max(-1, keepdims=True) <= guess * bound.HALF_MAX
     return np.where(fits, guess, row_scales(rows))
 
@@ -108,7 +114,7 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
 
 def _cast_panel(rows: np.ndarray, stochastic: bool) -> Cast:
     rows = rows.astype(np.float64, order="C")
-    own, keys = guessed_scales(rows, bound.GUESS_EXPONENT), _keys(rows)
+    own, keys = guessed_scales(rows), _keys(rows)
     grid, largest = own * bound.SHARED_ROOT**2, panel_maximum(own)
     scale = np.where(grid >= largest, largest, own)
     y = rows / np.where(grid == 0, 1, grid)

@@ -16,8 +16,7 @@ struct Values {
 TSR_DEVICE unsigned unsigned_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
 // For values among which is a zero or a tiny one, or whose row has an extreme scale or none.
-template <Mode M>
-TSR_DEVICE void look_closer(Shared<M>& shared, Values& values, int first_row, unsigned k) {
+TSR_DEVICE void look_closer(Shared& shared, Values& values, int first_row, unsigned k) {
   unsigned columns[kRun] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
@@ -47,8 +46,7 @@ TSR_DEVICE void look_closer(Shared<M>& shared, Values& values, int first_row, un
   for (int i = 0; i < kRun; ++i) values.nonzero |= columns[i] ? 1 << i : 0;
 }
 
-template <Mode M>
-TSR_DEVICE void inspect(Shared<M>& shared, Values& values, int group, unsigned k) {
+TSR_DEVICE void inspect(Shared& shared, Values& values, int group, unsigned k) {
   PerRow tops = shared.tops[threadIdx.x];
   auto const limits = reinterpret_cast<PerRow const*>(shared.plain_from)[group];
   bool plain = true;
@@ -63,15 +61,6 @@ TSR_DEVICE void inspect(Shared<M>& shared, Values& values, int group, unsigned k
   shared.tops[threadIdx.x] = tops;
   values.nonzero = ~0u, values.some_tiny = false;
   if (__builtin_expect(!plain, false)) look_closer(shared, values, group * kRows, k);
-}
-
-TSR_DEVICE unsigned pack(float first, float second) {
-  __half2 const pair = __floats2half2_rn(first, second);
-  return reinterpret_cast<unsigned const&>(pair);
-}
-
-TSR_DEVICE uint4 pack(float const (&x)[kRun]) {
-  return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
 }
 
 // Rounds a value for the first pass, and gives its part in its column's statistics.
@@ -91,7 +80,7 @@ TSR_DEVICE float round_value(float x, Scaling scaling, unsigned dither, float& s
 
 // Rounds the values in their grid, and shares their columns' statistics.
 template <Mode M>
-TSR_DEVICE void round_values(Shared<M>& shared, Values& values, Place place, unsigned k) {
+TSR_DEVICE void round_values(Shared& shared, Values& values, Place place, unsigned k) {
   auto dithers = reinterpret_cast<PerRow const*>(shared.keys)[place.group];
   Scaling scalings[kRows];
 #pragma unroll
@@ -116,8 +105,7 @@ TSR_DEVICE void round_values(Shared<M>& shared, Values& values, Place place, uns
 }
 
 // The same for values that FP16 holds exactly.
-template <Mode M>
-TSR_DEVICE void scale_values(Shared<M>& shared, Values& values, Place place) {
+TSR_DEVICE void scale_values(Shared& shared, Values& values, Place place) {
   float squares[kRun] = {};
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
@@ -132,18 +120,6 @@ TSR_DEVICE void scale_values(Shared<M>& shared, Values& values, Place place) {
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
     shared.stats[place.group][place.run + kRuns * i] = {squares[i], 0, 0, values.nonzero};
-}
-
-// Runs of kMmaDepth high parts take turns with runs of low ones.
-TSR_DEVICE void store_parts(float const (&x)[kRun], float to_grid, __half* to) {
-  float y[kRun];
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) y[i] = x[i] * to_grid;
-  uint4 const high = pack(y);
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) y[i] -= __half2float(reinterpret_cast<__half const*>(&high)[i]);
-  *reinterpret_cast<uint4*>(to) = high;
-  *reinterpret_cast<uint4*>(to + kMmaDepth) = pack(y);
 }
 
 }  // namespace tsr::casting

@@ -108,14 +108,14 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
 
 // Returns whether the panel must be cast again.
 template <Mode M, int Attempt>
-TSR_DEVICE bool attempt(Shared<M>& shared, Mail& mail, CastJob const& call, Panel const& panel,
+TSR_DEVICE bool attempt(Shared& shared, Mail& mail, CastJob const& call, Panel const& panel,
                         Walk& walk) {
   Round& round = mail.rounds[Attempt];
   Team::receive(round.before);
-  if (threadIdx.x >= kTile) set_scales(shared, round.roundings, panel, Team::member() == 0);
+  if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
   __syncthreads();
   if constexpr (Attempt == 0)
-    rank_keys(shared, panel, Team::member() * kept_rows(), Team::log_size());
+    rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
   cast_steps<M, (Attempt > 0)>(shared, call, panel, walk);
   send_findings(mail, round, shared.found);
   Team::receive(round.after);
@@ -123,12 +123,12 @@ TSR_DEVICE bool attempt(Shared<M>& shared, Mail& mail, CastJob const& call, Pane
 }
 
 template <Mode M>
-TSR_DEVICE void cast_whole(Shared<M>& shared, CastJob const& call, int block) {
+TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   __shared__ Mail mail;
   // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
   if (block >> Team::log_size() >= panels_to_cast(call.a) + panels_to_cast(call.b)) {
     await_previous_kernel();
-    return clear_flags(call);
+    return clear_flags(call.flags, gridDim.x);
   }
   set_bells(mail);
   Panel const panel = panel_in_turn(call, block >> Team::log_size());
@@ -145,7 +145,7 @@ TSR_DEVICE void cast_whole(Shared<M>& shared, CastJob const& call, int block) {
     sample.record(panel, rounding);
     sample.record_level(panel);
   }
-  clear_flags(call);
+  clear_flags(call.flags, gridDim.x);
   if (!attempt<M, 0>(shared, mail, call, panel, first)) return;
   Walk second(call, panel, Team::member(), Team::size());
   attempt<M, 1>(shared, mail, call, panel, second);

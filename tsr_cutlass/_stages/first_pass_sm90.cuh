@@ -11,6 +11,7 @@ struct FirstPass {
   using Job = FirstPassJob;
   static constexpr bool kCheckpoints = true;
   using Spare = summing::Scratch;
+  using Noted = Order;
 
   static TSR_DEVICE int turns(Job const& job) { return job.patches * job.slices.slices; }
 
@@ -33,6 +34,8 @@ struct FirstPass {
     return {corner, job.width, first, blocks_of(depth_of(job.slices, slice, job.k), kDepth),
             slice,  patch};
   }
+
+  static TSR_DEVICE int annotate(Job const&, Order const& order, Noted&) { return order.stages; }
 
   static TSR_DEVICE void before_loading(Job const&, int, int) {}
 

@@ -52,11 +52,11 @@ TSR_DEVICE float addend(CastJob const& call, Site site, int entry) {
 // own are not there yet, so it rounds with a dither of its own.
 template <int Lanes>
 TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int position, int row,
-                                  int k) {
+                                  int k, int pilot) {
   constexpr int kOwnRows = kTile / Lanes;
   int const first = row / kTile * kTile + threadIdx.x % Lanes * kOwnRows;
   int64_t start = offset_of(x.source, call.batch, position, first, 0);
-  unsigned dither = hash(blockIdx.x * kThreads + threadIdx.x);
+  unsigned dither = hash(pilot * kThreads + threadIdx.x);
   Column sum = {};
 #pragma unroll 1
   for (int i = 0; i < kOwnRows && first + i + kPilotSide <= x.rows; i += kPilotSide) {
@@ -80,23 +80,23 @@ TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int pos
 }
 
 // Over a few k of a pilot's tile: the variance that its `dominant` term counts, and all of it.
-TSR_DEVICE float2 sample_peaks(CastJob const& call, Site site) {
+TSR_DEVICE float2 sample_peaks(CastJob const& call, Site site, int pilot) {
   constexpr int kLanes = kThreads / kPilotColumns;
   int const k = int64_t(call.k) * (threadIdx.x / kLanes) / kPilotColumns;
-  Column const a = column_of_panel<kLanes>(call, call.a, site.position, site.row, k);
-  Column const b = column_of_panel<kLanes>(call, call.b, site.position, site.column, k);
+  Column const a = column_of_panel<kLanes>(call, call.a, site.position, site.row, k, pilot);
+  Column const b = column_of_panel<kLanes>(call, call.b, site.position, site.column, k, pilot);
   return {a.peak * b.squares + a.squares * b.peak, a.variance * b.squares + a.squares * b.variance};
 }
 
 // Run by one block. `scratch` has room for a float per warp and sum.
-TSR_DEVICE void fly_pilot(CastJob const& call, float* scratch) {
+TSR_DEVICE void fly_pilot(CastJob const& call, int pilot, float* scratch) {
   enum { kOwnVariance = kPilotEntries, kOwnSize, kOwnSquares, kTilePeaks, kTileVariance, kOwnSums };
   constexpr int kWarps = kThreads / 32;
-  Site const site(call, blockIdx.x);
+  Site const site(call, pilot);
   int64_t const a = offset_of(call.a.source, call.batch, site.position, site.row, 0);
   int64_t const b = offset_of(call.b.source, call.batch, site.position, site.column, 0);
   float sums[kOwnSums] = {};
-  float2 const peaks = sample_peaks(call, site);
+  float2 const peaks = sample_peaks(call, site, pilot);
   sums[kTilePeaks] = peaks.x, sums[kTileVariance] = peaks.y;
 #pragma unroll(kAnyType ? 1 : 2)
   for (int k = threadIdx.x; k < call.k; k += kThreads) {
@@ -132,7 +132,7 @@ TSR_DEVICE void fly_pilot(CastJob const& call, float* scratch) {
   float const value = n < kPilotEntries ? total + addend(call, site, n) / alpha : 0;
   float const allowed = float(pilots.tau) * sqrtf(warp_sum(value * value)) +
                         float(pilots.atol) * kPilotSide / fabsf(alpha);
-  if (n == 0) pilots.missed[blockIdx.x] = isfinite(error) && error > allowed;
+  if (n == 0) pilots.missed[pilot] = isfinite(error) && error > allowed;
 }
 
 // One warp's part of the share of an operand's panels that are finite.
@@ -149,7 +149,6 @@ TSR_DEVICE float finite_share(Operand const& x) {
 TSR_DEVICE void judge_pilots(CastJob const& call) {
   __shared__ float2 shares[kThreads / 32];
   int const t = threadIdx.x;
-  begin_kernel();
   bool const missed = t < kPilots && call.pilots.missed[t];
   shares[t / 32] = {finite_share(call.a), finite_share(call.b)};
   int const misses = __syncthreads_count(missed);

@@ -56,6 +56,10 @@ struct Frame : Mma {
     return cutlass::canonical_warp_idx_sync() % Mma::WarpCount::kM;
   }
 
+  static TSR_DEVICE int warp_across() {
+    return cutlass::canonical_warp_idx_sync() / Mma::WarpCount::kM;
+  }
+
   template <class Iterator>
   static TSR_DEVICE Iterator iterate(Product const& call, Panels const& x, int batch, int row,
                                      int begin, int stages, bool is_b) {

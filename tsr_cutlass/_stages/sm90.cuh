@@ -8,6 +8,8 @@
 //   begin           awaits the previous kernel, and says whether this one runs after all
 //   order           a turn's part of the result, and of K
 //   least_width     of any turn
+//   Noted           an Order, with what `annotate` adds to it
+//   annotate        run by the loading warp once the previous kernel has ended. It gives the stages
 //   before_loading  what the loading warp does first, in each turn
 //   multiply        the loop over K, which fills in a Turn
 //   on_the_side     what the spare warps of the loading warpgroup do meanwhile, each with a Spare
@@ -87,7 +89,7 @@ template <class Policy, int Widest>
 struct alignas(1024) Scratch {  // the mainloop's stages follow, and must stay aligned
   Staging<kStripRows, Widest> warps[kConsumers / 32];
   typename Policy::Spare spares[kSpareWarps];
-  Order orders[kOrders];
+  typename Policy::Noted orders[kOrders];
 };
 
 // Calls act(Int<width>{}), since a wgmma's width is part of the instruction.
@@ -243,16 +245,17 @@ struct Mainloop : Stock {
                        TensorStorage& shared) {
     auto const& call = context.job<Policy>();
     Order const order = Policy::template order<Cluster>(call, get<0>(turn));
-    if (lane == 0)
-      scratch(context).orders[taken % kOrders] = order;  // the first stage publishes it
+    auto& noted = scratch(context).orders[taken % kOrders];
+    if (lane == 0) static_cast<Order&>(noted) = order;  // the first stage publishes it
     Tile const at = order.corner;
-    int const width = order.width, stages = order.stages;
+    int const width = order.width;
     int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
     int const x = rank % kDown, y = rank / kDown, least = Policy::least_width(call);
     TmaDescriptor const* const map_b = context.maps->b + __clz(least) - __clz(width);
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
     if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
+    int const stages = Policy::annotate(call, order, noted);
     if (lane == 0) Policy::before_loading(call, get<0>(turn), stages);
     PipelineState write = for_loading();
     CUTLASS_PRAGMA_NO_UNROLL

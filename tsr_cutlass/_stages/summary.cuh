@@ -6,18 +6,17 @@
 
 namespace tsr {
 
-// What the cast has recorded of one row, for the first pass or for the high and low parts.
+// What the cast has recorded of one row.
 struct RowRecord {
-  float top, parts_root;
+  float top;
   int tiny;
   Sampled sampled;
 };
 
-TSR_DEVICE RowRecord read_record(Operand const& x, bool in_parts, int panel, int row) {
+TSR_DEVICE RowRecord read_record(Operand const& x, int panel, int row) {
   int64_t const at = int64_t(panel) * kTile + row;
   unsigned const sampled = reinterpret_cast<unsigned const*>(x.surveys[panel].rows)[row];
-  return {x.surveys[panel].maxima[row], in_parts ? x.roots[at] : 0, x.tiny[at],
-          reinterpret_cast<Sampled const&>(sampled)};
+  return {x.surveys[panel].maxima[row], x.tiny[at], reinterpret_cast<Sampled const&>(sampled)};
 }
 
 // A row in units of its maximum.
@@ -25,9 +24,8 @@ struct GuardedRow {
   float inverse, stretch;  // x * inverse * inverse * stretch is x in that unit. Zero for a zero row
   float need;
 
-  TSR_DEVICE GuardedRow(RowRecord const& row, bool in_parts, float need_per_tiny) {
-    float const root =
-        in_parts ? row.parts_root : own_root(row.top, guess_of(row.sampled)) * float(kSharedRoot);
+  TSR_DEVICE GuardedRow(RowRecord const& row, float need_per_tiny) {
+    float const root = own_root(row.top, guess_of(row.sampled)) * float(kSharedRoot);
     inverse = inverse_root(root_for(row.top, 0));
     stretch = row.top ? __fdividef(1, row.top * inverse * inverse) : 0;
     need = row.tiny * need_per_tiny * (root * inverse) * (root * inverse) * stretch;
@@ -40,11 +38,10 @@ struct PanelRecords {
   RowRecord rows[kTile / 32];
   unsigned occupied;
 
-  TSR_DEVICE void read(Operand const& x, bool in_parts, int panel) {
+  TSR_DEVICE void read(Operand const& x, int panel) {
     occupied = x.surveys[panel].occupied;
 #pragma unroll
-    for (int i = 0; i < kTile / 32; ++i)
-      rows[i] = read_record(x, in_parts, panel, 32 * i + threadIdx.x % 32);
+    for (int i = 0; i < kTile / 32; ++i) rows[i] = read_record(x, panel, 32 * i + threadIdx.x % 32);
   }
 };
 
@@ -60,27 +57,24 @@ TSR_DEVICE Summary empty_summary(unsigned occupied) { return {0, 1, kSamples, 0,
 
 // Of the rows that a warp's lanes hold.
 template <int Rows>
-TSR_DEVICE Summary summarise(RowRecord const (&rows)[Rows], unsigned occupied, bool in_parts,
+TSR_DEVICE Summary summarise(RowRecord const (&rows)[Rows], unsigned occupied,
                              float need_per_tiny) {
   Summary own = empty_summary(occupied);
 #pragma unroll
   for (RowRecord const& record : rows) {
-    GuardedRow const row(record, in_parts, need_per_tiny);
+    GuardedRow const row(record, need_per_tiny);
     float const level =
         __int_as_float(record.sampled.level << 23) * row.inverse * row.inverse * row.stretch;
     own.need = fmaxf(own.need, row.need), own.tiny = max(own.tiny, record.tiny);
     if (record.top != 0)
       own.level = fminf(own.level, level), own.filled = min(own.filled, int(record.sampled.filled));
   }
-  // They are not negative, so their bits order as integers do.
-  return {__uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(own.need))),
-          __uint_as_float(__reduce_min_sync(kWholeWarp, __float_as_uint(own.level))),
-          __reduce_min_sync(kWholeWarp, own.filled), __reduce_max_sync(kWholeWarp, own.tiny),
-          own.occupied};
+  return {warp_max(own.need), warp_min(own.level), __reduce_min_sync(kWholeWarp, own.filled),
+          __reduce_max_sync(kWholeWarp, own.tiny), own.occupied};
 }
 
-TSR_DEVICE Summary summarise(PanelRecords const& panel, bool in_parts, float need_per_tiny) {
-  return summarise(panel.rows, panel.occupied, in_parts, need_per_tiny);
+TSR_DEVICE Summary summarise(PanelRecords const& panel, float need_per_tiny) {
+  return summarise(panel.rows, panel.occupied, need_per_tiny);
 }
 
 // Run by one thread, while other warps merge other rows of the same panel.

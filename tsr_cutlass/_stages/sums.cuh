@@ -179,8 +179,8 @@ TSR_DEVICE void summarise_panels(SumsJob const& call, int warp, int warps) {
        panel += warps) {
     if (is_streamed(panel < in_a ? call.a : call.b)) continue;
     PanelRecords records;
-    records.read(panel < in_a ? call.a : call.b, false, panel < in_a ? panel : panel - in_a);
-    Summary const summary = summarise(records, false, call.need_per_tiny);
+    records.read(panel < in_a ? call.a : call.b, panel < in_a ? panel : panel - in_a);
+    Summary const summary = summarise(records, call.need_per_tiny);
     if (own_lane() == 0) static_cast<Summary*>(call.sums.summaries)[panel] = summary;
   }
 }

@@ -7,10 +7,6 @@
 
 namespace tsr::casting {
 
-// Where a sample's maximum is put. The first pass can spare range for rows with outliers; the
-// split engine's low parts need all they can get.
-template <Mode M>
-constexpr int kOwnGuessExponent = M == Mode::kSplit ? kSplitGuessExponent : kGuessExponent;
 static_assert(kSamples == kRuns * kRun && kSampleRun == kRun);
 
 // It ignores all but the last bit of the exponents, so a row's dither survives a change of scale.
@@ -42,16 +38,6 @@ TSR_DEVICE unsigned sum_over_runs(unsigned const (&x)[kRows]) {
   return over_runs(x, [](unsigned a, unsigned b) { return a + b; });
 }
 
-// In floating point, where a test and its sum are one instruction each.
-template <class Test>
-TSR_DEVICE unsigned count(float const (&x)[kRun], Test test) {
-  constexpr float kIntegers = 0x1p23f;  // from here on, the fraction's bits count ones
-  float total = kIntegers;
-#pragma unroll
-  for (float value : x) total += test(value) ? 1.f : 0.f;
-  return __float_as_uint(total) - __float_as_uint(kIntegers);
-}
-
 // A few rows' samples, with a lane for each run. Whole warps take part.
 class Sample {
  public:
@@ -61,13 +47,15 @@ class Sample {
       : row(first_row + threadIdx.x / kLanesPerRow) {
     if (!takes_part) return;
     int const k = unsigned(call.k - 1) / kRun * (threadIdx.x % kRuns) / (kRuns - 1) * kRun;
-    Cursor const cursor(panel, row & -kRows, k);
+    Cursor const cursor = panel.cursor(row & -kRows, k);
     Fetched fetched;
     cursor.fetch(fetched, call.k - k);
     cursor.unpack(fetched, x);
   }
 
-  template <Mode M>
+  // A guess leaves room for outliers. But a row whose sample is already wide needs that range for
+  // its small values, so it is given none if it `MayRecast`.
+  template <Mode M, bool MayRecast = true>
   TSR_DEVICE Rounding rounding(Panel const& panel) const {
     unsigned tops[kRows] = {}, keys[kRows];
 #pragma unroll
@@ -78,7 +66,8 @@ class Sample {
     }
     unsigned const top = over_runs(tops, [](unsigned a, unsigned b) { return max(a, b); });
     unsigned const key = M == Mode::kStochastic ? sum_over_runs(keys) : kNoKey;
-    return {root_for(__uint_as_float(top / 2), kOwnGuessExponent<M>),
+    bool const is_wide = MayRecast && (top >> 24) >= level() + kWideBinades;
+    return {root_for(__uint_as_float(top / 2), is_wide ? kScaledExponent : kGuessExponent),
             row < panel.rows ? key : kNoKey};
   }
 
@@ -136,7 +125,7 @@ TSR_DEVICE void count_if_less(unsigned& count, unsigned x, unsigned y) {
 // Records the ranks of the keys of kTile >> `log_parts` rows from `first` on, among the panel's.
 // The commonest key's count goes into the findings. Run by a whole block.
 template <Mode M>
-TSR_DEVICE void rank_keys(Shared<M>& shared, Panel const& panel, int first, int log_parts) {
+TSR_DEVICE void rank_keys(Shared& shared, Panel const& panel, int first, int log_parts) {
   unsigned const* keys = shared.keys;
   unsigned const t = afresh(threadIdx.x), lanes = kThreads / kTile << log_parts,
                  lane = t & (lanes - 1);
@@ -161,15 +150,6 @@ TSR_DEVICE void rank_keys(Shared<M>& shared, Panel const& panel, int first, int 
   if (lane == 0) panel.survey().rows[row].rank = rank;
   equal = __reduce_max_sync(kWholeWarp, equal);
   if (t % 32 == 0) atomicMax(&shared.found.commonest, equal);
-}
-
-// For every stage of the call.
-TSR_DEVICE void clear_flags(CastJob const& call) {
-#pragma unroll 1
-  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < call.flag_count;
-       i += int64_t(gridDim.x) * kThreads) {
-    call.flags[i] = 0;
-  }
 }
 
 }  // namespace tsr::casting

@@ -1,0 +1,51 @@
+// All that lies between the first pass and the engines, in one launch: the scores and then, only if
+// some tile is flagged, the guard, the engines' lists and the split engine's parts.
+#pragma once
+
+#include "guard.cuh"
+#include "parts.cuh"
+#include "phases.cuh"
+#include "score.cuh"
+
+namespace tsr::scoring {
+
+static_assert(kScoreThreads == guarding::kThreads && kScoreThreads == kPartsThreads);
+
+// Returns whether some tile is flagged, once every tile has its score. The first blocks start on
+// the SMs that the first pass leaves idle, by when the cast is complete.
+template <class Judge>
+TSR_DEVICE bool score_all(ScoreJob const& job) {
+  __shared__ int next;
+  auto& progress = *static_cast<Progress*>(job.progress);
+  int const items = blocks_of(job.tiles * kScoreLanes, kScoreThreads);
+  Progress::Word seen = 0;
+  bool scored = false;
+  for (;; scored = true) {
+    if (threadIdx.x == 0) seen = progress.report(scored, true), next = seen & Progress::kCount;
+    __syncthreads();
+    if (next >= items) break;
+    score<Judge>(job, next, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
+    __syncthreads();
+  }
+  await_previous_kernel();
+  return job.recovers && __syncthreads_or(threadIdx.x == 0 && progress.await(items, seen));
+}
+
+template <class Judge>
+TSR_DEVICE void run(ScoreJob const& job) {
+  admit_next_kernel();
+  if (job.progress) {
+    if (!score_all<Judge>(job)) return;
+  } else {
+    await_previous_kernel();
+    if (!*job.flagged) return;
+  }
+  guarding::Guard::run(job);
+  for (int item = blockIdx.x; item < job.parts.sides[0].items + job.parts.sides[1].items;
+       item += gridDim.x) {
+    __syncthreads();
+    splitting::split_item(job.parts, item);
+  }
+}
+
+}  // namespace tsr::scoring

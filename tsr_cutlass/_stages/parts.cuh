@@ -1,0 +1,249 @@
+// Splits each value into a high and a low FP16 part, with a scale and a profile for each row.
+//
+// A block takes a few rows over all of K. It guesses their scales from a sample, finds their true
+// maxima as it splits them, and splits them again if a guess overflowed.
+#pragma once
+
+#include "cursor.cuh"
+#include "profile.cuh"
+#include "scales.cuh"
+
+namespace tsr::splitting {
+
+using casting::count;
+using casting::Cursor;
+using casting::Fetched;
+using casting::kRows;
+using casting::kRun;
+
+constexpr float kSumSteps = 16;  // sums are integers, so no order of additions changes their bits
+constexpr unsigned kHasFraction = 1u << 31, kHasModest = 1u << 30, kFraction = (1 << 23) - 1;
+
+// What has been found in a row. All but `top` are of its scaled values.
+struct Found {
+  unsigned long long sum;  // of magnitudes
+  unsigned top;            // the bits of a magnitude, which order as integers do, with NaN last
+  unsigned bits;           // the OR of the fractions, and the two flags above
+  unsigned tiny, tinier, large;
+};
+
+// One thread's part in a block's rows. Lanes lie along the source's contiguous axis.
+struct Place {
+  int group, run;  // of kRows rows, and of kRun values in a step
+  int depth;       // of a step
+  unsigned lanes;  // the bits of a lane's number that do not change its rows
+
+  TSR_DEVICE explicit Place(PartsSide const& x) {
+    constexpr int kLogThreads = 8, kLogLine = 3;
+    static_assert(kPartsThreads == 1 << kLogThreads);
+    int const t = afresh(threadIdx.x), log_runs = kLogThreads - x.log_groups;
+    int const low = x.source.column_stride == 1 ? 0 : min(x.log_groups, kLogLine);
+    group = (t & (1 << low) - 1) | t >> (low + log_runs) << low;
+    run = t >> low & (1 << log_runs) - 1;
+    depth = kRun << log_runs, lanes = ((1 << log_runs) - 1) << low & 31;
+  }
+
+  // Calls merge(other), where other(x) is x in a lane with the same rows, until each has seen all.
+  // Returns whether this lane speaks for them.
+  template <class Merge>
+  TSR_DEVICE bool merge_lanes(Merge merge) const {
+#pragma unroll 1
+    for (unsigned left = lanes; left; left &= left - 1)
+      merge([&](auto x) { return __shfl_xor_sync(kWholeWarp, x, left & -left); });
+    return !(threadIdx.x & lanes);
+  }
+};
+
+TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
+#pragma unroll
+  for (float value : x) top = maximum(top, fabsf(value));
+  return top;
+}
+
+// Runs of kMmaDepth high parts take turns with runs of low ones. `to` is null outside the matrix.
+TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
+                          __half* to) {
+  found.top = __float_as_uint(top_of(x, __uint_as_float(found.top)));
+  if (!(found.bits & kHasFraction)) {
+#pragma unroll
+    for (float value : x) {
+      if (value != truncf(value)) found.bits |= kHasFraction;
+      if (value != 0 && fabsf(value) < float(kExactWhole)) found.bits |= kHasModest;
+    }
+  }
+  float y[kRun], sum = 0, least = INFINITY;
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    y[i] = x[i] * inverse * inverse;
+    sum += fabsf(y[i]), least = fminf(least, fabsf(y[i])), bits |= __float_as_uint(y[i]);
+  }
+  found.sum += __float2ull_ru(sum * kSumSteps), found.bits |= bits & kFraction;
+  found.large += count(y, [](float value) { return fabsf(value) >= float(kLargeValue); });
+  if (least < job.tiny) {
+    unsigned const zeros = count(x, [](float value) { return value == 0; });
+    found.tiny += count(y, [&](float value) { return fabsf(value) < job.tiny; }) - zeros;
+    found.tinier += count(y, [&](float value) { return fabsf(value) < job.tinier; }) - zeros;
+  }
+  uint4 const high = casting::pack(y);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i)
+    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * job.lift;
+  if (!to) return;
+  *reinterpret_cast<uint4*>(to) = high;
+  *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
+}
+
+TSR_DEVICE RowProfile profile_of(Found const& found, float root) {
+  float const top = __uint_as_float(found.top), inverse = inverse_root(root);
+  if (top == 0) return {};
+  if (!isfinite(top)) return {0, 0, 0, 0, 0, kNonFinite};
+  float const scaled = top * inverse * inverse;
+  bool const has_one = found.sum == __float2ull_ru(scaled * kSumSteps);
+  bool const is_whole = (found.bits & (kHasFraction | kHasModest)) == kHasModest;
+  return {scaled,
+          __ull2float_ru(found.sum) / kSumSteps,
+          rounded_up(__uint2float_ru(found.tiny)),
+          rounded_up(__uint2float_ru(found.tinier)),
+          rounded_down(__uint2float_rd(found.large)),
+          uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole))};
+}
+
+// A block's rows.
+class Rows {
+ public:
+  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number) : job(job), x(x), place(x) {
+    int const in_matrix = x.panels * kTile;
+    int64_t const slot = int64_t(number) * height();
+    matrix = job.batch.rank ? number / (in_matrix / height()) : 0;
+    first = slot - int64_t(matrix) * in_matrix;
+  }
+
+  TSR_DEVICE void split() const {
+    __shared__ Found found[kTile];
+    __shared__ float roots[kTile];
+    int const t = afresh(threadIdx.x);
+    bool const keeps = t < height();  // one row's findings
+    if (keeps) found[t] = {};
+    Cursor const start = cursor(place.run * kRun);
+    Fetched fetched;
+    start.fetch(fetched, job.k - place.run * kRun);
+    sample(found);
+    if (keeps) roots[t] = root_for(__uint_as_float(found[t].top), kScaledExponent);
+    __syncthreads();
+#pragma unroll 1
+    for (;;) {
+      if (first < x.rows) split_steps(fetched, roots, found);
+      __syncthreads();
+      float const top = keeps ? __uint_as_float(found[t].top) : 0;
+      bool const overflowed = keeps && isfinite(top) && !fits(top, roots[t]);
+      if (!__syncthreads_or(overflowed)) break;
+      cursor(place.run * kRun).fetch(fetched, job.k - place.run * kRun);
+      if (overflowed) roots[t] = root_for(top, kScaledExponent);
+      if (keeps) found[t] = {};
+      __syncthreads();
+    }
+    if (!keeps) return;
+    int64_t const slot = int64_t(matrix) * x.panels * kTile + first + t;
+    RowProfile const profile = profile_of(found[t], roots[t]);
+    uint4 words;
+    memcpy(&words, &profile, sizeof words);
+    x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
+  }
+
+ private:
+  TSR_DEVICE int height() const { return kRows << x.log_groups; }
+  TSR_DEVICE int own_row() const { return first + place.group * kRows; }
+
+  TSR_DEVICE Cursor cursor(int k) const {
+    int64_t const origin = casting::origin_of(job.batch, x, x.source, matrix);
+    return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
+  }
+
+  // Leaves each row's `top` as that of kSampledRuns runs spread over K, or of all if it has fewer.
+  TSR_DEVICE void sample(Found* found) const {
+    int const runs = blocks_of(job.k, kRun);
+    float tops[kRows] = {};
+    if (place.run < min(runs, kSampledRuns)) {
+      int const k = kRun * (runs <= kSampledRuns
+                                ? place.run
+                                : unsigned(runs - 1) * uint64_t(place.run) / (kSampledRuns - 1));
+      Cursor const at = cursor(k);
+      Fetched fetched;
+      float values[kRows][kRun];
+      at.fetch(fetched, job.k - k), at.unpack(fetched, values);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], 0);
+    }
+    bool const speaks = place.merge_lanes([&](auto other) {
+#pragma unroll
+      for (float& top : tops) top = maximum(top, other(top));
+    });
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < kRows && speaks; ++r)
+      atomicMax(&found[place.group * kRows + r].top, __float_as_uint(tops[r]));
+    __syncthreads();
+  }
+
+  // `fetched` has the first step. Each later one is loaded while the one before it is split.
+  TSR_DEVICE void split_steps(Fetched& fetched, float const* roots, Found* found) const {
+    Found own[kRows] = {};
+    int k = place.run * kRun;
+    Cursor at = cursor(k);
+    __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
+                 (k + k / kMmaDepth * kMmaDepth);
+    int const rows = x.rows - own_row();
+#pragma unroll 1
+    for (; 2 * k < x.pitch; to += 2 * place.depth) {
+      float values[kRows][kRun];
+      at.unpack(fetched, values);
+      if (k += place.depth; 2 * k < x.pitch) at.advance(place.depth), at.fetch(fetched, job.k - k);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        split_run(job, values[r], inverse_root(roots[place.group * kRows + r]), own[r],
+                  r < rows ? to + int64_t(r) * x.pitch : nullptr);
+      }
+    }
+    bool const speaks = place.merge_lanes([&](auto other) {
+#pragma unroll
+      for (Found& row : own) {
+        row.sum += other(row.sum), row.top = max(row.top, other(row.top));
+        row.bits |= other(row.bits), row.large += other(row.large);
+        row.tiny += other(row.tiny), row.tinier += other(row.tinier);
+      }
+    });
+#pragma unroll
+    for (int r = 0; r < kRows && speaks; ++r) {
+      Found& all = found[place.group * kRows + r];
+      // In two halves, since shared memory has no 64-bit addition.
+      auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
+      unsigned const low = own[r].sum, carry = atomicAdd(sum, low) + low < low;
+      atomicAdd(sum + 1, unsigned(own[r].sum >> 32) + carry);
+      atomicMax(&all.top, own[r].top), atomicOr(&all.bits, own[r].bits);
+      atomicAdd(&all.large, own[r].large);
+      atomicAdd(&all.tiny, own[r].tiny), atomicAdd(&all.tinier, own[r].tinier);
+    }
+  }
+
+  PartsJob const& job;
+  PartsSide const& x;
+  Place const place;
+  int matrix, first;
+};
+
+// Each operand goes from its last rows back, so that the engine finds its first ones in L2.
+TSR_DEVICE void split_item(PartsJob const& job, int item) {
+  bool const is_second = item >= job.sides[0].items;
+  PartsSide const& x = job.sides[is_second];
+  int const number = x.items - 1 - (item - is_second * job.sides[0].items);
+  if (!x.marks || x.marks[number / (kTile / kRows >> x.log_groups)]) Rows(job, x, number).split();
+}
+
+TSR_DEVICE void split_all(PartsJob const& job) {
+  begin_kernel();
+  casting::clear_flags(job.flags, gridDim.x);
+  split_item(job, blockIdx.x);
+}
+
+}  // namespace tsr::splitting

@@ -1,0 +1,157 @@
+"""The split engine's cast: any real type to a high and a low FP16 part, with each row's profile."""
+
+import enum
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+from .._model import bound, dtypes
+from .._model.bound import TILE
+from .._model.problem import round_up
+from .._model.target import HOPPER, Target
+from .._program import abi, builds
+from .._program.abi import Float, Int, Ints, Length, Short, pointer
+from .._program.arguments import Batch, Flags, Matrix, Panels
+from .._program.memory import Matrices, Workspace
+from .._program.steps import Kernel, Step
+from . import cast
+
+THREADS = 256
+SAMPLED_RUNS = 32  # of eight values. With so many, ordinary rows need little room above the guess
+LIFT = 2.0**11  # of lifted low parts, which then have the range of the high ones
+_BLOCKS_PER_SM = 2
+_ROWS, _RUN = 4, 8  # of one thread
+
+# A block takes up to 128 rows, and halves them while the launch has fewer than so many blocks for
+# each SM. Where K is not the contiguous axis, fewer rows mean shorter reads.
+_ENOUGH_BLOCKS = {True: (8, 8, 8), False: (0.75, 1.5, 8)}  # by `along_rows`: at 8, 16 and 32 rows
+
+
+class Trait(enum.IntFlag):
+    """Of a row that is not all zero."""
+
+    SHORT = 1  # no value has more than 23 significant bits, so its sums may be exact
+    INEXACT = 2  # its parts may not add up to its values
+    SELECTS = 4  # its only non-zero value is a power of two
+    WHOLE = 8  # it has only whole numbers, some of them below 2^24
+    WHOLE_INEXACT = 16  # it is WHOLE and INEXACT
+    WHOLE_WIDE = 32  # it is WHOLE and has low parts, whose products with each other are left out
+    NON_FINITE = 64
+
+
+class RowProfile(NamedTuple):
+    """Of a row's scaled values. Only the kernels fill it in. The counts are BF16."""
+
+    top: Float  # the largest magnitude
+    sum: Float  # of the magnitudes
+    tiny: Short
+    tinier: Short
+    large: Short
+    traits: Short
+
+
+Profiles = Annotated[int, pointer(RowProfile)]  # per row, padded to whole panels
+
+
+class PartsSide(NamedTuple):
+    """A, or B transposed."""
+
+    base: Panels
+    source: Matrix
+    profiles: Profiles
+    marks: Ints = 0  # per panel: it is wanted. Null for all
+    log_groups: Int = 0  # a block takes 4 << log_groups rows
+    items: Int = 0  # of that many rows
+
+
+class PartsJob(NamedTuple):
+    batch: Batch
+    sides: Annotated[tuple[PartsSide, ...], Length(2)]
+    flags: Flags
+    k: Int
+    lift: Float
+    tiny: Float  # the magnitudes below which values count as such
+    tinier: Float
+
+    @property
+    def items(self) -> int:
+        return sum(x.items for x in self.sides)
+
+
+class Storage(NamedTuple):
+    """The addresses of one operand's parts."""
+
+    data: int
+    roots: int
+    profiles: int
+    # The visitor tree takes its norms in the first pass's units. With no first pass nothing reads
+    # those norms, so any numbers will do.
+    units: int
+
+
+TRAITS = {str(x.name): x.value for x in Trait}
+CONSTANTS = {"PARTS_THREADS": THREADS, "SAMPLED_RUNS": SAMPLED_RUNS, **TRAITS}
+
+
+def take_profiles(workspace: Workspace, name: str, matrices: int, rows: int) -> int:
+    nbytes = abi.shape_of(RowProfile).size * matrices * round_up(rows, TILE)
+    return workspace.take(f"{name}'s profiles", nbytes)
+
+
+def place(workspace: Workspace, name: str, matrices: int, rows: int, k: int) -> Storage:
+    data = workspace.take(f"{name}'s parts", 2 * matrices * rows * cast.pitch_of(k, 2))
+    roots = cast.take_rows(workspace, f"{name}'s parts' roots", matrices, rows)
+    return Storage(data, roots, take_profiles(workspace, name, matrices, rows), roots)
+
+
+def side(source: Matrices, storage: Storage, marks: int = 0) -> PartsSide:
+    panels = cast.panels_of(source, storage.data, storage.roots, storage.units, 2)
+    return PartsSide(panels, source.struct(), storage.profiles, marks)
+
+
+def thresholds(lifted: bool) -> tuple[float, float]:
+    """Of tiny and of tinier values. With lifted low parts, the high part is what runs out."""
+    return (bound.SPLIT_TINY / LIFT,) * 2 if lifted else (bound.SPLIT_TINY, bound.SPLIT_TINIER)
+
+
+def _divided(target: Target, x: PartsSide, k: int, all_rows: int) -> PartsSide:
+    enough, log_groups = (
+        _ENOUGH_BLOCKS[x.source.column_stride == 1],
+        (TILE // _ROWS).bit_length() - 1,
+    )
+    while log_groups and k > _RUN * THREADS >> log_groups:  # or else threads would be idle
+        blocks = all_rows // (_ROWS << log_groups)
+        if log_groups <= len(enough) and blocks >= enough[log_groups - 1] * target.sms:
+            break
+        log_groups -= 1
+    items = x.base.matrices * x.base.panels * (TILE // _ROWS >> log_groups)
+    return x._replace(log_groups=log_groups, items=items)
+
+
+def job(
+    target: Target,
+    batch: Batch,
+    k: int,
+    sides: Sequence[PartsSide],
+    flags: Flags,
+    lifted: bool = False,
+) -> PartsJob:
+    rows = sum(x.base.matrices * x.base.rows for x in sides)
+    divided = [_divided(target, x, k, rows) for x in sides]
+    divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
+    return PartsJob(batch, tuple(divided), flags, k, LIFT if lifted else 1, *thresholds(lifted))
+
+
+@builds.cached
+def kernel(target: Target, any_type: bool) -> Kernel:
+    """Operands that are not float32 need a larger one."""
+    # After Hopper, the larger build needs a few more registers than two blocks leave.
+    per_sm = 1 if any_type and target.capability > HOPPER else _BLOCKS_PER_SM
+    body = builds.entry("parts", f"{THREADS}, {per_sm}", PartsJob, "tsr::splitting::split_all(job)")
+    source = builds.Source(["parts.cuh"], [PartsJob], {**CONSTANTS, "ANY_TYPE": int(any_type)})
+    build = builds.plain(f"parts{'_any_type' * any_type}", target, source, body)
+    return Kernel(build, "parts", THREADS)
+
+
+def step(target: Target, own: PartsJob) -> Step:
+    any_type = any(x.source.dtype != dtypes.CODES["float32"] for x in own.sides)
+    return Step(kernel(target, any_type), (own.items, 1), own)
