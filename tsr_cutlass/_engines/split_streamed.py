@@ -78,7 +78,9 @@ def step(
 def _losing(values: np.ndarray, below: float) -> np.ndarray:
     """Per row, how many of a stage's scaled values count as tiny."""
     found, thread = (values != 0) & (np.abs(values) < below), np.arange(values.shape[-1]) // 2 % 4
-    return _OWN_VALUES * sum(found[..., thread == i].any(-1, keepdims=True) for i in range(4))
+    return _OWN_VALUES * np.sum(
+        [found[..., thread == i].any(-1, keepdims=True) for i in range(4)], 0
+    )
 
 
 def _profile(a: np.ndarray, tiny: np.ndarray, tinier: np.ndarray) -> parts_twin.Profile:
@@ -122,7 +124,7 @@ def twin(
     of_b = parts_twin.profile(b, lifted=True)
     high_b, low_b = parts_twin.split(parts_twin.scaled(b, of_b.scale), parts.LIFT)
     slack = 2 * len(slices) ** 0.5 if len(slices) > 1 else 1
-    product, failed = np.zeros(()), np.zeros((), bool)
+    product, failed = np.zeros((1, 1)), np.zeros((1, 1), bool)
     for k in slices:
         part, of_a, sizes = _twin_of_slice(a[..., k], high_b[..., k], low_b[..., k])
         product = product + part
