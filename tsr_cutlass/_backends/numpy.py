@@ -251,7 +251,9 @@ def _tiled(
         return Tiled(d, none, none.astype(int), none), none
     gemm = _gemm(request, problem)
     stacks = routes.computed(route, problem, options) is not problem
-    context = underflow.Context(gemm.alpha, stacks or gemm.c is not None)
+    of_c = problem.as_matrices(request.views["C"].layout) if request.beta else None
+    is_line = of_c is not None and 0 in of_c.strides[-2:]
+    context = underflow.Context.of(gemm.alpha, gemm.c, is_line, stacks)
     if isinstance(route, Direct):
         tiled = _direct(route, gemm, context)
     else:

@@ -178,7 +178,7 @@ TSR_DEVICE void multiply_carefully(RawJob const& job, Tile at, int width, Slice 
     for (int first = slice.begin; first < slice.end; first += 4) {
       int const k = first + lane % 4;
       auto read = [&](int64_t from, Matrix const& x, int row, int rows) -> double {
-        bool const inside = k < slice.end && row + line < rows;
+        bool const inside = k < slice.end && row + afresh(line) < rows;
         return inside ? value_at(x, from + row * x.row_stride + k * x.column_stride) : 0.f;
       };
 #pragma unroll

@@ -33,13 +33,15 @@ struct Kernel {
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         float sums[4] = {};
-        for_small_products([&](int of_a, int of_b) { mma(sums, a[of_a], b[of_b] + 2 * block); });
-        if constexpr (kRunDepth == kMmaDepth) {
-          mma(sums, a[kHigh], b[kHigh] + 2 * block);
-        } else {
-          float second[4] = {};
-          half_mma(sums, a[kHigh], b[kHigh][2 * block]);
-          half_mma(second, a[kHigh] + 2, b[kHigh][2 * block + 1]);
+        float second[4] = {};
+        auto multiply = [&](int of_a, int of_b) {
+          if constexpr (kRunDepth == kMmaDepth) return mma(sums, a[of_a], b[of_b] + 2 * block);
+          // Each half has all of its own products, so that its sum is exact where FP32's is.
+          half_mma(sums, a[of_a], b[of_b][2 * block]);
+          half_mma(second, a[of_a] + 2, b[of_b][2 * block + 1]);
+        };
+        for_small_products(multiply), multiply(kHigh, kHigh);
+        if constexpr (kRunDepth < kMmaDepth) {
 #pragma unroll
           for (int i = 0; i < 4; ++i) sums[i] += second[i];
         }

@@ -87,7 +87,8 @@ struct Kernel {
 
   static TSR_DEVICE void multiply(RingJob const& job, SharedStorage& shared, int warp) {
     shared.for_each_item(
-        job, shared.converted, warp, [&](Item const& item, int stages, Cursor& at) {
+        job, shared.converted, warp,
+        [&](Item const& item, int stages, Cursor& at) __attribute__((always_inline)) {
           Sums totals = {}, inner = {};
           unsigned const found = along_k(job.a)
                                      ? sum_item<true>(job, shared, at, stages, totals, inner)
@@ -135,13 +136,12 @@ struct Kernel {
 // A list of few tiles would leave most SMs idle, so narrow blocks share each, with the same bits.
 template <class Wide, class Narrow>
 TSR_DEVICE void run_listed(RingJob const& job, Maps const& maps) {
-  bool is_few = false;
-  if (job.list.length) {
-    begin_kernel();
-    if (*job.list.length == 0) return;
-    // A narrow block takes a quarter of the columns, in under half of the time.
-    is_few = __shfl_sync(kWholeWarp, *job.list.length * job.slices * 2 <= gridDim.x, 0);
-  }
+  admit_next_kernel();
+  if (job.list.length) await_previous_kernel();
+  int const tiles = __shfl_sync(kWholeWarp, length_of(job, job.list), 0);
+  if (tiles == 0) return;
+  // A narrow block takes a quarter of the columns, in under half of the time.
+  bool const is_few = job.list.length && tiles * job.slices * 2 <= gridDim.x;
   is_few ? Narrow::run(job, maps) : Wide::run(job, maps);
 }
 

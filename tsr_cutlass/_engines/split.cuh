@@ -15,7 +15,7 @@ TSR_DEVICE int count_tiles(SplitJob const& job) {
 TSR_DEVICE Tile in_triangle(int turn, int side) {
   auto before = [](int row) { return row * (row + 1) / 2; };
   auto row_of = [&](int place) {
-    int const row = (sqrtf(8.f * place + 1) - 1) / 2;
+    int const row = ((8.f * place + 1) * rsqrtf(8.f * place + 1) - 1) / 2;  // to within one
     return row + (before(row + 1) <= place) - (before(row) > place);
   };
   int const batch = turn / before(side), within = turn - batch * before(side);
@@ -44,6 +44,9 @@ struct TileNotes {
     int const lane = threadIdx.x % 32;
     int64_t const of_b = int64_t(panel_of(job, job.b, tile.batch, tile.column)) * kTile;
     int64_t const of_a = int64_t(panel_of(job, job.a, tile.batch, tile.row)) * kTile;
+    bool const is_strict =
+        job.stacked ||
+        underflow::may_be_masked(job, {tile.batch, tile.row * kTile, tile.column * kTile});
     underflow::Columns columns;
     float roots[4];
     columns.summarise(job.profiles[1] + of_b, job.b.roots + of_b, kSplitStep, roots);
@@ -55,7 +58,7 @@ struct TileNotes {
       underflow::Row const row =
           underflow::row_of(read_profile(job.profiles[0] + of_a + i), kSplitStep);
       auto const [entry, norm, root, cleared] =
-          underflow::needs_of(job, job.stacked, row, job.a.roots[of_a + i], columns);
+          underflow::needs_of(job, is_strict, row, job.a.roots[of_a + i], columns);
       bool const raises = !((row.traits | columns.traits) & kShort);
       rows[i] = {rounded_up(entry), rounded_up(norm), rounded_down(root),
                  uint16_t(cleared * kCleared | raises * kRaises)};
@@ -67,16 +70,17 @@ struct TileNotes {
   }
 };
 
-// The underflow check of one warp's part of a tile, which starts at that row and column of it.
-template <int Strips>
-struct SplitCheck {
+// The underflow check of one warp's part of a tile. The Place gives the tile's notes, the part's
+// first row and column, and its blocks of 8 columns. It finds them anew, to spare registers.
+template <int Strips, class Place>
+struct SplitCheck : Place {
   using Doubts = underflow::Doubts<Strips>;
-  TileNotes const& notes;
-  int row, column, blocks;
+  using Place::blocks;
+  using Place::notes;
   Doubts doubts;
 
   TSR_DEVICE TileNotes::Row own_row(int r) const {
-    return notes.rows[row + 8 * r + own_lane() / 4];
+    return notes().rows[Place::row() + 8 * r + own_lane() / 4];
   }
 
   TSR_DEVICE auto needs() const {
@@ -88,24 +92,35 @@ struct SplitCheck {
   }
 
   TSR_DEVICE auto weights() const {
-    auto const* pairs = reinterpret_cast<unsigned const*>(notes.weights + column) + own_lane() % 4;
+    auto const* pairs =
+        reinterpret_cast<unsigned const*>(notes().weights + Place::column()) + own_lane() % 4;
     return [pairs](int block) {
       return float2{widened(pairs[4 * block]), widened(pairs[4 * block] >> 16)};
     };
   }
 
   // Tensor Cores truncate, so their sums are too small by about 2^-24. The engine makes up for that
-  // by multiplying every other one by 1 + 2^-23, unless the row's sums may be exact. This is the
-  // last bit of that factor.
-  TSR_DEVICE unsigned raise(int r) const { return own_row(r).flags / TileNotes::kRaises; }
+  // by multiplying every other one by 1 + 2^-23, unless the row's sums may be exact. This has a bit
+  // for each of the thread's rows that is raised.
+  TSR_DEVICE unsigned raises() const {
+    unsigned bits = 0;
+#pragma unroll
+    for (int r = 0; r < Doubts::kRows; ++r) bits |= own_row(r).flags / TileNotes::kRaises << r;
+    return bits;
+  }
 
-  TSR_DEVICE void begin() { doubts.begin(needs(), weights(), blocks); }
+  TSR_DEVICE void begin() { doubts.begin(needs(), weights(), blocks()); }
 
   template <int Count, class Size>
   TSR_DEVICE void clear(Size size) {
-    doubts.template clear<Count>(size, needs(), weights(), Count < Doubts::kSums ? Count : blocks);
+    doubts.template clear<Count>(size, needs(), weights(),
+                                 Count < Doubts::kSums ? Count : blocks());
   }
 };
+
+TSR_DEVICE float raised_one(unsigned raises, int row) {
+  return __uint_as_float(__float_as_uint(1.f) | (raises >> row & 1));
+}
 
 // Adds the slices of a listed tile with a compensated sum, and returns whether `total` then holds
 // all of K. A block has `quads` fours of a thread's sums: that `part` of the tile's columns.
@@ -162,7 +177,7 @@ TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part,
 template <int Threads, class Sums, class Check>
 TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice, int part,
                          int quads, Sums& total, Check& check) {
-  if (!check.notes.hopeless) {
+  if (!__any_sync(kWholeWarp, check.notes().hopeless)) {
     if (job.slices.slices == 1) {
       check.template clear<Check::Doubts::kSums>([&](int i) { return fabsf(total[i]); });
     } else if (!add_slices<Threads>(job, listed, slice, part, quads, total, check)) {
@@ -172,6 +187,7 @@ TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice
   }
   int const tile = index_of(job, {corner.batch, corner.row / kTile, corner.column / kTile});
   underflow::give_up(job.given_up, job.tiles, tile, 0);
+  __syncwarp();
   return false;
 }
 

@@ -151,8 +151,7 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         rows, k = slice(row, row + TILE), slice(start, start + _STEP)
         stage = low_a[rows, k] @ high_b[:, k].T
         stage += high_a[rows, k] @ low_b[:, k].T
-        stage += high_a[rows, k] @ high_b[:, k].T
-        total[rows] += stage
+        total[rows] += stage + high_a[rows, k].astype(float) @ high_b[:, k].T
     return total.astype(np.float32) * scale_a * scale_b.T
 
 

@@ -17,23 +17,28 @@ struct Split {
   using Sums = typename Base::Sums;
   using Fragments = typename Base::Fragments;
 
-  using Check = SplitCheck<Base::kStrips>;
+  struct Place {
+    static TSR_DEVICE TileNotes& notes() {
+      return reinterpret_cast<SharedStorage&>(Base::shared()).notes;
+    }
+    static TSR_DEVICE int row() { return Base::warp_down() * Warp::Shape::kM; }
+    static TSR_DEVICE int column() { return Base::warp_across() * Warp::Shape::kN; }
+    static TSR_DEVICE int blocks() { return Warp::Shape::kN / 8; }
+  };
+  using Check = SplitCheck<Base::kStrips, Place>;
 
   // A stage holds high, low, high, low. The small products go first, as on Hopper.
   static TSR_DEVICE void multiply(Base& gemm, Sums& total, Check& check) {
-    constexpr int kRows = Check::Doubts::kRows, kCheckedStages = 16;
+    constexpr int kCheckedStages = 16;
     Sums part;
     part.clear();
-    unsigned raises = 0;
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kRows; ++r) raises |= check.raise(r) << r;
+    unsigned const raises = check.raises();
     int done = 0;
     // As `promote`, but for the factor.
     auto promote_all = [&](bool raising) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Sums::kElements; ++i) {
-        unsigned const raise = raising & raises >> Check::Doubts::row_of(i);
-        float const factor = __uint_as_float(__float_as_uint(1.f) | raise);
+        float const factor = raised_one(raising ? raises : 0, Check::Doubts::row_of(i));
         float const sum = fmaf(part[i], factor, total[i]);
         part[i] = fmaf(part[i], factor, total[i] - sum), total[i] = sum;
       }
@@ -56,12 +61,17 @@ struct Split {
       if (done++ % kCheckedStages == 0)
         check.template clear<Sums::kElements>([&](int i) { return fabsf(total[i]); });
     }
+    // Carrying the rest in `part` makes these longer runs lose a little more than Hopper's own.
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Sums::kElements && kPromotion > kMmaDepth; ++i) {
+      if (raises >> Check::Doubts::row_of(i) & 1) total[i] += fmaf(total[i], 0x1p-28f, part[i]);
+    }
   }
 
   static TSR_DEVICE void run(SplitJob const& job) {
     await_previous_kernel();
     admit_next_kernel();
-    TileNotes& notes = reinterpret_cast<SharedStorage&>(Base::shared()).notes;
+    TileNotes& notes = Place::notes();
     for (int turn = blockIdx.x; turn < count_tiles(job) * job.slices.slices; turn += gridDim.x) {
       // Afresh each time, so that they take no registers in the mainloop.
       auto slice = [&] { return afresh(turn) / count_tiles(job); };
@@ -72,8 +82,7 @@ struct Split {
       };
       if (threadIdx.x < 32) notes.write(job, listed_tile(job, listed()));
       __syncthreads();
-      Check check{notes, Base::warp_down() * Warp::Shape::kM, Base::warp_across() * Warp::Shape::kN,
-                  Check::Doubts::kBlocks};
+      Check check;
       check.begin();
       Sums sums;
       int const depth = notes.hopeless ? 1 : depth_of(job.slices, slice(), job.k);

@@ -14,6 +14,15 @@ struct Split {
   struct Noted : Order {
     TileNotes notes;
   };
+  struct Place {
+    Order const* const& order;
+
+    TSR_DEVICE TileNotes const& notes() const { return static_cast<Noted const*>(order)->notes; }
+    TSR_DEVICE int row() const { return own_thread() % kConsumers / 32 * kStripRows; }
+    TSR_DEVICE int column() const { return unsigned(order->corner.column) % kTile; }
+    TSR_DEVICE int blocks() const { return unsigned(order->width) / 8; }
+  };
+  using Check = SplitCheck<1, Place>;
   static_assert(2 * kPromotion == kDepth);
 
   // Where the last wave has few tiles, narrower blocks share each. Every entry still sums in the
@@ -62,12 +71,11 @@ struct Split {
   }
 
   // A hopeless tile has one stage, which only publishes its order.
-  static TSR_DEVICE int annotate(Job const& job, Order const& order, Noted& noted) {
-    Tile const at = order.corner;
+  static TSR_DEVICE void annotate(Job const& job, Noted& noted) {
+    Tile const at = noted.corner;
     bool const hopeless = noted.notes.write(job, {at.batch, at.row / kTile, at.column / kTile});
     if (hopeless && own_lane() == 0) noted.stages = 1;
     __syncwarp();
-    return hopeless ? 1 : order.stages;
   }
 
   static TSR_DEVICE void on_the_side(Job const&, int, Spare&) {}
@@ -90,8 +98,7 @@ struct Split {
   // The two warpgroups take turns, so that one multiplies while the other adds. Left alone they can
   // fall into step, which costs a fifth of the speed.
   template <int Width, class Feed, class Accumulator>
-  static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages,
-                                        SplitCheck<1>& check) {
+  static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages, Check& check) {
     constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
     int const half = own_half();
     auto await_turn = [&] {
@@ -104,10 +111,9 @@ struct Split {
     if (half) pass_turn();
     Tensor part = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(part);
     clear(inner);
-    unsigned const raises[] = {check.raise(0), check.raise(1)}, one = __float_as_uint(1.f);
-    unsigned factors[] = {one | raises[0], one | raises[1]};
     CUTLASS_PRAGMA_NO_UNROLL
     for (; stages > 0; stages -= kInnerStages) {
+      unsigned raises = check.raises();  // its halves swap at each stage
       CUTLASS_PRAGMA_NO_UNROLL
       for (int left = min(stages, kInnerStages); left > 0; --left, ++feed.read) {
         feed.pipeline.consumer_wait(feed.read);
@@ -125,10 +131,15 @@ struct Split {
         feed.pipeline.consumer_release(feed.read);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < size(part); ++i)
-          inner(i) = fmaf(part(i), __uint_as_float(factors[i / 2 % 2]), inner(i));
-        factors[0] ^= raises[0], factors[1] ^= raises[1];
+          inner(i) = fmaf(part(i), raised_one(raises, i / 2 % 2), inner(i));
+        raises = __funnelshift_l(raises, raises, 16);
       }
-      check.clear<Width / 2>([&](int i) { return fmaxf(fabsf(inner(i)), fabsf(part(i))); });
+      if (check.doubts.remain()) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < size(part); ++i) part(i) = fmaxf(fabsf(inner(i)), fabsf(part(i)));
+        warpgroup_fence_operand(part);  // in place, since there are no registers for a copy
+        check.clear<Width / 2>([&](int i) { return part(i); });
+      }
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < size(part); ++i) promote(total(i), inner(i));
     }
@@ -138,14 +149,14 @@ struct Split {
   static TSR_DEVICE void multiply(Job const& job, Turn& turn, Feed& feed, Accumulator& total) {
     Order const& order = *turn.order;
     clear(total);
-    int const width = uniform(order.width), column = uniform(order.corner.column) % kTile;
-    SplitCheck<1> check{static_cast<Noted const&>(order).notes, own_warp() * kStripRows, column,
-                        width / 8};
+    Check check{{turn.order}};
     check.begin();
-    with_width(width, std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
-               [&](auto own) { multiply_slice<own>(feed, total, uniform(order.stages), check); });
-    turn.complete = conclude<kConsumers>(job, order.corner, order.number, order.slice,
-                                         column / width, width / 8, total, check);
+    with_width(
+        uniform(order.width), std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
+        [&](auto width) { multiply_slice<width>(feed, total, uniform(order.stages), check); });
+    turn.complete =
+        conclude<kConsumers>(job, order.corner, order.number, order.slice,
+                             check.column() / order.width, check.blocks(), total, check);
   }
 };
 

@@ -93,7 +93,9 @@ def _profile(a: np.ndarray, tiny: np.ndarray, tinier: np.ndarray) -> parts_twin.
     total = np.fmin(np.abs(a).sum(-1, float, keepdims=True) / scale, np.inf)
     losses = STEP * tiny / scale, STEP * tinier / scale
     traits = np.where(top < LARGEST_TOP, traits, Trait.NON_FINITE)
-    return parts_twin.Profile(scale, top / scale, total, STEP, *losses, 0 * top, traits)
+    return parts_twin.Profile(
+        scale, top / scale, total, STEP, *losses, 0 * top, np.full(top.shape, -1), traits
+    )
 
 
 def _twin_of_slice(

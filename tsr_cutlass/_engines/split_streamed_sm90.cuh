@@ -52,8 +52,8 @@ struct Row {
 
 TSR_DEVICE float across_quad(float x, int lanes) { return __shfl_xor_sync(kWholeWarp, x, lanes); }
 
-// With `raises`, the scale of a row that has shown all 24 bits is 1 + 2^-23 times larger. That
-// makes up for truncation, as in split.cuh.
+// With `raises`, the scale of a row that has shown more than 16 bits is 1 + 2^-23 times larger.
+// That makes up for truncation, as in split.cuh.
 TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2], bool raises) {
   constexpr unsigned kExponent = 0x7f800000, kOne = 0x3f800000;
 #pragma unroll
@@ -75,7 +75,7 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i)
       rows[r].sum += fabsf(own(i)), rows[r].bits |= __float_as_uint(own(i));
-    parts.scales[r] = __uint_as_float(bits | (rows[r].bits & raises));
+    parts.scales[r] = __uint_as_float(bits | (raises && rows[r].bits & kLastByte));
     float const inverse = __uint_as_float(2 * kOne - bits);
     rows[r].top = fmaxf(rows[r].top, top);
     // In integers, since ptxas 13.0 folds `ordered(scale * kSplitTiny)` to a constant.
@@ -202,15 +202,20 @@ TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
   unsigned traits = traits_of(row.bits, row.tiny != 0, row.sum == row.top, may_be_whole);
   if (row.top < 0x1p11f) traits &= ~(kWholeWide | kWholeInexact);
   if (!(row.top < float(kLargestTop))) traits = kNonFinite;
-  return {row.top * inverse,    row.sum * inverse,      float(kStreamedStep),
-          row.tiny * per_stage, row.tinier * per_stage, 0,
+  return {row.top * inverse,
+          row.sum * inverse,
+          float(kStreamedStep),
+          row.tiny * per_stage,
+          row.tinier * per_stage,
+          0,
+          ~0u,
           row.top ? traits : 0};
 }
 
 // `root_of(i)` is that of sum i's column.
 template <class RootOf>
-TSR_DEVICE bool passes(StreamedJob const& job, underflow::Columns const& columns, Summed const& x,
-                       RootOf root_of) {
+TSR_DEVICE bool passes(StreamedJob const& job, Tile corner, underflow::Columns const& columns,
+                       Summed const& x, RootOf root_of) {
   float roots[2], least[2] = {INFINITY, INFINITY};
   underflow::Row const rows[] = {profile_of(x.rows[0], roots[0]), profile_of(x.rows[1], roots[1])};
   if (conflict(__reduce_or_sync(kWholeWarp, rows[0].traits | rows[1].traits), columns.traits))
@@ -224,8 +229,9 @@ TSR_DEVICE bool passes(StreamedJob const& job, underflow::Columns const& columns
   auto is_plain = [&](int r) { return scaled(least[r], r) >= strict_need(rows[r], columns); };
   if (__builtin_expect(__all_sync(kWholeWarp, is_plain(0) && is_plain(1)), true)) return true;
 
-  underflow::Needs own[] = {needs_of(job, job.stacked, rows[0], roots[0], columns),
-                            needs_of(job, job.stacked, rows[1], roots[1], columns)};
+  bool const is_strict = job.stacked || underflow::may_be_masked(job, corner);
+  underflow::Needs own[] = {needs_of(job, is_strict, rows[0], roots[0], columns),
+                            needs_of(job, is_strict, rows[1], roots[1], columns)};
   // Each slice is checked alone. Their losses may add up in entries where their sizes do not.
   if (job.slices > 1) {
     for (underflow::Needs& row : own) row.norm *= 2 * sqrtf(job.slices);
@@ -259,7 +265,7 @@ TSR_DEVICE void finish(StreamedJob const& job, Item const& item, underflow::Colu
   };
   bool const scales_fit =
       columns.unit == 0 || (in_range(columns.least_root) && in_range(columns.unit));
-  if (!scales_fit || !passes(job, columns, x, root_of))
+  if (!scales_fit || !passes(job, item.at, columns, x, root_of))
     return underflow::give_up(job.given_up, job.tiles, item.tile, warp);
   store<2>(job, item, x.sums, [&](int i) { return root_of(i) * root_of(i) * alpha; });
 }

@@ -17,12 +17,12 @@ struct Row {
   float step;                    // the most that one tiny value loses
   float tiny_loss, tinier_loss;  // and all of them, and the tinier ones alone
   float large;                   // how many values reach kLargeValue
-  unsigned traits;
+  unsigned occupied, traits;
 };
 
 TSR_DEVICE Row row_of(RowProfile const& x, float step) {
-  return {x.top,   x.sum, step, widened(x.tiny) * step, widened(x.tinier) * step, widened(x.large),
-          x.traits};
+  return {widened(x.top),           widened(x.sum),   step,       widened(x.tiny) * step,
+          widened(x.tinier) * step, widened(x.large), x.occupied, x.traits};
 }
 
 struct Columns : Row {
@@ -32,19 +32,21 @@ struct Columns : Row {
   TSR_DEVICE void summarise(RowProfile const* profiles, float const* all_roots, float own_step,
                             float (&roots)[4]) {
     int const lane = threadIdx.x % 32;
-    *static_cast<Row*>(this) = {0, 0, own_step, 0, 0, INFINITY, 0}, least_root = INFINITY, unit = 0;
+    *static_cast<Row*>(this) = {0, 0, own_step, 0, 0, INFINITY, 0, 0}, least_root = INFINITY,
+    unit = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       Row const x = row_of(read_profile(profiles + 32 * i + lane), step);
       roots[i] = all_roots[32 * i + lane];
       top = fmaxf(top, x.top), sum = fmaxf(sum, x.sum), unit = fmaxf(unit, roots[i]);
       tiny_loss = fmaxf(tiny_loss, x.tiny_loss), tinier_loss = fmaxf(tinier_loss, x.tinier_loss);
-      traits |= x.traits;
+      occupied |= x.occupied, traits |= x.traits;
       if (x.top != 0) large = fminf(large, x.large), least_root = fminf(least_root, roots[i]);
     }
     top = warp_max(top), sum = warp_max(sum), unit = warp_max(unit);
     tiny_loss = warp_max(tiny_loss), tinier_loss = warp_max(tinier_loss);
     large = warp_min(large), least_root = warp_min(least_root);
+    occupied = __reduce_or_sync(kWholeWarp, occupied);
     traits = __reduce_or_sync(kWholeWarp, traits);
   }
 
@@ -63,6 +65,7 @@ struct Needs {
 };
 
 TSR_DEVICE float loss_of(Row const& a, Row const& b, float of_a, float of_b) {
+  if (!(a.occupied & b.occupied)) return 0;  // no two of their values meet
   return fminf(of_a * b.top, a.step * b.sum) + fminf(of_b * a.top, b.step * a.sum);
 }
 
@@ -71,17 +74,38 @@ TSR_DEVICE float strict_need(Row const& a, Row const& b) {
   return loss_of(a, b, a.tiny_loss, b.tiny_loss) * float(kNormNeed);
 }
 
+// Whether C may make some of a tile's results inf or NaN. Only a row or a column, such as a bias,
+// is cheap enough to read. Run by one warp, and `corner` counts entries.
+TSR_DEVICE bool may_be_masked(Gemm const& job, Tile corner) {
+  Matrix const& c = job.c;
+  if (!c.data || (c.row_stride && c.column_stride)) return c.data;
+  int const length = c.row_stride ? job.m - corner.row : job.n - corner.column;
+  int64_t const first = offset_of(c, job.batch, corner.batch, corner.row, corner.column);
+  bool is_ordinary = true;
+#pragma unroll
+  for (int i = 0; i < kTile; i += 32) {
+    int64_t const at =
+        first + min(i + int(threadIdx.x % 32), length - 1) * (c.row_stride + c.column_stride);
+    float const value = c.dtype == kFloat64 ? static_cast<double const*>(c.data)[at]
+                                            : static_cast<float const*>(c.data)[at];
+    is_ordinary &= fabsf(value * float(job.beta)) < float(kSafeResult);
+  }
+  return !__all_sync(kWholeWarp, is_ordinary);
+}
+
 // The promise may be about some of a tile's entries alone: those of one stacked matrix, or those
-// that stay finite. A norm over all of them is then no use, so each is held to the norm's share.
-TSR_DEVICE Needs needs_of(Gemm const& job, bool stacked, Row const& a, float root,
+// that stay finite. A norm over all of them is then no use, so the check `is_strict`: it holds each
+// entry to the norm's share.
+TSR_DEVICE Needs needs_of(Gemm const& job, bool is_strict, Row const& a, float root,
                           Columns const& b) {
   float const need = strict_need(a, b), k = __int2float_ru(job.k);
   // Two rows that are mostly large must both be so at many k. That clears ordinary dense data.
   bool const cleared =
       need == 0 || need <= (a.large + b.large - k) * float(kLargeValue * kLargeValue);
   float const scale = root * b.unit;
-  bool const may_overflow = !(scale * fabsf(float(job.alpha)) * scale * k < float(kSafeScale));
-  if (stacked || job.c.data || may_overflow) return {cleared ? 0 : need, 0, 0, cleared};
+  bool const may_overflow =
+      !(scale * fabsf(float(job.alpha)) * scale * k < float(kSafeResult / (kHalfMax * kHalfMax)));
+  if (is_strict || may_overflow) return {cleared ? 0 : need, 0, 0, cleared};
   float const entry = loss_of(a, b, a.tinier_loss, b.tinier_loss) * float(kEntryNeed);
   return {cleared ? 0 : entry, need, root, cleared};
 }
@@ -99,7 +123,7 @@ struct Doubts {
   uint64_t entries = 0;  // a bit for each sum
   bool norm = false;     // the same in all lanes
 
-  TSR_DEVICE bool remain() const { return __any_sync(kWholeWarp, entries != 0) || norm; }
+  TSR_DEVICE bool remain() const { return __any_sync(kWholeWarp, entries != 0 || norm); }
 
   template <class NeedsOf, class Weights>
   TSR_DEVICE void begin(NeedsOf needs, Weights weights, int blocks) {
@@ -128,7 +152,7 @@ struct Doubts {
   template <int Count, class Size, class NeedsOf, class Weights>
   TSR_DEVICE void clear(Size size, NeedsOf needs, Weights weights, int blocks = Count / kInBlock) {
     if (__any_sync(kWholeWarp, entries != 0)) clear_entries<Count>(size, needs);
-    if (norm) norm = !norm_suffices<Count>(size, needs, weights, blocks);
+    if (__any_sync(kWholeWarp, norm)) norm = !norm_suffices<Count>(size, needs, weights, blocks);
   }
 
  private:
@@ -169,13 +193,15 @@ struct Doubts {
       float const w = weight_of(own.root, unit), need = own.norm ? fmaxf(w * own.norm, kLeast) : 0;
       surplus += squares[r] * w * w - need * need * columns;
     }
-    return warp_sum(surplus) >= 0;
+    return __all_sync(kWholeWarp, warp_sum(surplus) >= 0);
   }
 };
 
 // The first warp to give up a tile puts it on the list of the engine that takes it instead.
 TSR_DEVICE void give_up(GivenUp const& to, int tiles, int tile, int warp) {
-  if (threadIdx.x % 32 || atomicOr(to.strips + tile, 1 << warp)) return;
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));  // or else it is kept through the mainloop
+  if (lane || atomicOr(to.strips + tile, 1 << warp)) return;
   int const engine = to.fallbacks ? to.fallbacks[tile] : to.fallback;
   if (to.engines) to.engines[tile] = engine;
   to.lists.indices[int64_t(engine - 1) * tiles + atomicAdd(to.lists.lengths + engine, 1)] = tile;

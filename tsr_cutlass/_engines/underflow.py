@@ -20,12 +20,12 @@ from .._stages.parts_twin import Profile
 
 _MARGIN = 0.97  # the sums that bound |A|*|B| from below have errors of their own
 NORM_NEED, ENTRY_NEED = (1 / (_MARGIN * x) for x in (bound.NORM_SHARE, bound.ENTRY_SHARE))
-SAFE_SCALE = 2.0**94  # of a row's scale times a column's, alpha and K. No result then overflows
+SAFE_RESULT = 2.0**126  # of the product, and of beta*C. Their sum then cannot overflow
 CONSTANTS = {
     **parts.TRAITS,
     "NORM_NEED": NORM_NEED,
     "ENTRY_NEED": ENTRY_NEED,
-    "SAFE_SCALE": SAFE_SCALE,
+    "SAFE_RESULT": SAFE_RESULT,
 }
 
 
@@ -43,7 +43,13 @@ class Context(NamedTuple):
     """What the check needs to know of a call, besides its operands."""
 
     alpha: float
-    is_strict: bool  # it has a C, or stacks matrices: see needs_of, in underflow.cuh
+    is_strict: bool  # see needs_of, in underflow.cuh
+
+    @classmethod
+    def of(cls, alpha: float, c: np.ndarray | None, is_line: bool, stacks: bool) -> "Context":
+        """`c` is beta*C, which `is_line` if it is broadcast from a row or a column."""
+        is_plain = c is None or (is_line and bool((np.abs(c) < SAFE_RESULT).all()))
+        return cls(alpha, stacks or not is_plain)
 
 
 def _per_strip(reduce: np.ufunc, x: np.ndarray) -> np.ndarray:
@@ -78,11 +84,14 @@ def fails(
     large = per_panel(np.minimum, np.where(b.top == 0, k, b.large)).mT
 
     def loss(of_a: np.ndarray, of_b: np.ndarray) -> np.ndarray:
-        return np.minimum(of_a * top, a.step * total) + np.minimum(of_b * a.top, b.step * a.total)
+        lost = np.minimum(of_a * top, a.step * total) + np.minimum(of_b * a.top, b.step * a.total)
+        return np.where(a.occupied & per_panel(np.bitwise_or, b.occupied).mT, lost, 0)
 
     need = NORM_NEED * loss(a.tiny_loss, tiny)
     cleared = (need == 0) | (need <= (a.large + large - k) * bound.LARGE_VALUE**2)
-    strict = context.is_strict | ~(a.scale * unit * abs(context.alpha) * k < SAFE_SCALE)
+    strict = context.is_strict | ~(
+        a.scale * unit * abs(context.alpha) * k < SAFE_RESULT / bound.HALF_MAX**2
+    )
     entry = ~cleared * np.where(strict, need, ENTRY_NEED * loss(a.tinier_loss, tinier))
     doubted = (_spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
     lacks_norm = _per_strip(np.logical_or, ~cleared & ~strict)

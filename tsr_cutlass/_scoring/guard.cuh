@@ -69,7 +69,7 @@ struct Guard {
     float2 factors[2][kTile];
     float needs[2][kTile];
     Doubt doubts[kDoubts];
-    int doubted;
+    int doubted, first;  // the turn of the first tile that the block is looking at
   };
 
   // For the last doubt, sums S on Tensor Cores until every entry is safe. Returns whether they all
@@ -93,14 +93,14 @@ struct Guard {
     int const stages = blocks_of(doubt.depth, kDepth), leap = leap_over(stages);
     float sums[kSums] = {};
     bool safe = false;
-    for (int done = 1, next = 0; done <= min(stages, job.most_stages) && !safe; ++done) {
+    for (int done = 1, next = 0; done <= stages && !safe; ++done) {
       next += leap - (next + leap >= stages ? stages : 0);
       Stage const& of_a = feed.advance(next * kDepth, [&](float (&values)[8], unsigned (&b)[1][4]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           b[0][i] = magnitudes(values + 2 * i, shared.factors[1][threadIdx.x % kTile]);
       });
-#pragma unroll
+#pragma unroll 1
       for (int step = 0; step < kSteps; ++step) {
         float values[8];
         unsigned a[4], b[4];
@@ -114,6 +114,7 @@ struct Guard {
           mma(sums + column / 2, a, b), mma(sums + column / 2 + 4, a, b + 2);
         }
       }
+      if (done > job.most_stages) break;
       if (done != doubt.stages && done != stages && done % 16 && done & (done - 1)) continue;
       // First whether they are on course, if it is time to ask, and then whether they have arrived.
       bool reached = true;
@@ -137,11 +138,10 @@ struct Guard {
   static TSR_DEVICE void run(ScoreJob const& job) {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-    if (threadIdx.x == 0) shared.doubted = 0;
-    for (int first = blockIdx.x; job.doubted && first < job.tiles; first += kDoubts * gridDim.x) {
-      __syncthreads();
+    if (threadIdx.x == 0) shared.doubted = 0, shared.first = blockIdx.x;
+    for (__syncthreads(); job.doubted && shared.first < job.tiles; __syncthreads()) {
       if (threadIdx.x < kDoubts) {
-        Doubt const own = first_look(job, first + threadIdx.x * gridDim.x);
+        Doubt const own = first_look(job, shared.first + threadIdx.x * gridDim.x);
         if (own.stages) shared.doubts[atomicAdd(&shared.doubted, 1)] = own;
       }
       for (__syncthreads(); shared.doubted; __syncthreads()) {
@@ -150,6 +150,8 @@ struct Guard {
         int const index = shared.doubts[--shared.doubted].index;
         if (!safe) job.engines[index] = job.fallbacks[index];
       }
+      __syncthreads();
+      if (threadIdx.x == 0) shared.first += kDoubts * gridDim.x;
     }
     write_lists_last<kThreads>(job);
   }

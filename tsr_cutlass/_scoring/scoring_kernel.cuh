@@ -15,14 +15,13 @@ static_assert(kScoreThreads == guarding::kThreads && kScoreThreads == kPartsThre
 // the SMs that the first pass leaves idle, by when the cast is complete.
 template <class Judge>
 TSR_DEVICE bool score_all(ScoreJob const& job) {
-  __shared__ int next;
+  __shared__ Progress::Word seen;
   auto& progress = *static_cast<Progress*>(job.progress);
   int const items = blocks_of(job.tiles * kScoreLanes, kScoreThreads);
-  Progress::Word seen = 0;
-  bool scored = false;
-  for (;; scored = true) {
-    if (threadIdx.x == 0) seen = progress.report(scored, true), next = seen & Progress::kCount;
+  for (bool scored = false;; scored = true) {
+    if (threadIdx.x == 0) seen = progress.report(scored, true);
     __syncthreads();
+    int const next = seen & Progress::kCount;
     if (next >= items) break;
     score<Judge>(job, next, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
     __syncthreads();
@@ -41,10 +40,14 @@ TSR_DEVICE void run(ScoreJob const& job) {
     if (!*job.flagged) return;
   }
   guarding::Guard::run(job);
-  for (int item = blockIdx.x; item < job.parts.sides[0].items + job.parts.sides[1].items;
-       item += gridDim.x) {
+  __shared__ int item;  // which then takes no register
+  if (threadIdx.x == 0) item = blockIdx.x;
+  for (__syncthreads(); item < job.parts.sides[0].items + job.parts.sides[1].items;
+       __syncthreads()) {
+    splitting::split_item(
+        job.parts, [] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(item), 0); });
     __syncthreads();
-    splitting::split_item(job.parts, item);
+    if (threadIdx.x == 0) item += gridDim.x;
   }
 }
 

@@ -147,8 +147,9 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   }
   clear_flags(call.flags, gridDim.x);
   if (!attempt<M, 0>(shared, mail, call, panel, first)) return;
-  Walk second(call, panel, Team::member(), Team::size());
-  attempt<M, 1>(shared, mail, call, panel, second);
+  Panel const again = panel_in_turn(call, afresh(block) >> Team::log_size());  // spares registers
+  Walk second(call, again, Team::member(), Team::size());
+  attempt<M, 1>(shared, mail, call, again, second);
 }
 
 }  // namespace tsr::casting

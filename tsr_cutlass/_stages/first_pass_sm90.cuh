@@ -35,7 +35,7 @@ struct FirstPass {
             slice,  patch};
   }
 
-  static TSR_DEVICE int annotate(Job const&, Order const& order, Noted&) { return order.stages; }
+  static TSR_DEVICE void annotate(Job const&, Noted&) {}
 
   static TSR_DEVICE void before_loading(Job const&, int, int) {}
 

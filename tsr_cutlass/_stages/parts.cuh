@@ -94,65 +94,35 @@ TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inv
   *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
 }
 
-TSR_DEVICE RowProfile profile_of(Found const& found, float root) {
+TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root) {
   float const top = __uint_as_float(found.top), inverse = inverse_root(root);
   if (top == 0) return {};
-  if (!isfinite(top)) return {0, 0, 0, 0, 0, kNonFinite};
+  if (!isfinite(top)) return {0, 0, 0, 0, 0, 0, kNonFinite};
   float const scaled = top * inverse * inverse;
   bool const has_one = found.sum == __float2ull_ru(scaled * kSumSteps);
   bool const is_whole = (found.bits & (kHasFraction | kHasModest)) == kHasModest;
-  return {scaled,
-          __ull2float_ru(found.sum) / kSumSteps,
+  return {occupied,
+          rounded_up(scaled),
+          rounded_up(__ull2float_ru(found.sum) / kSumSteps),
           rounded_up(__uint2float_ru(found.tiny)),
           rounded_up(__uint2float_ru(found.tinier)),
           rounded_down(__uint2float_rd(found.large)),
           uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole))};
 }
 
-// A block's rows.
-class Rows {
- public:
+// A block's rows. Each phase works this out anew, so that it takes no registers in between.
+struct Rows {
+  PartsJob const& job;
+  PartsSide const& x;
+  Place const place;
+  int matrix, first;
+
   TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number) : job(job), x(x), place(x) {
-    int const in_matrix = x.panels * kTile;
-    int64_t const slot = int64_t(number) * height();
-    matrix = job.batch.rank ? number / (in_matrix / height()) : 0;
-    first = slot - int64_t(matrix) * in_matrix;
+    int const in_matrix = x.panels * (kTile / kRows >> x.log_groups);
+    number = afresh(number), matrix = job.batch.rank ? number / in_matrix : 0;
+    first = (number - matrix * in_matrix) * kRows << x.log_groups;
   }
 
-  TSR_DEVICE void split() const {
-    __shared__ Found found[kTile];
-    __shared__ float roots[kTile];
-    int const t = afresh(threadIdx.x);
-    bool const keeps = t < height();  // one row's findings
-    if (keeps) found[t] = {};
-    Cursor const start = cursor(place.run * kRun);
-    Fetched fetched;
-    start.fetch(fetched, job.k - place.run * kRun);
-    sample(found);
-    if (keeps) roots[t] = root_for(__uint_as_float(found[t].top), kScaledExponent);
-    __syncthreads();
-#pragma unroll 1
-    for (;;) {
-      if (first < x.rows) split_steps(fetched, roots, found);
-      __syncthreads();
-      float const top = keeps ? __uint_as_float(found[t].top) : 0;
-      bool const overflowed = keeps && isfinite(top) && !fits(top, roots[t]);
-      if (!__syncthreads_or(overflowed)) break;
-      cursor(place.run * kRun).fetch(fetched, job.k - place.run * kRun);
-      if (overflowed) roots[t] = root_for(top, kScaledExponent);
-      if (keeps) found[t] = {};
-      __syncthreads();
-    }
-    if (!keeps) return;
-    int64_t const slot = int64_t(matrix) * x.panels * kTile + first + t;
-    RowProfile const profile = profile_of(found[t], roots[t]);
-    uint4 words;
-    memcpy(&words, &profile, sizeof words);
-    x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
-  }
-
- private:
-  TSR_DEVICE int height() const { return kRows << x.log_groups; }
   TSR_DEVICE int own_row() const { return first + place.group * kRows; }
 
   TSR_DEVICE Cursor cursor(int k) const {
@@ -165,9 +135,8 @@ class Rows {
     int const runs = blocks_of(job.k, kRun);
     float tops[kRows] = {};
     if (place.run < min(runs, kSampledRuns)) {
-      int const k = kRun * (runs <= kSampledRuns
-                                ? place.run
-                                : unsigned(runs - 1) * uint64_t(place.run) / (kSampledRuns - 1));
+      int const spread = unsigned(runs - 1) * uint64_t(place.run) / (kSampledRuns - 1);
+      int const k = kRun * (runs <= kSampledRuns ? place.run : spread);
       Cursor const at = cursor(k);
       Fetched fetched;
       float values[kRows][kRun];
@@ -186,64 +155,116 @@ class Rows {
     __syncthreads();
   }
 
+  TSR_DEVICE void fetch_first(Fetched& fetched) const {
+    cursor(place.run * kRun).fetch(fetched, job.k - place.run * kRun);
+  }
+
   // `fetched` has the first step. Each later one is loaded while the one before it is split.
-  TSR_DEVICE void split_steps(Fetched& fetched, float const* roots, Found* found) const {
-    Found own[kRows] = {};
+  TSR_DEVICE void split_steps(Fetched& fetched, float const* roots, Found (&own)[kRows],
+                              unsigned& occupied) const {
+    if (first >= x.rows) return;
     int k = place.run * kRun;
     Cursor at = cursor(k);
     __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
                  (k + k / kMmaDepth * kMmaDepth);
     int const rows = x.rows - own_row();
+    roots += place.group * kRows;
 #pragma unroll 1
     for (; 2 * k < x.pitch; to += 2 * place.depth) {
       float values[kRows][kRun];
       at.unpack(fetched, values);
+      unsigned any = 0;
+#pragma unroll
+      for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
+      if (any << 1) occupied |= 1u << (k >> job.log_stretch);
       if (k += place.depth; 2 * k < x.pitch) at.advance(place.depth), at.fetch(fetched, job.k - k);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        split_run(job, values[r], inverse_root(roots[place.group * kRows + r]), own[r],
+        split_run(job, values[r], inverse_root(const_cast<float const volatile*>(roots)[r]), own[r],
                   r < rows ? to + int64_t(r) * x.pitch : nullptr);
       }
     }
-    bool const speaks = place.merge_lanes([&](auto other) {
-#pragma unroll
-      for (Found& row : own) {
-        row.sum += other(row.sum), row.top = max(row.top, other(row.top));
-        row.bits |= other(row.bits), row.large += other(row.large);
-        row.tiny += other(row.tiny), row.tinier += other(row.tinier);
-      }
-    });
-#pragma unroll
-    for (int r = 0; r < kRows && speaks; ++r) {
-      Found& all = found[place.group * kRows + r];
-      // In two halves, since shared memory has no 64-bit addition.
-      auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
-      unsigned const low = own[r].sum, carry = atomicAdd(sum, low) + low < low;
-      atomicAdd(sum + 1, unsigned(own[r].sum >> 32) + carry);
-      atomicMax(&all.top, own[r].top), atomicOr(&all.bits, own[r].bits);
-      atomicAdd(&all.large, own[r].large);
-      atomicAdd(&all.tiny, own[r].tiny), atomicAdd(&all.tinier, own[r].tinier);
-    }
   }
-
-  PartsJob const& job;
-  PartsSide const& x;
-  Place const place;
-  int matrix, first;
 };
 
+TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned occupied,
+                             Found* found, unsigned* all_occupied) {
+  bool const speaks = place.merge_lanes([&](auto other) {
+#pragma unroll
+    for (Found& row : own) {
+      row.sum += other(row.sum), row.top = max(row.top, other(row.top));
+      row.bits |= other(row.bits), row.large += other(row.large);
+      row.tiny += other(row.tiny), row.tinier += other(row.tinier);
+    }
+    occupied |= other(occupied);
+  });
+  if (speaks) atomicOr(all_occupied + place.group, occupied);
+#pragma unroll
+  for (int r = 0; r < kRows && speaks; ++r) {
+    Found& all = found[place.group * kRows + r];
+    // In two halves, since shared memory has no 64-bit addition.
+    auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
+    unsigned const low = own[r].sum, carry = atomicAdd(sum, low) + low < low;
+    atomicAdd(sum + 1, unsigned(own[r].sum >> 32) + carry);
+    atomicMax(&all.top, own[r].top), atomicOr(&all.bits, own[r].bits);
+    atomicAdd(&all.large, own[r].large);
+    atomicAdd(&all.tiny, own[r].tiny), atomicAdd(&all.tinier, own[r].tinier);
+  }
+}
+
 // Each operand goes from its last rows back, so that the engine finds its first ones in L2.
-TSR_DEVICE void split_item(PartsJob const& job, int item) {
-  bool const is_second = item >= job.sides[0].items;
-  PartsSide const& x = job.sides[is_second];
-  int const number = x.items - 1 - (item - is_second * job.sides[0].items);
-  if (!x.marks || x.marks[number / (kTile / kRows >> x.log_groups)]) Rows(job, x, number).split();
+// `item()` gives the number of the block's rows among both operands'.
+template <class Item>
+TSR_DEVICE void split_item(PartsJob const& job, Item item) {
+  __shared__ Found found[kTile];
+  __shared__ float roots[kTile];
+  __shared__ unsigned occupied[kTile / kRows];
+  auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
+  auto number = [&] {
+    int const in_first = job.sides[0].items;
+    return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
+  };
+  auto rows = [&] { return Rows(job, side(), number()); };
+  auto keeps = [&] {
+    return afresh(threadIdx.x) < kRows << side().log_groups;
+  };  // a row's findings
+  if (side().marks && !side().marks[number() / (kTile / kRows >> side().log_groups)]) return;
+
+  if (keeps()) found[threadIdx.x] = {};
+  if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
+  Fetched fetched;
+  rows().fetch_first(fetched), rows().sample(found);
+  if (keeps())
+    roots[threadIdx.x] = root_for(__uint_as_float(found[threadIdx.x].top), kScaledExponent);
+#pragma unroll 1
+  for (;;) {
+    __syncthreads();
+    Found own[kRows] = {};
+    unsigned own_occupied = 0;
+    rows().split_steps(fetched, roots, own, own_occupied);
+    add_findings(Place(side()), own, own_occupied, found, occupied);
+    __syncthreads();
+    int const t = afresh(threadIdx.x);
+    float const top = keeps() ? __uint_as_float(found[t].top) : 0;
+    bool const overflowed = keeps() && isfinite(top) && !fits(top, roots[t]);
+    if (!__syncthreads_or(overflowed)) break;
+    if (overflowed) roots[t] = root_for(top, kScaledExponent);
+    if (keeps()) found[t] = {};
+    rows().fetch_first(fetched);
+  }
+  if (!keeps()) return;
+  int const t = afresh(threadIdx.x);
+  int64_t const slot = (int64_t(number()) * kRows << side().log_groups) + t;
+  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t]);
+  uint4 words;
+  memcpy(&words, &profile, sizeof words);
+  side().roots[slot] = roots[t], reinterpret_cast<uint4*>(side().profiles)[slot] = words;
 }
 
 TSR_DEVICE void split_all(PartsJob const& job) {
   begin_kernel();
   casting::clear_flags(job.flags, gridDim.x);
-  split_item(job, blockIdx.x);
+  split_item(job, [] { return afresh(blockIdx.x); });
 }
 
 }  // namespace tsr::splitting

@@ -9,7 +9,7 @@ from .._model.bound import TILE
 from .._model.problem import round_up
 from .._model.target import HOPPER, Target
 from .._program import abi, builds
-from .._program.abi import Float, Int, Ints, Length, Short, pointer
+from .._program.abi import Float, Int, Ints, Length, Short, Unsigned, pointer
 from .._program.arguments import Batch, Flags, Matrix, Panels
 from .._program.memory import Matrices, Workspace
 from .._program.steps import Kernel, Step
@@ -19,7 +19,8 @@ THREADS = 256
 SAMPLED_RUNS = 32  # of eight values. With so many, ordinary rows need little room above the guess
 LIFT = 2.0**11  # of lifted low parts, which then have the range of the high ones
 _BLOCKS_PER_SM = 2
-_ROWS, _RUN = 4, 8  # of one thread
+_STRETCHES = 32
+ROWS, _RUN = 4, 8  # of one thread
 
 # A block takes up to 128 rows, and halves them while the launch has fewer than so many blocks for
 # each SM. Where K is not the contiguous axis, fewer rows mean shorter reads.
@@ -29,7 +30,7 @@ _ENOUGH_BLOCKS = {True: (8, 8, 8), False: (0.75, 1.5, 8)}  # by `along_rows`: at
 class Trait(enum.IntFlag):
     """Of a row that is not all zero."""
 
-    SHORT = 1  # no value has more than 23 significant bits, so its sums may be exact
+    SHORT = 1  # no value has more than 16 significant bits, so its sums may be exact
     INEXACT = 2  # its parts may not add up to its values
     SELECTS = 4  # its only non-zero value is a power of two
     WHOLE = 8  # it has only whole numbers, some of them below 2^24
@@ -39,10 +40,11 @@ class Trait(enum.IntFlag):
 
 
 class RowProfile(NamedTuple):
-    """Of a row's scaled values. Only the kernels fill it in. The counts are BF16."""
+    """Of a row's scaled values. Only the kernels fill it in. Its numbers are BF16."""
 
-    top: Float  # the largest magnitude
-    sum: Float  # of the magnitudes
+    occupied: Unsigned  # a bit for each stretch of K where its four rows are not all zero
+    top: Short  # the largest magnitude
+    sum: Short  # of the magnitudes
     tiny: Short
     tinier: Short
     large: Short
@@ -68,6 +70,7 @@ class PartsJob(NamedTuple):
     sides: Annotated[tuple[PartsSide, ...], Length(2)]
     flags: Flags
     k: Int
+    log_stretch: Int
     lift: Float
     tiny: Float  # the magnitudes below which values count as such
     tinier: Float
@@ -108,6 +111,11 @@ def side(source: Matrices, storage: Storage, marks: int = 0) -> PartsSide:
     return PartsSide(panels, source.struct(), storage.profiles, marks)
 
 
+def log_stretch(k: int) -> int:
+    """Of the depth that each bit of `occupied` stands for."""
+    return max(((k - 1) // _STRETCHES).bit_length(), _RUN.bit_length() - 1)
+
+
 def thresholds(lifted: bool) -> tuple[float, float]:
     """Of tiny and of tinier values. With lifted low parts, the high part is what runs out."""
     return (bound.SPLIT_TINY / LIFT,) * 2 if lifted else (bound.SPLIT_TINY, bound.SPLIT_TINIER)
@@ -116,14 +124,14 @@ def thresholds(lifted: bool) -> tuple[float, float]:
 def _divided(target: Target, x: PartsSide, k: int, all_rows: int) -> PartsSide:
     enough, log_groups = (
         _ENOUGH_BLOCKS[x.source.column_stride == 1],
-        (TILE // _ROWS).bit_length() - 1,
+        (TILE // ROWS).bit_length() - 1,
     )
     while log_groups and k > _RUN * THREADS >> log_groups:  # or else threads would be idle
-        blocks = all_rows // (_ROWS << log_groups)
+        blocks = all_rows // (ROWS << log_groups)
         if log_groups <= len(enough) and blocks >= enough[log_groups - 1] * target.sms:
             break
         log_groups -= 1
-    items = x.base.matrices * x.base.panels * (TILE // _ROWS >> log_groups)
+    items = x.base.matrices * x.base.panels * (TILE // ROWS >> log_groups)
     return x._replace(log_groups=log_groups, items=items)
 
 
@@ -138,7 +146,9 @@ def job(
     rows = sum(x.base.matrices * x.base.rows for x in sides)
     divided = [_divided(target, x, k, rows) for x in sides]
     divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
-    return PartsJob(batch, tuple(divided), flags, k, LIFT if lifted else 1, *thresholds(lifted))
+    return PartsJob(
+        batch, tuple(divided), flags, k, log_stretch(k), LIFT if lifted else 1, *thresholds(lifted)
+    )
 
 
 @builds.cached

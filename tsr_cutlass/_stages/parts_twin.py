@@ -23,6 +23,7 @@ class Profile(NamedTuple):
     tiny_loss: np.ndarray
     tinier_loss: np.ndarray
     large: np.ndarray
+    occupied: np.ndarray
     traits: np.ndarray
 
 
@@ -62,6 +63,15 @@ def traits_of(values: np.ndarray, has_tiny: np.ndarray, is_whole: np.ndarray) ->
     )
 
 
+def _occupied(is_set: np.ndarray) -> np.ndarray:
+    m, k = is_set.shape[-2:]
+    stretches = np.logical_or.reduceat(is_set, np.arange(0, k, 1 << parts.log_stretch(k)), -1)
+    own = (stretches << np.arange(stretches.shape[-1])).sum(-1, keepdims=True)
+    return np.bitwise_or.reduceat(own, np.arange(0, m, parts.ROWS), -2).repeat(parts.ROWS, -2)[
+        ..., :m, :
+    ]
+
+
 def profile(rows: np.ndarray, lifted: bool = False) -> Profile:
     def count(where: np.ndarray) -> np.ndarray:
         return np.count_nonzero(where, -1, keepdims=True)
@@ -82,5 +92,6 @@ def profile(rows: np.ndarray, lifted: bool = False) -> Profile:
         step * tiny,
         step * tinier,
         count(size >= bound.LARGE_VALUE),
+        _occupied(is_set),
         np.where(finite, traits_of(size, tiny > 0, is_whole), Trait.NON_FINITE),
     )

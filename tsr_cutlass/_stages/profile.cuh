@@ -18,11 +18,13 @@ TSR_DEVICE RowProfile read_profile(RowProfile const* from) {
   return profile;
 }
 
+constexpr unsigned kLastByte = 0xff;
+
 // Of a row that is not all zero. `fractions` is the OR of its values' bits, and it `has_one` if no
 // other value is non-zero.
 TSR_DEVICE unsigned traits_of(unsigned fractions, bool has_tiny, bool has_one, bool is_whole) {
   constexpr unsigned kFraction = (1 << 23) - 1, kBelowHigh = (1 << 13) - 1;
-  bool const is_short = !(fractions & 1), is_inexact = !is_short || has_tiny;
+  bool const is_short = !(fractions & kLastByte), is_inexact = fractions & 1 || has_tiny;
   unsigned const own = (is_short ? kShort : 0) | (is_inexact ? kInexact : 0) |
                        (has_one && !(fractions & kFraction) ? kSelects : 0);
   if (!is_whole) return own;

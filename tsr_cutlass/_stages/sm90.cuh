@@ -9,7 +9,7 @@
 //   order           a turn's part of the result, and of K
 //   least_width     of any turn
 //   Noted           an Order, with what `annotate` adds to it
-//   annotate        run by the loading warp once the previous kernel has ended. It gives the stages
+//   annotate        run by the loading warp in each turn, once the previous kernel has ended
 //   before_loading  what the loading warp does first, in each turn
 //   multiply        the loop over K, which fills in a Turn
 //   on_the_side     what the spare warps of the loading warpgroup do meanwhile, each with a Spare
@@ -244,23 +244,24 @@ struct Mainloop : Stock {
                        Inputs const&, Coord const& turn, Iterator, int, int lane, uint32_t rank,
                        TensorStorage& shared) {
     auto const& call = context.job<Policy>();
-    Order const order = Policy::template order<Cluster>(call, get<0>(turn));
-    auto& noted = scratch(context).orders[taken % kOrders];
-    if (lane == 0) static_cast<Order&>(noted) = order;  // the first stage publishes it
+    auto& order = scratch(context).orders[taken % kOrders];  // the first stage publishes it
+    if (Order const own = Policy::template order<Cluster>(call, get<0>(turn)); lane == 0)
+      static_cast<Order&>(order) = own;
+    if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
+    __syncwarp();
+    Policy::annotate(call, order);
     Tile const at = order.corner;
-    int const width = order.width;
+    int const width = order.width, first = order.first_stage, stages = order.stages;
     int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
     int const x = rank % kDown, y = rank / kDown, least = Policy::least_width(call);
     TmaDescriptor const* const map_b = context.maps->b + __clz(least) - __clz(width);
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
-    if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
-    int const stages = Policy::annotate(call, order, noted);
     if (lane == 0) Policy::before_loading(call, get<0>(turn), stages);
     PipelineState write = for_loading();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; lane == 0 && i < stages; ++i, ++write) {
-      int const k = (order.first_stage + i) * kDepth;
+      int const k = (first + i) * kDepth;
       pipeline.producer_acquire(write);
       if (width != least) pipeline.producer_expect_transaction(write, (width - least) * kRowBytes);
       uint64_t* barrier = pipeline.producer_get_barrier(write);
