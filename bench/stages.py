@@ -17,12 +17,10 @@ from .timing import REST_SECONDS, Candidate, Row
 
 CALLS = 12
 STAGES = {
-    "cast": ("guess_", "cast_share_", "cast_stochastic", "cast_split", "recast_", "count_pilots"),
+    "cast": ("cast", "count_pilots", "parts"),
     "first pass": ("first_pass",),
-    "score": ("score", "assign"),
-    "guard": ("guard",),
-    "low parts": ("cast_low",),
-    "recover": ("split", "bf16", "fp32"),
+    "score": ("score",),  # with the guard, the lists and the split engine's parts
+    "recover": ("split", "streamed", "bf16", "fp32"),
     "mirror": ("mirror",),
     "other": ("",),  # copies, and the adding up of slices
 }
@@ -73,12 +71,16 @@ def _copy(source: torch.Tensor) -> Candidate:
 
 
 def ceilings() -> Iterator[Row]:
-    """The first pass against cuBLAS FP16, and the cast against a copy."""
+    """The first pass against cuBLAS FP16, and each cast against a copy.
+
+    For each value, a copy moves 8 bytes, the first pass's cast 6, and the split engine's 8.
+    """
     for n in 4096, 8192:
         reference = Reference(*inputs.gaussian(n))
         times = _stage_times(ours(reference, Plan(2e-3)))
         fp16 = sum(kernel_times(cublas(reference, FP16)).values())
         copy = sum(kernel_times(_copy(torch.cat([reference.a, reference.b]))).values())
+        parts_rate = 16e-3 * n * n / _stage_times(ours(reference, Plan(0)))["cast"]
         extra = times["first pass"] / fp16 - 1
         cast_rate, copy_rate = 12e-3 * n * n / times["cast"], 16e-3 * n * n / copy
         yield {
@@ -91,4 +93,7 @@ def ceilings() -> Iterator[Row]:
             "copy GB/s": round(copy_rate),
             "share": cast_rate / copy_rate,
             "reaches 80%": cast_rate >= 0.8 * copy_rate,
+            "parts GB/s": round(parts_rate),
+            "parts' share": parts_rate / copy_rate,
+            "parts reach 80%": parts_rate >= 0.8 * copy_rate,
         }

@@ -3,7 +3,7 @@
 from typing import Any
 
 ENGINES = ("fp16", "split", "bf16", "fp32")  # as columns, each holds its share of the tiles
-_PERCENT = ("recovered", "share", "extra time", "extra time at most", *ENGINES)
+_PERCENT = ("recovered", "share", "parts' share", "extra time", "extra time at most", *ENGINES)
 
 
 def _cell(column: str, value: Any) -> str:

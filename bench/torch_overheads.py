@@ -49,7 +49,7 @@ def _row(what: str, ours: float, peer: str, theirs: float, most: float | None) -
 
 
 def host() -> Iterator[Row]:
-    plan, (a, b) = Plan(2e-3), torch.randn(2, _SIDE, _SIDE, device="cuda")
+    plan, (a, b) = Plan(), torch.randn(2, _SIDE, _SIDE, device="cuda")
     transposed, bias, half = b.T, a[0].clone(), a.half()
     A, x, weight = (t.clone().requires_grad_() for t in (a, a.view(2, -1, _SIDE), b))
     plain = _microseconds(lambda: plan.run(a, b))

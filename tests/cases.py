@@ -243,7 +243,7 @@ def transition_tails(rng, n=1024):
 def rounded_up_from_nothing(rng, n=1024):
     """The dither sometimes rounds the third entry up to FP16's least step, far above it."""
     a, b = np.zeros((2, n, n))
-    a[:, :3], b[0, ::2], b[1, 1::2], b[2, 1::2] = (1, 2.0**-22, 2.0**-47), 1, 2.0**-14, 1
+    a[:, :3], b[0, ::2], b[1, 1::2], b[2, 1::2] = (1, 2.0**-28, 2.0**-53), 1, 2.0**-14, 1
     return a * rng.uniform(1, 2, (n, 1)), b
 
 

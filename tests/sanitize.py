@@ -5,12 +5,14 @@ cannot hide inside a memory pool.
 """
 
 import itertools
+from unittest import mock
 
 import numpy as np
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._planner import routes, scored_choice
 from tsr_cutlass._runtime import driver
+from tsr_cutlass._stages import cast
 from tsr_cutlass.testing import assert_close
 
 rng = np.random.default_rng(0)
@@ -60,6 +62,35 @@ def scored_paths(backend):
         check(x, x.T, tau=tau, backend=backend)
 
 
+def split_paths(backend):
+    """The split engine's cast, its underflow check, and the tiles that it gives up."""
+    for orders, k in itertools.product(("CF", "FC"), (45, 133, 1101)):
+        a, b = operands(164, 292, k)
+        a[5, k // 2 + 3] = 1e4  # in a long row the sample misses it, so the row is split again
+        a[128:, ::2] *= 1e-12
+        b[1::2, :128] = 0
+        a, b = map(np.asarray, (a, b), (None, None), orders)
+        assert check(a, b, tau=0, backend=backend) == {"split", "bf16"}
+    check(a, b, tau=0, prepare=True, backend=backend)
+    check(*operands(131, 77, 133, np.float16), tau=0, backend=backend)
+    a, b = operands(140, 259, 4500)  # in slices, with sums that must clear some entries
+    a[:128], b[7, 258] = np.exp(4 * a[:128]), np.nan
+    assert check(a, b, tau=0, backend=backend) == {"split", "bf16"}
+    for m in 131, 4500:  # a selection, which goes to the BF16 engine's narrow blocks or wide ones
+        a, b = operands(m, 259, 70)
+        assert check(a, np.eye(70, 259, dtype=b.dtype), tau=0, backend=backend) == {"split", "bf16"}
+        assert check(np.eye(70, dtype=a.dtype)[np.arange(m) % 70], b, tau=0, backend=backend) == {
+            "bf16"
+        }
+    x = next(operands(2 * 1600, 1, 40)).reshape(2, 1600, 40)  # two bands of a triangle
+    check(x, x.mT, tau=0, backend=backend)
+    for team in None, 1:
+        with mock.patch.object(cast, "team_for", return_value=team):
+            a, b = mixed(300, 259, 583)
+            a[260, 100] = 1e9  # its panel is cast again
+            check(a, b, backend=backend)
+
+
 def main():
     for shape in (131, 77, 5), (3, 259, 1030), (259, 3, 1030), (70, 70, 2000), (250, 250, 9000):
         assert check(*operands(*shape)) == {"short"}
@@ -86,6 +117,7 @@ def main():
     routes.ALWAYS_SCORED = scored_choice.PILOT_TILES = scored_choice.PILOT_WORK = 1
     for backend in ("sm90", "sm80")[driver.gpu(0).capability != 90 :]:
         scored_paths(backend)
+        split_paths(backend)
     print("every engine ran")
 
 

@@ -165,9 +165,9 @@ def test_the_bound_covers_drift_over_slices(gpu_backend, kind):
 
 def test_underflow(backend):
     """Values below the dither's last bit all round down. The guessed scale sets that bit."""
-    m, k, power = 16 if backend == "numpy" else TILE, 65536, -28
+    m, k, power = 16 if backend == "numpy" else TILE, 65536, -34
     a, b = np.full((m, k), 0.99 * 2.0**power, np.float32), np.ones((k, 4), np.float32)
-    a[:, 0], b[0], a[:, -1] = 2.0**14, 0, 2.0**-4
+    a[:, 0], b[0], a[:, -1] = 2.0**14, 0, 2.0**-10
     a[:, 0] += 16 * np.arange(m)  # or the rows would share a dither, which widens other terms
     assert needs("underflow", measure(backend, a, b))
 

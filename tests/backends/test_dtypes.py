@@ -88,7 +88,10 @@ def test_mixed_types(backend, k, left, right, addend, result):
     for tau in TAU, 0:
         d, report = run_checked(backend, *arrays, tau=tau)
         assert d.dtype == result
-        assert report.engine[0, 0] in engines_for(result, k, tau)  # the corner may be flagged
+        engines = engines_for(result, k, tau)
+        if engines == {"split"} and left == right != result:
+            engines.add("bf16")  # no sum can clear imaginary parts whose terms are all zero
+        assert report.engine[0, 0] in engines  # the corner may be flagged
 
 
 @pytest.mark.parametrize(

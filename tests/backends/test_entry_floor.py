@@ -248,13 +248,15 @@ def test_a_complex_tile_is_recovered_whole_when_one_half_cancels(backend, half):
     assert report.engine[0, 0] in ("split", "bf16") and report.engine[0, 1] == "fp16"
 
 
-@pytest.mark.parametrize(("depth", "engine"), [(2.0**-14, "split"), (2.0**-18, "bf16")])
-def test_the_guard_goes_on_while_its_sums_are_on_course(backend, scored, depth, engine):
-    """Half of each row is tiny. The rest clears it well past the first sixteenth of K, or never."""
+@pytest.mark.parametrize(("depth", "engine"), [(2.0**-11, "split"), (2.0**-18, "bf16")])
+def test_the_split_engine_keeps_rows_whose_other_values_outweigh_the_tiny_ones(
+    backend, depth, engine
+):
+    """Half of each row is tiny, and its largest value meets only zeros."""
     rng, k = np.random.default_rng(0), 4096
     a = rng.uniform(1, 2, (128, k)) * depth
     a[:, 1::2] *= 2.0**-8
     a[:, 0] = 1
-    b = rng.uniform(1, 2, (k, 128)) * rng.choice([-1, 1], (k, 128))
+    b = rng.uniform(1, 2, (k, 128)) * rng.choice([-1, 1], 128)
     b[0] = 0
     run_checked(backend, a.astype(np.float32), b.astype(np.float32), tau=0, engines={engine})

@@ -227,9 +227,13 @@ def test_rows_from_subnormal_to_huge_in_one_panel(backend, engine, settings):
 @ENGINES
 def test_the_largest_float_does_not_round_up_to_inf(backend, engine, settings):
     a = np.full((200, 64), np.finfo(np.float32).max)
-    engines = {"split" if engine == "fp16" else engine}  # the first pass cannot rule out overflow
+    # The first pass cannot rule out overflow, and the split engine leaves selections to bf16.
+    engines = {"bf16" if engine in ("fp16", "split") else engine}
     d = run_checked(backend, a, np.eye(64, dtype="f4"), engines=engines, **settings)[0]
-    assert np.isfinite(d).all()
+    np.testing.assert_array_equal(d, a)
+    halves = (np.eye(64, dtype="f4") + np.eye(64, dtype="f4")[::-1]) * np.float32(0.5 - 2.0**-22)
+    engines = {"split" if engine == "fp16" else engine}
+    assert np.isfinite(run_checked(backend, a, halves, engines=engines, **settings)[0]).all()
 
 
 @ENGINES

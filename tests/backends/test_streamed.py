@@ -9,7 +9,7 @@ from planning import H100, launches, planned
 from test_bf16_blocks import laid_out
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._engines import bf16, split_streamed
+from tsr_cutlass._engines import bf16, split_streamed, underflow
 from tsr_cutlass._engines.slicing import divided
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import direct_choice
@@ -115,14 +115,18 @@ def test_a_strip_that_is_given_up_still_finds_c(hopper, streaming):
     np.testing.assert_allclose(d, a.astype(float) @ b + c, rtol=2e-3, atol=1e-4)
 
 
-def test_entries_beside_a_mask_keep_their_own_tiles_floor(hopper, streaming):
-    """Large entries would hide the others' loss, if C did not make them inf."""
+@pytest.mark.parametrize("power", [22, 33])
+def test_entries_beside_a_mask_keep_their_own_tiles_floor(hopper, streaming, power):
+    """Large entries would hide the others' loss, if C did not make them inf.
+
+    The operand that is cast has 11 more binades than the one that is streamed.
+    """
     rng, masked = np.random.default_rng(0), np.arange(128) < 8
-    a = (rng.uniform(1, 2, (128, 1)) * 2.0**-22).repeat(256, 1).astype(np.float32)
+    a = (rng.uniform(1, 2, (128, 1)) * 2.0**-power).repeat(256, 1).astype(np.float32)
     b = rng.uniform(0.9, 1, (256, 128)).astype(np.float32)
     a[:, ::32], b[::32, ~masked] = 1, 0
     c = np.where(masked, -np.inf, 0).astype(np.float32)
-    run_checked(hopper, a, b, c, tau=0, engines={"bf16"})
+    run_checked(hopper, a, b, c, tau=0, engines={"bf16"} if power == 33 else None)
 
 
 def test_an_epilogue_follows(hopper, streaming):
@@ -138,9 +142,10 @@ def test_an_epilogue_follows(hopper, streaming):
         (lambda: selected(0), 0.5, 0.999),
     ],
 )
-def test_the_guard_gives_up_little(make, least, most):
+def test_the_underflow_check_gives_up_little(make, least, most):
     a, b = make()
-    assert least <= split_streamed.twin(a, b.T, [slice(None)])[1].mean() <= most
+    _, kept = split_streamed.twin(a, b.T, [slice(None)], underflow.Context(1.0, False))
+    assert least <= kept.mean() <= most
 
 
 @pytest.mark.gpu

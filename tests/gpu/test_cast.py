@@ -9,7 +9,7 @@ from tsr_cutlass._runtime import driver
 from tsr_cutlass._stages import cast, cast_twin
 
 pytestmark = pytest.mark.gpu
-TEAMS = (None, 1, 2, 4, 8)  # None is the cast in three kernels
+TEAMS = (None, 1, 2, 4, 8)  # None is the cast in phases
 
 
 def awkward_rows(k):
@@ -22,6 +22,7 @@ def awkward_rows(k):
     a[140] *= 1e30
     a[141] *= 1e-33
     a[142, ::3] *= 1e-9
+    a[143:150] = np.exp(6 * a[143:150])  # samples so wide that they leave no room for outliers
     return a
 
 
@@ -47,8 +48,8 @@ def test_a_row_rounds_as_in_the_twin_in_a_or_b_and_either_layout(
 
 
 @pytest.mark.parametrize("team", TEAMS[1:])
-@pytest.mark.parametrize("tau", [2e-3, 0])
-def test_one_kernel_leaves_all_that_three_do(scored, monkeypatch, team, tau):
+@pytest.mark.parametrize("tau", [2e-3, 1e-5])
+def test_teams_leave_all_that_the_phases_do(scored, monkeypatch, team, tau):
     a, b = awkward_rows(1101), operands(1, 400, 1101)[1]
     b[7, 300], b[600, 390] = np.nan, np.inf
     outcomes = []

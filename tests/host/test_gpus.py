@@ -37,14 +37,14 @@ SIZES = 1, 16, 33, 130, 1000, 4096, 20000
 )
 def test_flagged_tiles_go_to_the_cards_cheapest_engines(capability, name, engines):
     names = launches(planned(Plan(2e-3), Target.of(capability, "auto", 84, name), *LARGE).program)
-    assert names[names.index("guard") + 1 :] == engines
+    assert names[names.index("score") + 1 :] == engines
 
 
 def test_at_tau_zero_a_geforce_card_casts_nothing():
     assert launches(planned(Plan(0), GEFORCE, *LARGE).program) == ["fp32"]
     for shape in itertools.product(SIZES, repeat=3):
         names = launches(planned(Plan(0), GEFORCE, *shape).program)
-        assert not any("cast" in x or "split" in x for x in names), shape
+        assert not any(x.startswith(("cast", "parts", "split")) for x in names), shape
     b = Layout.dense((4096, 2048), "float32")
     casts = [preparation.plan(x, Plan(0)._options, b).cast for x in (GEFORCE, L40S)]
     assert casts == [None, "split"]

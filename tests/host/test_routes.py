@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from cases import BENIGN, CASES
-from helpers import Reference, fp16_plan, operands, partly_cancelling
+from helpers import Reference, operands, partly_cancelling
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
@@ -31,7 +31,6 @@ fast_targets = pytest.mark.parametrize(
     "target", [x for x in TARGETS if x.capability in (80, 87, 90, 100)], ids=name_of
 )
 LARGE = (2048, 2048, 4096)
-CAST = ["guess_stochastic", "cast_share_stochastic", "recast_stochastic"]
 SIZES = (1, 33, 130, 1024, 4095, 20000)
 
 
@@ -39,28 +38,29 @@ def step_named(name, program):
     return program.steps[launches(program).index(name)]
 
 
+@every_target
+@pytest.mark.parametrize(("tau", "most"), [(0, 3), (2e-3, 5), (np.inf, 3)])
+def test_a_plain_product_takes_few_launches(target, tau, most):
+    """Pilots, a split-K reduction and the mirror may each add one."""
+    for m, n, k in itertools.product(SIZES, SIZES, (*SIZES, 100_000)):
+        for symmetric in {False, m == n}:
+            _, route, program = planned(Plan(tau), target, m, n, k, symmetric=symmetric)
+            added = (isinstance(route, Scored) and route.piloted) + symmetric
+            added += "gather" in launches(program)
+            assert len(program.steps) <= most + added, (m, n, k, launches(program))
+
+
 @fast_targets
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, [*CAST, "first_pass", "score", "cast_low", "guard", "split", "bf16"]),
-        (
-            {"tau": 0},
-            ["guess_split", "cast_share_split", "recast_split", "assign", "guard", "split", "bf16"],
-        ),
-        ({"tau": np.inf}, [*CAST, "first_pass"]),
-        ({"recovery": "fp32"}, [*CAST, "first_pass", "score", "guard", "fp32"]),
-        ({"tau": 0, "recovery": "fp32"}, ["fp32"]),
-        ({"tau": 0, "recovery": "fp64"}, ["fp64_float32"]),
-        ({"tau": 0, "recovery": "fp32", "out_dtype": "float16"}, ["fp32", "finish"]),
-        (
-            {"recovery": "fp32", "epilogue": epilogues.abs_max},
-            [*CAST, "first_pass", "score", "guard", "fp32", "finish", "fold_max"],
-        ),
-    ],
-)
-def test_launch_order(target, settings, expected):
-    assert launches(planned(fp16_plan(**settings), target, *LARGE).program) == expected
+@pytest.mark.parametrize("recovery", ["fp32", "fp64"])
+def test_a_plan_with_one_engine_launches_only_that(target, recovery):
+    (name,) = launches(planned(Plan(0, recovery=recovery), target, *LARGE).program)
+    assert name.startswith(recovery)
+
+
+@fast_targets
+def test_fp32_recovery_uses_no_other_engine(target):
+    names = launches(planned(Plan(2e-3, recovery="fp32"), target, *LARGE).program)
+    assert "fp32" in names and not {"split", "bf16"} & set(names)
 
 
 @fast_targets
@@ -68,34 +68,37 @@ def test_launch_order(target, settings, expected):
 def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target, dtype):
     program = planned(Plan(2e-3), target, *LARGE, dtype=dtype).program
     names = launches(program)
-    assert names[:3] == CAST and names.count("convert") == 2
+    assert names[0].startswith("cast") and names.count("convert") == 2
     assert program.steps[0].job.a.source.dtype == dtypes.CODES[dtype]
-    guard = names.index("guard")
-    assert [step.job.wanted for step in program.steps[guard - 2 : guard]] == 2 * [
-        program.steps[guard].job.flagged
-    ]
+    wanted = {step.job.wanted for step in program.steps if step.kernel.name == "convert"}
+    assert wanted == {step_named("score", program).job.flagged} != {0}
     assert names[-1] == ("fp64_float64" if dtype == "float64" else "bf16") and "fp32" not in names
+
+
+@fast_targets
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_at_tau_zero_only_tiles_that_are_given_up_need_a_copy(target, dtype):
+    first, *_, copy, last = planned(Plan(0), target, *LARGE, dtype=dtype).program.steps
+    assert {x.source.dtype for x in first.job.sides} == {dtypes.CODES[dtype]}
+    assert (copy.kernel.name, last.kernel.name) == ("convert", "bf16") and copy.job.wanted
 
 
 def test_an_operand_that_out_overwrites_is_copied_before_the_cast():
     traits = {"endangered": frozenset("A")}
     program = planned(Plan(2e-3), H100, *LARGE, dtype="bfloat16", **traits).program
-    assert launches(program)[:2] == ["convert", CAST[0]] and not program.steps[0].job.wanted
+    assert launches(program)[0] == "convert" and not program.steps[0].job.wanted
 
 
 @every_target
-def test_many_short_rows_are_cast_in_one_kernel(target):
-    first, second = planned(Plan(2e-3), target, 16384, 16384, 128).program.steps[:2]
-    assert (first.kernel.name, second.kernel.name) == ("cast_stochastic", "first_pass")
+def test_many_short_rows_have_a_block_for_each_panel(target):
+    first = planned(Plan(2e-3), target, 16384, 16384, 128).program.steps[0]
     assert first.grid == (256, 1) and first.cluster == 1
 
 
 @every_target
 def test_only_hopper_casts_in_clusters(target):
     step = planned(Plan(2e-3), target, 1024, 262144, 1024).program.steps[0]
-    assert (
-        (step.cluster > 1) == (step.kernel.name == "cast_stochastic") == (target.capability == 90)
-    )
+    assert (step.cluster > 1) == (target.capability == 90)
     assert step.grid[0] % step.cluster == 0
 
 
@@ -151,7 +154,10 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
                 )
                 assert slot - 1 <= workspace_slot + 2  # alpha and beta follow it
                 if slot - 1 == workspace_slot:
-                    assert any(0 <= offset - x.offset < x.nbytes for x in program.buffers)
+                    assert any(  # with no slices, their counters are an empty end of the flags
+                        0 <= offset - x.offset < x.nbytes + (x.name == "flags")
+                        for x in program.buffers
+                    )
 
 
 @pytest.mark.parametrize("sms", [1, 2, 7, 132])
@@ -174,7 +180,7 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
         planned(Plan(2e-3), target, 8192, 8192, 8192, symmetric=x).program for x in (False, True)
     )
     assert launches(halved) == [*launches(plain), "mirror"]
-    assert 2 * halved.steps[0].grid[0] == plain.steps[0].grid[0]
+    assert halved.steps[0].job.b.prepared and not plain.steps[0].job.b.prepared
     assert halved.workspace_bytes < 0.51 * plain.workspace_bytes
     if target.family == "sm80":  # which has a block for each patch
         some, every = (step_named("first_pass", x).job.multiplying for x in (halved, plain))
@@ -184,9 +190,9 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
 def test_prepared_weights_are_cast_once_and_never_overwritten():
     plan = Plan(2e-3)
     prepared = preparation.plan(H100, plan._options, Layout.dense((4096, 2048), "float32"))
-    assert launches(prepared.program) == ["convert", *CAST]
+    assert not prepared.program.steps[-1].job.b.prepared
     plain, kept = (planned(plan, H100, *LARGE, cast=x).program for x in (None, prepared.cast))
-    assert 2 * kept.steps[0].grid[0] == plain.steps[0].grid[0]
+    assert kept.steps[0].job.b.prepared and not plain.steps[0].job.b.prepared
     assert kept.offset_of("B as FP16") is None and kept.offset_of("B's parts") is not None
 
 
@@ -283,7 +289,8 @@ def test_few_deep_tiles_are_recovered_in_slices_that_a_spent_cast_holds(force, t
     for shape in (512, 512, 524288), (20, 600, 20000), (5, 5, 10**6), (8192, 768, 50257):
         program = planned(Plan(tau), H100, *shape).program
         assert launches(program)[-2:] == ["bf16", "gather"]
-        job, (cast,) = program.steps[-1].job, (x for x in program.buffers if x.name == "A as FP16")
+        name = "A as FP16" if tau else "A's parts"
+        job, (cast,) = program.steps[-1].job, (x for x in program.buffers if x.name == name)
         assert job.parts.data % (1 << SLOT_SHIFT) == cast.offset
         assert 1 < job.slices <= cast.nbytes // (8 * job.entries)
     assert launches(planned(Plan(tau), H100, 1024, 1024, 2**17).program)[-1] == "bf16"

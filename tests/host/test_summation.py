@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from helpers import operands
-from planning import H100, TARGETS, planned
+from planning import GEFORCE, H100, TARGETS, planned
 
 from tsr_cutlass import Plan
 from tsr_cutlass._model import bound, summation
@@ -63,7 +63,7 @@ def test_waiting_sums_keep_the_workspace_limit(scored, target, tau):
     sides = (128, 300, 768, 1024, 2100, 2600, 8192)
     for m, n, k in itertools.product(sides, sides, (2048, 5000, 16385, 70000)):
         problem, route, program = planned(Plan(tau), target, m, n, k)
-        assert isinstance(route, Scored)
+        assert isinstance(route, Scored) or (tau, target) == (0, GEFORCE)  # which casts nothing
         assert program.workspace_bytes <= problem.workspace_limit, (m, n, k)
 
 
