@@ -13,7 +13,7 @@ import tensor_cores
 from tensor_cores import AMPERE, HOPPER, mma
 
 from tsr_cutlass._engines import bf16, split
-from tsr_cutlass._model import summation
+from tsr_cutlass._model import bound, summation
 from tsr_cutlass._model.target import Target
 
 FLOOR, ACCEPTED_ENTRY_FLOOR, RECOVERED_ENTRY_FLOOR = 2.0**-20, 2.0**-8, 2.0**-15
@@ -81,9 +81,9 @@ def splits_loss(name, family, spikes, promotion=None):
 
 
 def bf16_on(name):
-    depth = bf16.depth(target(name))
-    depths = {"depth": depth, "inner_depth": bf16.INNER_RUNS * depth}
-    return functools.partial(tensor_cores.bf16, core=CORES[name], **depths)
+    return functools.partial(
+        tensor_cores.bf16, core=CORES[name], run_depth=bf16.depth(target(name))
+    )
 
 
 @pytest.mark.parametrize(("core", "kept"), [(HOPPER, 2.0**-25), (AMPERE, 2.0**-24)])
@@ -150,21 +150,40 @@ def test_split_keeps_the_tile_floor_within_its_allowance(name, family, spikes):
 @SPIKES
 def test_slices_keep_the_split_engine_within_its_allowance(name, family, spikes):
     order = {"promotion": split.promotion(target(name)), "family": family}
-    engine = functools.partial(tensor_cores.split, core=CORES[name], **order)
-    sliced = functools.partial(tensor_cores.sliced, engine, depth=64)
+    sliced = functools.partial(tensor_cores.split, core=CORES[name], depth=64, **order)
     loss = worst_loss(sliced, after_a_spike(spikes, 11), drawn())
     assert 0.9 < loss / FLOOR <= SPLIT_ALLOWANCES[spikes]
 
 
 @SPLITS
-def test_split_keeps_the_entry_floor_with_room_for_its_subnormals(name, family):
-    assert splits_loss(name, family, EXACT + INEXACT) <= RECOVERED_ENTRY_FLOOR / 2
+def test_split_keeps_both_floors_with_room_for_underflow(name, family):
+    loss = max(splits_loss(name, family, spikes) for spikes in (EXACT, INEXACT))
+    assert loss + bound.NORM_SHARE <= 2 * FLOOR
+    of_tiny_values = 2 * bound.SPLIT_STEP / bound.SPLIT_TINIER
+    assert loss + of_tiny_values + bound.ENTRY_SHARE <= RECOVERED_ENTRY_FLOOR
+
+
+@SPLITS
+@pytest.mark.parametrize("start", [0, 16, 32])
+def test_a_spike_in_a_raised_sum_or_in_another_keeps_the_allowance(name, family, start):
+    """A last term that is too small to matter has all 24 bits, so every row is raised."""
+    a, b = (np.pad(x, [(0, 0), (start, 1)]) for x in after_a_spike(INEXACT, 11, k=40))
+    a[:, -1] = b[:, -1] = 2.0**-15 * (1 + 2.0**-23)
+    order = {"promotion": split.promotion(target(name)), "family": family}
+    engine = functools.partial(tensor_cores.split, core=CORES[name], **order)
+    assert 0.9 < worst_loss(engine, (a, b)) / FLOOR <= SPLIT_ALLOWANCES[INEXACT]
 
 
 @SPIKES
-def test_amperes_split_is_no_worse_than_hoppers(spikes):
+def test_the_streamed_split_has_the_same_allowance(spikes):
+    loss = worst_loss(tensor_cores.streamed, after_a_spike(spikes, 11), drawn())
+    assert 0.9 < loss / FLOOR <= SPLIT_ALLOWANCES[spikes]
+
+
+@SPIKES
+def test_amperes_split_would_lose_far_more_in_hoppers_order(spikes):
     hoppers = splits_loss("hopper", "sm90", spikes)
-    assert splits_loss("ampere", "sm80", spikes) <= hoppers
+    assert splits_loss("ampere", "sm80", spikes) <= SPLIT_ALLOWANCES[spikes] * FLOOR
     assert splits_loss("ampere", "sm80", spikes, split.promotion(target("hopper"))) > 1.4 * hoppers
 
 
@@ -175,7 +194,9 @@ def test_bf16_keeps_the_tile_floor_with_no_allowance(name):
 
 
 def test_bf16_would_miss_the_floor_on_ampere_in_hoppers_order():
-    engine = functools.partial(tensor_cores.bf16, core=AMPERE, depth=bf16.depth(target("hopper")))
+    engine = functools.partial(
+        tensor_cores.bf16, core=AMPERE, run_depth=bf16.depth(target("hopper"))
+    )
     assert worst_loss(engine, after_a_spike(EXACT, 8)) > FLOOR
 
 

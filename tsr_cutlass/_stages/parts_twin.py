@@ -10,7 +10,7 @@ from . import parts
 from .cast_twin import row_scales
 from .parts import Trait
 
-_FRACTION, _BELOW_HIGH = 2**23 - 1, 2**13 - 1  # of a float32's bits
+_FRACTION, _BELOW_HIGH, _BELOW_SHORT = 2**23 - 1, 2**13 - 1, 2**8 - 1  # of a float32's bits
 
 
 class Profile(NamedTuple):
@@ -53,7 +53,7 @@ def traits_of(values: np.ndarray, has_tiny: np.ndarray, is_whole: np.ndarray) ->
     bits, count = fractions(values), np.count_nonzero(values, -1, keepdims=True)
     is_inexact = (bits % 2 == 1) | has_tiny
     return (count > 0) * (
-        (bits % 2 == 0) * Trait.SHORT
+        (bits & _BELOW_SHORT == 0) * Trait.SHORT
         | is_inexact * Trait.INEXACT
         | ((count == 1) & (bits == 0)) * Trait.SELECTS
         | is_whole * Trait.WHOLE
