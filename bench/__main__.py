@@ -18,6 +18,8 @@ from .tables import table
 SECTIONS = {
     "targets": ("targets.speed", "Speed targets"),
     "shapes": ("shapes.programs", "The shapes of real programs"),
+    "data": ("data.speed", "The data of real programs"),
+    "drift": ("drift.slopes", "Drift, at tau=0"),
     "programs": ("programs.speed", "Whole PyTorch programs"),
     "flax": ("flax_mlp.speed", "A flax MLP under jit"),
     "special": ("special.speed", "Vectors, tolerances, symmetry and types"),

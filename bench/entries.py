@@ -19,12 +19,14 @@ class EntryReference(Reference):
         self.exact = a.double() @ b.double()
         self.special = ~self.exact.isfinite()
         self.sizes = (a.abs().double() @ b.abs().double()).masked_fill_(self.special, 0)
+        self.may_overflow = self.sizes >= torch.finfo(torch.float32).max
         self.norms = tile_norms(self.exact.masked_fill(self.special, 0))
         self.floor = self._floor(tile_norms(self.sizes))
 
     def _errors(self, d: torch.Tensor) -> torch.Tensor:
-        """Not finite where inf or NaN is misplaced."""
+        """Not finite where inf or NaN is misplaced. Either may stand where a sum can overflow."""
         same = (d == self.exact) | (d.isnan() & self.exact.isnan())
+        same |= self.may_overflow & ~d.isfinite()
         return (d - self.exact).abs_().masked_fill_(same, 0)
 
     def tile_errors(self, d: Any) -> torch.Tensor:

@@ -39,7 +39,7 @@ def _programs(rows: Rows) -> Rows:
     bound = [row for row in rows if row["shape"] in MEMORY_BOUND]
     return [
         _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32"), 1.0, 0.6),
-        _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.5, 0.85),
+        _summary(OVER_SGEMM, _ratios(rows, "tau=0", "SGEMM"), 2.8, 1.0),
         _summary("tau=0 over TF32, where memory bounds", _ratios(bound, "tau=0", "TF32"), 0.9),
     ]
 
@@ -52,6 +52,21 @@ def _deepbench(rows: Rows) -> Rows:
     ]
 
 
+def _data(rows: Rows) -> Rows:
+    named = [row | {"shape": f"{row['data']}, {row['M×N×K']}"} for row in rows]
+
+    def summary(kind: str, plan: str, peer: str, *targets: float) -> dict[str, Any]:
+        ratios = _ratios([row for row in named if row["kind"] == kind], plan, peer)
+        return _summary(f"{kind} data, {plan} over {peer}", ratios, *targets)
+
+    return [
+        summary("ordinary", "tau=0", "Gaussian tau=0", 0.92, 0.8),
+        summary("hard", "tau=0", "SGEMM", 1.3, 0.7),
+        summary("ordinary", "tau=2e-3", "Gaussian tau=0", 1.3, 0.7),
+        summary("ordinary", "tau=0", "SGEMM"),
+    ]
+
+
 def untargeted(rows: Rows) -> Rows:
     return [
         _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32")),
@@ -61,6 +76,7 @@ def untargeted(rows: Rows) -> Rows:
 
 MEANS: dict[str, Callable[[Rows], Rows]] = {
     "shapes": _programs,
+    "data": _data,
     "deepbench": _deepbench,
     "shapes_sm80": untargeted,
 }

@@ -15,6 +15,8 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:.1%}"
     if column.endswith("wrong neighbours"):
         return f"{value:.2%}"
+    if column.endswith("slope"):
+        return f"{value:+.1e}"
     if column.endswith("error"):
         return f"{value:.1e}"
     if column.endswith("/s") or value >= 1000:

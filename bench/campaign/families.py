@@ -58,6 +58,35 @@ def zero_panels(r: Random, b: int, n: int, k: int) -> Tensor:
     return normal(b, n, k) * (uniform(b, n // TILE + 1, 1) < 0.5).repeat_interleave(TILE, 1)[:, :n]
 
 
+def selecting(r: Random, b: int, n: int, k: int) -> Tensor:
+    """Some rows or all have one value, which is a power of two."""
+    hot = one_hot(r, b, n, k) * 2 ** (40 * uniform(b, n, 1) - 20).floor()
+    return torch.where(uniform(b, n, 1) < r.choice((0.002, 0.1, 1)), hot, normal(b, n, k))
+
+
+def whole(r: Random, b: int, n: int, k: int) -> Tensor:
+    return (normal(b, n, k) * 2.0 ** r.choice((3, 10, 14, 22))).round()
+
+
+def outlier_channels(r: Random, b: int, n: int, k: int) -> Tensor:
+    is_loud = count(k) % r.choice((61, 500)) == 7
+    return normal(b, n, k) * torch.where(is_loud, 10 ** r.uniform(2, 7), 1.0)
+
+
+def rbf_kernel(r: Random, b: int, n: int, k: int) -> Tensor:
+    return (-torch.cdist(uniform(b, n, 3), uniform(b, k, 3)).square() / r.choice((0.02, 0.2))).exp()
+
+
+def on_the_edge(r: Random, b: int, n: int, k: int) -> Tensor:
+    """Equal values, about as far below a row's largest as FP16's two parts reach.
+
+    The largest stands at one of two places, so in many entries it meets a zero.
+    """
+    small = (1 + uniform(b, n, 1)) * 2.0 ** -r.uniform(12, 34)
+    place = (uniform(b, n, 1) < r.choice((0, 0.01, 0.5, 1))).double()
+    return torch.where(count(k) < 2, (count(k) == place).double(), small)
+
+
 FAMILIES: dict[str, Callable[[Random, int, int, int], Tensor]] = {
     "gaussian": lambda r, b, n, k: normal(b, n, k),
     "positive": lambda r, b, n, k: uniform(b, n, k),
@@ -78,6 +107,15 @@ FAMILIES: dict[str, Callable[[Random, int, int, int], Tensor]] = {
     "graded_k": lambda r, b, n, k: normal(b, n, k) * 10 ** (r.uniform(-16, 16) * count(k) / k),
     "decay": lambda r, b, n, k: uniform(b, n, 1) * (1 + count(k)) ** -r.choice((0.5, 1, 2)),
     "one_hot": one_hot,
+    "logit_gradient": lambda r, b, n, k: (3 * normal(b, n, k)).softmax(-1) - one_hot(r, b, n, k),
+    "near_identity": lambda r, b, n, k: (
+        (count(k) == count(n)[:, None]) + normal(b, n, k) * 10 ** r.uniform(-10, -3)
+    ),
+    "selecting": selecting,
+    "whole": whole,
+    "outlier_channels": outlier_channels,
+    "rbf_kernel": rbf_kernel,
+    "on_the_edge": on_the_edge,
     "low_rank": low_rank,
     "toeplitz": toeplitz,
     "masked": masked,

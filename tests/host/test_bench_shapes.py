@@ -74,3 +74,31 @@ def test_a_batch_is_checked_tile_by_tile():
     d[2, 129, 7] += 1e-3
     with pytest.raises(AssertionError, match=r"^1 tiles"):
         reference.check(d, 0)
+
+
+def test_each_kind_of_data_has_its_own_peer_and_targets():
+    def row(kind, *times):
+        columns = "tau=0 µs", "tau=2e-3 µs", "Gaussian tau=0 µs", "SGEMM µs"
+        return {"data": "any", "kind": kind, "M×N×K": "1×2×3"} | dict(
+            zip(columns, times, strict=True)
+        )
+
+    means = MEANS["data"]([row("ordinary", 10, 4, 9, 30), row("hard", 20, None, None, 30)])
+    assert [x["geometric mean"] for x in means] == pytest.approx([0.9, 1.5, 2.25, 3])
+    assert [x["met"] for x in means] == [False, True, True, None]
+
+
+def test_only_an_entry_whose_sum_can_overflow_may_be_inf():
+    pytest.importorskip("torch")
+    from bench.entries import EntryReference
+    from bench.families import drawn
+
+    a, b = drawn("overflowing", 20, 30, 770, "cpu")
+    a[0] /= 1e37
+    reference, d = EntryReference(a, b), a @ b
+    assert not d.isfinite().all() and reference.check(d, 0) < 1e-6
+    for at, value in ((0, 0), float("inf")), ((1, 0), 0.0):
+        spoilt = d.clone()
+        spoilt[at] = value
+        with pytest.raises(AssertionError, match=r"^1 tiles"):
+            reference.check(spoilt, 0)
