@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import pytest
+from fp32_routes import ROUTES, take
 from helpers import forcing
 from hypothesis import HealthCheck, settings
 from places import CuPy, Host, Torch
@@ -114,6 +115,12 @@ def force():
 def scored(force):
     """Every backend scores each product with K > 32, however small."""
     force(route="scored")
+
+
+@pytest.fixture(params=ROUTES)
+def fp32_route(request, force, monkeypatch):
+    """Gives a function from a backend to the settings of a plan with FP32 grade on that route."""
+    return lambda backend: take(ROUTES[request.param], backend, force, monkeypatch)
 
 
 @pytest.fixture
