@@ -12,7 +12,7 @@ from .draw import Case, restride
 from .measure import Measured, measure
 
 # Times the tile's floor, as docs/accuracy.md allows. There is no allowance per entry.
-_ALLOWANCES = {"split": 2.0}
+_ALLOWANCES = {"split": 1.2}
 _MOST_LINES = 20
 
 

@@ -139,7 +139,7 @@ def test_without_the_check_a_floor_would_be_missed(scored, monkeypatch, make):
 
 
 @ON_PARTS
-def test_a_loss_that_is_hidden_by_nothing_is_weighed_and_not_only_found(backend, fp32_route):
+def test_a_tiny_value_is_given_up_only_where_it_matters(backend, fp32_route):
     a, b = sweep(lossy, [12, 40])
     b[0, ::32], a[0, :, 5] = 1, 1e-20
     assert run_checked(a=a, b=b, **fp32_route(backend))[1].engine.ravel().tolist() == [
@@ -159,12 +159,13 @@ def test_ordinary_families_stay_on_the_split_engine(backend, fp32_route):
         assert engines_of(run_checked(a=a, b=b, **settings)[1]) == {"split"}, name
 
 
-def test_hard_families_keep_both_floors(backend, scored):
+@pytest.mark.parametrize("tau", [2e-3, 0])
+def test_every_family_keeps_both_promises(backend, scored, tau):
     pytest.importorskip("torch")
-    from bench.families import HARD, drawn
+    from bench.families import FAMILIES, drawn
 
-    for name in HARD.keys() - {"overflowing"}:  # where a partial sum may overflow or not
-        run_checked(backend, *(x.numpy() for x in drawn(name, 200, 136, 770, "cpu")), tau=0)
+    for name in sorted(FAMILIES.keys() - {"overflowing"}):  # whose partial sums may overflow or not
+        run_checked(backend, *(x.numpy() for x in drawn(name, 200, 136, 770, "cpu")), tau=tau)
 
 
 @pytest.mark.parametrize(("orders", "padding"), [("CC", 0), ("CF", 1), ("FC", 1), ("FF", 0)])

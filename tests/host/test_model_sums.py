@@ -7,7 +7,7 @@ import pytest
 import tensor_cores
 from tensor_cores import AMPERE, HOPPER
 
-from tsr_cutlass._engines import bf16, split, underflow
+from tsr_cutlass._engines import bf16, ring, split, underflow
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._stages import parts_twin
 
@@ -65,7 +65,7 @@ def test_results_do_not_drift(name, draw, k):
 @EACH_ENGINE
 @pytest.mark.parametrize("draw", ["gaussian", "uniform"])
 def test_the_shallowest_slices_do_not_drift(name, draw):
-    depth = 256
+    depth = ring._LEAST_SLICE
     assert abs(slope(functools.partial(ENGINES[name], depth=depth), draw, 2 * depth)) <= MOST_SLOPE
 
 
