@@ -3,7 +3,7 @@
 from typing import Any
 
 ENGINES = ("fp16", "split", "bf16", "fp32")  # as columns, each holds its share of the tiles
-_PERCENT = ("recovered", "share", "extra time", "extra time at most", *ENGINES)
+_PERCENT = ("recovered", "share", "parts' share", "extra time", "extra time at most", *ENGINES)
 
 
 def _cell(column: str, value: Any) -> str:
@@ -15,6 +15,8 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:.1%}"
     if column.endswith("wrong neighbours"):
         return f"{value:.2%}"
+    if column.endswith("slope"):
+        return f"{value:+.1e}"
     if column.endswith("error"):
         return f"{value:.1e}"
     if column.endswith("/s") or value >= 1000:
