@@ -30,7 +30,7 @@ MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
 _EXPOSED = 0.05  # of the work or the traffic, whichever should hide behind the other
 _LEAST_ITEM = 1.8e-6  # for the loader to find it
 _SCATTERED = 6  # a result whose rows are misaligned is stored value by value, at this further cost
-_LEAST_SLICE = 128
+_LEAST_SLICE = 256  # shallower sums have too few bits below their last for the drift's correction
 _SLICE_BYTES = 16  # each is written and read in FP64
 
 
@@ -90,7 +90,8 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed, product
 
     whole = undivided(problem)
     best = Estimate(seconds(*whole), whole)
-    if (most := min(target.sms // blocks, k // _LEAST_SLICE)) > 1:
+    deep_enough = k // _LEAST_SLICE + (k > 4 * _LEAST_SLICE)  # depths are rounded up
+    if (most := min(target.sms // blocks, deep_enough)) > 1:
         slicing = divided(problem, most)
         gathering = gather.SECONDS + _SLICE_BYTES * slicing.slices * entries / bandwidth
         if (sliced := seconds(*slicing) + gathering) < best.seconds:
