@@ -1,19 +1,16 @@
 """tsr_cutlass.jax under each transformation, on the CPU and on a GPU."""
 
 import functools
-import itertools
 import re
 import warnings
 
 import numpy as np
 import pytest
-from cuda.bindings import driver as cu
 from helpers import NARROW, Reference, fp16_plan, normal, operands, partly_cancelling, wide_range
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tsr_cutlass
-from tsr_cutlass import Plan
 
 jax = pytest.importorskip("jax")
 tsr = pytest.importorskip("tsr_cutlass.jax")
@@ -370,20 +367,3 @@ def test_one_compiled_function_takes_one_buffer_or_two(platform, tau):
         d = np.asarray(product(x, other))
         Reference(np.asarray(x), np.asarray(other).T).check(d, tau=tau)
         assert np.array_equal(d, d.T) == (other is x)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("platform", ["gpu"], indirect=True)
-@pytest.mark.parametrize(("long_from", "graphs"), [(2**40, 2), (2**20, 0)])
-def test_only_short_products_are_launched_as_graphs(platform, monkeypatch, long_from, graphs):
-    launches, real = [], cu.cuGraphLaunch
-    monkeypatch.setattr(cu, "cuGraphLaunch", lambda *x: launches.append(x) or real(*x))
-    monkeypatch.setattr("tsr_cutlass._runtime.graphs._attempts", itertools.count())
-    monkeypatch.setattr("tsr_cutlass._jax.callbacks._LONG_PRODUCTS", long_from)
-    a, b = operands(1024, 1024, 1024)
-    product, expected = jax.jit(lambda a, b: in_fp16(a, b)), Plan(2e-3).run(a, b)
-    product(a, b).block_until_ready()
-    launches.clear()
-    for _ in range(2):
-        np.testing.assert_array_equal(product(a, b), expected)
-    assert len(launches) == graphs

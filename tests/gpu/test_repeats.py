@@ -1,20 +1,17 @@
-"""Calls that are like an earlier one, which skip its checks and may be launched as graphs."""
+"""Calls that are like an earlier one, which skip its checks."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
-from cuda.bindings import driver as cu
 from producers import HOLD
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.sizes import Tape
 from tsr_cutlass._model.target import HOPPER, Target
 from tsr_cutlass._program import abi, builds
 from tsr_cutlass._program.memory import symbol
 from tsr_cutlass._program.steps import Kernel, Program, Step
-from tsr_cutlass._runtime import driver, graphs
+from tsr_cutlass._runtime import driver
 from tsr_cutlass._runtime.executable import Executable
 from tsr_cutlass.errors import OutOfMemoryError
 from tsr_cutlass.testing import assert_close
@@ -22,14 +19,7 @@ from tsr_cutlass.testing import assert_close
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def graph_launches(monkeypatch):
-    launches, real = [], cu.cuGraphLaunch
-    monkeypatch.setattr(cu, "cuGraphLaunch", lambda *x: launches.append(x) or real(*x))
-    return launches
-
-
-def test_graphs_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backend, graph_launches):
+def test_calls_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backend):
     plan, x = Plan(2e-3, backend=gpu_backend), torch.randn(1300, 1300, device="cuda")
     x[:128] += 50  # so that some tiles are recovered
     y = x - x.mean(0)
@@ -38,15 +28,13 @@ def test_graphs_that_wait_in_a_stream_keep_their_own_arguments(torch, gpu_backen
     for _ in range(2):  # fills the pool, since a new allocation may wait for the GPU
         found = [plan.run(a, b, alpha=alpha) for a, b, alpha in calls]
         del found
-    graph_launches.clear()
     torch.cuda._sleep(HOLD)
     found = [plan.run(a, b, alpha=alpha) for a, b, alpha in calls]
     assert not torch.cuda.current_stream().query(), "a call waited for the GPU"
-    assert len(graph_launches) == len(calls)
     assert all(map(torch.equal, found, expected))
 
 
-def test_one_stream_does_not_wait_for_another(torch, pair, graph_launches):
+def test_one_stream_does_not_wait_for_another(torch, pair):
     plan, (a, b) = Plan(2e-3), pair("planted")
     expected, held, free = plan.run(a, b), torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -56,7 +44,7 @@ def test_one_stream_does_not_wait_for_another(torch, pair, graph_launches):
             plan.run(a, b)
         with torch.cuda.stream(free):
             assert torch.equal(plan.run(a, b), expected)
-    assert len(graph_launches) == 4 and not held.query()
+    assert not held.query()
 
 
 class Note(NamedTuple):
@@ -72,8 +60,7 @@ def noting_kernel():
     return Kernel(builds.plain("note", Target.of(HOPPER, "auto"), source, body), "note", 32)
 
 
-@pytest.mark.parametrize("as_graph", [False, True])
-def test_each_launch_has_its_own_grid_and_cluster(torch, graph_launches, as_graph):
+def test_each_launch_has_its_own_grid_and_cluster(torch):
     if (gpu := driver.gpu(0)).capability != HOPPER:
         pytest.skip("needs a Hopper GPU")
     for count in 8, 400:
@@ -82,17 +69,20 @@ def test_each_launch_has_its_own_grid_and_cluster(torch, graph_launches, as_grap
             Step(noting_kernel(), (blocks, 1), Note(symbol(0) + 8 * i), cluster=cluster)
             for i, (blocks, cluster) in enumerate(wanted)
         ]
-        executable = Executable(gpu, Program(tuple(steps), (), 0), 1, 0, tape := Tape())
-        executable.run(executable.fit(tape.values), [out.data_ptr()], 0, as_graph)
+        Executable(gpu, Program(tuple(steps), (), 0), 1, 0).run([out.data_ptr()], 0)
         assert out.tolist() == wanted
-    assert len(graph_launches) == 2 * as_graph
 
 
-def test_a_stream_that_gets_no_graph_is_launched_directly(torch, pair, graph_launches, monkeypatch):
-    monkeypatch.setattr(graphs, "chain", graphs.Chain)
-    monkeypatch.setattr(graphs, "_attempts", itertools.count(graphs.MOST_GRAPHS))
-    plan, (a, b) = Plan(2e-3), pair("planted")
-    assert torch.equal(plan.run(a, b), plan.run(a, b)) and not graph_launches
+@pytest.mark.parametrize("tau", [0, 2e-3])
+@pytest.mark.parametrize("shape", [(1300, 1100, 1200), (64, 2048, 512), (16384, 128, 2048)])
+def test_a_known_shape_follows_its_arrays_to_new_addresses(torch, tau, shape):
+    """Each stream has its own pool, so the workspace moves too."""
+    (m, n, k), plan = shape, Plan(tau)
+    pairs = [(torch.randn(m, k).cuda(), torch.randn(k, n).cuda()) for _ in range(3)]
+    torch.cuda.synchronize()
+    for a, b in 2 * pairs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.equal(plan.run(a, b), Plan(tau).run(a, b))
 
 
 def test_a_thread_with_no_context_takes_known_and_new_shapes(torch, pair):
@@ -107,17 +97,17 @@ def test_a_thread_with_no_context_takes_known_and_new_shapes(torch, pair):
         assert_close(d, tall[:rows], b)
 
 
-def test_a_warm_call_is_captured_as_its_kernels(torch, pair, graph_launches):
+def test_a_warm_call_is_captured_as_its_kernels(torch, pair):
     plan, (a, b), graph = Plan(2e-3), pair("planted"), torch.cuda.CUDAGraph()
     expected = [plan.run(a, b) for _ in range(2)][-1]
     with torch.cuda.graph(graph):
         d = plan.run(a, b)
     plan.run(b, a)
     graph.replay()
-    assert torch.equal(d, expected) and len(graph_launches) == 2
+    assert torch.equal(d, expected)
 
 
-def test_a_warm_call_takes_c_out_and_prepared_weights(torch, pair, graph_launches):
+def test_a_warm_call_takes_c_out_and_prepared_weights(torch, pair):
     plan, (a, b) = Plan(2e-3), pair("gaussian")
     weights, c = plan.prepare(b), torch.randn_like(a)
     expected = plan.run(a, weights, c, beta=2)
@@ -127,7 +117,6 @@ def test_a_warm_call_takes_c_out_and_prepared_weights(torch, pair, graph_launche
             version, is_c = out._version, torch.equal(out, c)
             d = plan.run(a if is_c else out, weights, out if is_c else c, beta=2, out=out)
             assert d is out and out._version > version and torch.equal(out, expected)
-    assert len(graph_launches) == 2
 
 
 def test_a_warm_plan_reads_and_refuses_what_a_new_one_does(torch):
@@ -155,8 +144,8 @@ def test_a_warm_plan_reads_and_refuses_what_a_new_one_does(torch):
             plan.run(bad, b)
 
 
-def test_a_new_shape_that_a_tape_gives_may_be_out_of_memory(torch):
+def test_a_new_shape_or_a_known_one_may_be_out_of_memory(torch):
     plan, column = Plan(2e-3), torch.ones(500_003, 64, device="cuda")
-    for rows in 500_000, 500_001, 500_002, 500_002:
+    for rows in 500_000, 500_002, 500_002:
         with pytest.raises(OutOfMemoryError, match="needs"):
             plan.run(column[:rows], column[1:].T)

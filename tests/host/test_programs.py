@@ -1,9 +1,7 @@
-"""What reaches the driver from a kept or replayed program is what planning afresh would give."""
+"""What reaches the driver from a new or a kept program is what the planner's steps say."""
 
-import contextlib
 import ctypes
 import functools
-import itertools
 import math
 import random
 import struct
@@ -17,14 +15,13 @@ from tsr_cutlass._arrays import Framework, View
 from tsr_cutlass._backends import programs
 from tsr_cutlass._backends.cuda import Cuda
 from tsr_cutlass._backends.request import Request
-from tsr_cutlass._model import formulas
 from tsr_cutlass._model.problem import Layout
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import assembly, routes, tuning
 from tsr_cutlass._program import abi
 from tsr_cutlass._program.arguments import MAP_BYTES
 from tsr_cutlass._program.memory import SLOT_SHIFT
-from tsr_cutlass._runtime import driver, graphs, launch
+from tsr_cutlass._runtime import driver, executable, launch
 from tsr_cutlass._stages import first_pass
 
 SUCCESS = (cu.CUresult.CUDA_SUCCESS,)
@@ -69,9 +66,17 @@ class Arrays(Framework):
         return [*made, None]
 
 
-def descriptor(address, *lists):
-    numbers = [int(x) for one in lists for x in one]
-    return struct.pack(f"{1 + len(numbers)}Q", address, *numbers).ljust(MAP_BYTES, b"\0")
+def descriptor(address, dtype, dims, strides, box, swizzle, promotion):
+    """The address comes last, where only the driver's own calls would put it."""
+    numbers = map(int, (dtype, *dims, *strides, *box, swizzle, promotion))
+    fields = b"".join(struct.pack("Q", x) for x in numbers)
+    return fields.ljust(MAP_BYTES - 8, b"\0") + struct.pack("Q", address)
+
+
+def expected_map(tiled, address):
+    dtype = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tiled.dtype.upper()}")
+    swizzle, promotion = (0, 32, 64, 128).index(tiled.swizzle), (0, 64, 128).index(tiled.promotion)
+    return descriptor(address, dtype, tiled.dims, tiled.strides, tiled.box, swizzle, promotion)
 
 
 def attributes_of(config):
@@ -83,27 +88,24 @@ def attributes_of(config):
 @pytest.fixture
 def gpu(monkeypatch):
     """A driver that notes each launch, and a planner that counts its runs."""
-    gpu = SimpleNamespace(launches=[], runs=0, kernels=[], pending=[], graphs=[], green=0, id=1)
+    gpu = SimpleNamespace(launches=[], runs=0, kernels=[], encoded=0, replaced=0)
 
-    def encode(dtype, rank, address, dims, strides, box, *rest):
-        made = cu.CUtensorMap()
-        ctypes.memmove(made.getPtr(), descriptor(address, dims, strides, box), MAP_BYTES)
+    def encode(dtype, rank, address, dims, strides, box, steps, interleave, swizzle, to_l2, fill):
+        assert int(rank) == len(dims) and [*map(int, steps)] == [1] * len(dims)
+        assert address and not (address % 16 or interleave or fill)
+        made, data = (
+            cu.CUtensorMap(),
+            descriptor(address, dtype, dims, strides, box, swizzle, to_l2),
+        )
+        ctypes.memmove(made.getPtr(), data, MAP_BYTES)
+        gpu.encoded += 1
         return *SUCCESS, made
 
-    def described(sizes, kernel, arguments, stream, early, cluster):
-        step = gpu.steps[len(gpu.launches) + len(gpu.pending)]
-        job, maps = (ctypes.c_uint64 * 2).from_address(arguments)
-        return {
-            "kernel": gpu.kernels[int(kernel) - 1],
-            "grid": (sizes.gridDimX, sizes.gridDimY, sizes.gridDimZ),
-            "block": (sizes.blockDimX, sizes.blockDimY, sizes.blockDimZ),
-            "shared": sizes.sharedMemBytes,
-            "stream": stream,
-            "early": early,
-            "cluster": cluster,
-            "job": ctypes.string_at(job, abi.shape_of(type(step.job)).size),
-            "maps": ctypes.string_at(maps, MAP_BYTES * len(step.maps)),
-        }
+    def replace_address(tensor_map, address):
+        assert address and not (address % 16 or tensor_map.getPtr() % 64)
+        ctypes.c_uint64.from_address(tensor_map.getPtr() + MAP_BYTES - 8).value = address
+        gpu.replaced += 1
+        return SUCCESS
 
     def function(_, kernel):
         if kernel not in gpu.kernels:
@@ -111,35 +113,25 @@ def gpu(monkeypatch):
         return cu.CUfunction(gpu.kernels.index(kernel) + 1)
 
     def launch_kernel(config, kernel, arguments, extra):
-        attributes = attributes_of(config)
-        early = any(
-            x.value.programmaticStreamSerializationAllowed for x in attributes if x.id == EARLY
-        )
-        cluster = math.prod(x.value.clusterDim.x for x in attributes if x.id != EARLY)
+        attributes, step = attributes_of(config), gpu.steps[len(gpu.launches)]
+        job, maps = (ctypes.c_uint64 * 2).from_address(arguments)
         gpu.launches.append(
-            described(config, kernel, arguments, int(config.hStream), early, cluster)
+            {
+                "kernel": gpu.kernels[int(kernel) - 1],
+                "grid": (config.gridDimX, config.gridDimY, config.gridDimZ),
+                "block": (config.blockDimX, config.blockDimY, config.blockDimZ),
+                "shared": config.sharedMemBytes,
+                "stream": int(config.hStream),
+                "early": any(
+                    x.value.programmaticStreamSerializationAllowed
+                    for x in attributes
+                    if x.id == EARLY
+                ),
+                "cluster": math.prod(x.value.clusterDim.x for x in attributes if x.id != EARLY),
+                "job": ctypes.string_at(job, abi.shape_of(type(step.job)).size),
+                "maps": ctypes.string_at(maps, MAP_BYTES * len(step.maps)),
+            }
         )
-        return SUCCESS
-
-    def add_node(graph, before, count, parameters):
-        assert before == graph[-1:] and count == len(before)
-        graph.append(SimpleNamespace(number=len(graph), cluster=1))
-        return *SUCCESS, graph[-1]
-
-    def set_cluster(node, which, value):
-        node.cluster = value.clusterDim.x
-        return SUCCESS
-
-    def rewrite(graph, node, own):
-        assert graph[len(gpu.pending)] is node
-        gpu.pending.append(described(own, own.func, own.kernelParams, None, False, node.cluster))
-        return SUCCESS
-
-    def launch_graph(graph, stream):
-        assert len(gpu.pending) == len(graph)
-        gpu.launches += [x | {"stream": int(stream)} for x in gpu.pending]
-        gpu.pending = []
-        gpu.graphs.append(graph)
         return SUCCESS
 
     def counted(*arguments):
@@ -151,25 +143,14 @@ def gpu(monkeypatch):
     monkeypatch.setattr(launch, "load", lambda _: None)
     monkeypatch.setattr(launch, "function", function)
     monkeypatch.setattr(cu, "cuTensorMapEncodeTiled", encode)
-    monkeypatch.setattr(formulas, "COMPILED_AFTER", 10)
-    monkeypatch.setattr(graphs, "chain", functools.cache(graphs.Chain))
-    monkeypatch.setattr(graphs, "_attempts", itertools.count())
-    monkeypatch.setattr(graphs, "outside_capture", contextlib.nullcontext)
-    monkeypatch.setattr(cu, "cuKernelGetFunction", lambda x: (*SUCCESS, cu.CUfunction(int(x))))
-    monkeypatch.setattr(cu, "cuStreamGetId", lambda _: (*SUCCESS, gpu.id))
-    monkeypatch.setattr(cu, "cuStreamGetGreenCtx", lambda _: (*SUCCESS, gpu.green))
-    monkeypatch.setattr(cu, "cuGraphCreate", lambda _: (*SUCCESS, []))
-    monkeypatch.setattr(cu, "cuGraphAddKernelNode", add_node)
-    monkeypatch.setattr(cu, "cuGraphKernelNodeSetAttribute", set_cluster)
-    monkeypatch.setattr(cu, "cuGraphInstantiate", lambda graph, _: (*SUCCESS, graph))
-    monkeypatch.setattr(cu, "cuGraphExecKernelNodeSetParams", rewrite)
-    monkeypatch.setattr(cu, "cuGraphLaunch", launch_graph)
+    monkeypatch.setattr(cu, "cuTensorMapReplaceAddress", replace_address)
+    monkeypatch.setattr(executable, "_launcher", functools.cache(executable._Launcher))
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch_kernel)
     monkeypatch.setattr(programs, "routes", SimpleNamespace(choose=counted))
     return gpu
 
 
-def expected_launch(step, slots, first, in_graph):
+def expected_launch(step, slots, first):
     def bound(symbol):
         slot = round(symbol / 2**SLOT_SHIFT)
         offset = symbol - (slot << SLOT_SHIFT)
@@ -178,7 +159,7 @@ def expected_launch(step, slots, first, in_graph):
     job = bytearray(abi.pack(step.job))
     for at in abi.shape_of(type(step.job)).late:
         struct.pack_into("Q", job, at, bound(*struct.unpack_from("Q", job, at)))
-    maps = [descriptor(bound(x.address), *x[2:5]) if x else descriptor(0) for x in step.maps]
+    maps = [expected_map(x, bound(x.address)) if x else bytes(MAP_BYTES) for x in step.maps]
     overlaps = step.kernel.overlaps_when_first if first else step.kernel.overlaps
     return {
         "kernel": step.kernel,
@@ -186,7 +167,7 @@ def expected_launch(step, slots, first, in_graph):
         "block": (step.kernel.threads, 1, 1),
         "shared": step.kernel.shared_bytes,
         "stream": STREAM,
-        "early": overlaps and not in_graph,
+        "early": overlaps,
         "cluster": step.cluster,
         "job": job,
         "maps": b"".join(maps),
@@ -217,7 +198,6 @@ class Checked:
         new += [Layout.dense((n,), "int8") for n in [program.workspace_bytes] if n]
 
         self.gpu.steps, self.gpu.launches, self.arrays.made = program.steps, [], []
-        graphs_before = len(self.gpu.graphs)
         repeated = self.backend.repeat(self.arrays, views, alpha, beta, scalars) is not None
         if not repeated:
             self.backend.run(request)
@@ -227,8 +207,8 @@ class Checked:
         slots += [] if program.workspace_bytes else [0]
         for number in 1.0 if alpha.imag else alpha, beta, *scalars.values():
             slots += struct.unpack("Q", struct.pack("d", number))
-        steps, in_graph = enumerate(program.steps), len(self.gpu.graphs) > graphs_before
-        assert self.gpu.launches == [expected_launch(x, slots, not i, in_graph) for i, x in steps]
+        steps = enumerate(program.steps)
+        assert self.gpu.launches == [expected_launch(x, slots, not i) for i, x in steps]
         return repeated
 
 
@@ -284,7 +264,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_replayed_program_is_the_one_that_planning_gives(gpu, kind):
+def test_the_driver_gets_what_planning_gives(gpu, kind):
     (plan, layouts), dice = KINDS[kind], random.Random(kind)
     run, scalars = Checked(gpu, plan), {"scale": 3.0} if plan.epilogue else {}
     centres = (40, 50, 24), (12, 3000, 900), (100, 100, 40000), (1500, 2500, 2000)
@@ -292,7 +272,6 @@ def test_a_replayed_program_is_the_one_that_planning_gives(gpu, kind):
     edges = [dice.choices((0, 1, 2, 128, 129, 1024), k=3) for _ in range(12)]
     for shape in shapes:
         run(placed(layouts(*shape), 16 * dice.randrange(99)), dice.random(), scalars)
-    assert gpu.runs < len(shapes) * 0.9, "the planner pins its sizes: see sizes.py"
     for shape in edges:
         run(placed(layouts(*shape)), 1.0, scalars)
 
@@ -302,14 +281,21 @@ def test_a_replayed_program_is_the_one_that_planning_gives(gpu, kind):
     assert not gpu.runs
 
 
-@pytest.mark.parametrize("tau", [2e-3, 0])
-@pytest.mark.parametrize("least", [40, 1100])
-def test_few_of_a_range_of_shapes_run_the_planner(gpu, tau, least):
-    run = Checked(gpu, Plan(tau))
-    for i in range(0, 48, 4):
-        for j in range(0, 20, 4):
-            run(placed(plain(least + i, least + j, least + i + j)))
-    assert gpu.runs <= 20
+def test_a_tensor_map_is_encoded_once_and_changed_only_when_its_array_moves(gpu):
+    run, layouts = Checked(gpu, Plan(0)), plain(2048, 2048, 2048)
+
+    def driver_calls(views):
+        gpu.encoded = gpu.replaced = 0
+        run.arrays._next = 16 * APART  # as a pool would, it gives the same workspace again
+        run(views)
+        return gpu.encoded, gpu.replaced
+
+    views = placed(layouts)
+    assert driver_calls(views) == (sum(len(step.maps) for step in gpu.steps), 0)
+    driver_calls(placed(plain(3072, 2048, 2048)))
+    assert driver_calls(views) == (0, 0)
+    assert driver_calls(views | {"A": placed(layouts, shift=16)["A"]}) == (0, 1)
+    assert driver_calls(views) == (0, 1)
 
 
 def test_addresses_choose_the_program_where_they_matter(gpu):
@@ -332,25 +318,6 @@ def test_addresses_choose_the_program_where_they_matter(gpu):
     assert all(run(x, endangered=names) for x, names in calls)
 
 
-def test_each_stream_of_the_primary_context_has_one_graph_for_a_chain(gpu, monkeypatch):
-    def graph_of(run, m, stream_id, green=0):
-        gpu.graphs, gpu.id, gpu.green = [], stream_id, green
-        for _ in range(2):
-            run(placed(plain(m, 2048, 2048)))
-        return gpu.graphs[-1] if gpu.graphs else None
-
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
-    run = Checked(gpu, Plan(2e-3))
-    first = graph_of(run, 2040, stream_id=1)
-    assert len(first) == len(gpu.steps) >= graphs.LEAST_STEPS
-    assert graph_of(Checked(gpu, Plan(2e-3)), 2044, stream_id=1) is first
-    assert graph_of(run, 2040, stream_id=2, green=5) is None
-    other = graph_of(run, 2040, stream_id=3)
-    assert other and other is not first
-    assert graph_of(run, 2040, stream_id=4) is None  # there are enough
-    assert graph_of(run, 2040, stream_id=1) is first
-
-
 def test_a_kept_program_still_refuses_a_factor(gpu):
     run, views = Checked(gpu, Plan(2e-3)), placed(plain(64, 64, 64))
     run(views)
@@ -369,7 +336,6 @@ def test_a_tuned_shape_is_told_from_its_neighbours(gpu, tmp_path, monkeypatch):
     tuning.store(run.target, 2005, 2048, 1024, 1, tuned)
     for m in range(2000, 2008):
         run(placed(plain(m, 2048, 1024)), tuned=tuned if m == 2005 else None)
-    assert gpu.runs == 3
 
 
 def test_a_cycle_that_does_not_fit_loses_only_some_of_its_programs(gpu, monkeypatch):
@@ -377,5 +343,5 @@ def test_a_cycle_that_does_not_fit_loses_only_some_of_its_programs(gpu, monkeypa
     run = Checked(gpu, Plan(2e-3))
     for _ in range(3):
         repeats = sum(run(placed(plain(m, 16, 16))) for m in range(100, 160))
-        assert len(run.backend._programs._kept) <= 50 + gpu.runs < 60
+        assert len(run.backend._programs._kept) == 50
     assert repeats >= 30

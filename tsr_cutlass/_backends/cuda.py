@@ -14,7 +14,6 @@ from .. import _engines
 from .._arrays import Framework, Launched, View
 from .._model.options import Options
 from .._model.problem import HOST, Layout, Problem
-from .._model.sizes import Tape
 from .._planner import preparation, routes, stacking
 from .._planner.direct import Direct
 from .._prepared import Prepared
@@ -49,12 +48,10 @@ class Cuda:
         alpha: complex,
         beta: complex,
         scalars: dict[str, float],
-        as_graph: bool = True,
     ) -> list[Any] | None:
         """Run an ordinary call that is like an earlier one, so needs none of that one's checks.
 
         Returns its new arrays. For any other call it does nothing, and returns None.
-        A graph is quicker on the host, and without one the kernels overlap on the GPU.
         """
         weights = arrays["B"] if type(arrays["B"]) is Prepared else None
         glance = framework.glance((arrays | {"B": weights._view} if weights else arrays).values())
@@ -67,8 +64,6 @@ class Cuda:
             return None
         key = key_of(device, arrays, scalars, layouts, addresses, beta != 0, weights)
         planned = self._programs.find(key, addresses)
-        if planned is None and addresses[0] != addresses[1]:  # or else it may be symmetric
-            planned = self._programs.add(key, arrays, addresses)
         if planned is None:
             return None
         lifetimes.sweep()
@@ -76,7 +71,7 @@ class Cuda:
         if made is None:
             return None
         slots = *addresses, alpha, beta, *scalars.values()
-        planned.executable.run(planned.fitted, slots, stream, as_graph)
+        planned.executable.run(slots, stream)
         return made[:-1]
 
     def run(self, request: Request) -> Outcome:
@@ -116,9 +111,7 @@ class Cuda:
             gpu.number, views, request.scalars, layouts, addresses, beta != 0, weights, unusual
         )
         planned = self._programs.find(key, addresses)
-        planned = planned or self._programs.add(key, views, addresses, request)
-        assert planned
-        return planned
+        return planned or self._programs.add(key, gpu, request, addresses)
 
     def _run(self, gpu: driver.Gpu, request: Request) -> Outcome:
         framework, views, stream = request.framework, request.views, request.stream
@@ -137,7 +130,7 @@ class Cuda:
 
         factors = 1.0 if alpha.imag else alpha.real, 1.0 if beta.imag else beta.real
         slots = *addresses, *allocated, *factors, *request.scalars.values()
-        planned.executable.run(planned.fitted, slots, stream)
+        planned.executable.run(slots, stream)
         if weights and weights._stream not in (None, stream):
             lifetimes.hold(weights, stream)
         if capture and not framework.pools_for_capture(capture.number, like, stream):
@@ -223,13 +216,13 @@ class Cuda:
                 with _explained(gpu.number, 0, view.layout.nbytes):
                     framework, view = transfer.STAGED, transfer.to_device(view, gpu, stream)
             program, layout, nbytes, cast = preparation.plan(target, self._options, view.layout)
-            tape, size = Tape(), program.workspace_bytes
-            executable = Executable(gpu, program, addresses=3, numbers=0, tape=tape)
+            size = program.workspace_bytes
+            executable = Executable(gpu, program, addresses=3, numbers=0)
             room, capture = Layout.dense((nbytes,), "int8"), driver.capture_of(stream)
             (owner,), workspace, allocated = _allocate(
                 gpu, framework, [room], size, view, stream, capture
             )
-            executable.run(executable.fit(tape.values), (view.pointer, *allocated), stream)
+            executable.run((view.pointer, *allocated), stream)
             framework.settle(view, Launched(stream, given))
             del workspace
             if from_host:

@@ -1,31 +1,22 @@
-"""The programs that one plan has run on GPUs, kept by the shapes of their calls.
+"""The programs that one plan has run on GPUs, kept by the shapes of their calls."""
 
-Planning a call takes far longer than launching it. So it is recorded as formulas of the arrays'
-shapes and strides, and a later call for which the planner would decide alike only evaluates those.
-"""
-
-import functools
-import itertools
 import random
 import threading
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._model.formulas import Formulas
 from .._model.options import Options
 from .._model.problem import VECTOR_BYTES, Layout, Problem
-from .._model.sizes import Tape
 from .._model.target import Target
 from .._planner import assembly, routes, tuning
 from .._prepared import Prepared
 from .._program.steps import Program
 from .._runtime import driver
-from .._runtime.executable import Executable, Fitted
+from .._runtime.executable import Executable
 from .._stages.first_pass import Config
 from .request import Request
 
-MOST_KEPT = 8192  # sets of shapes that share a tape's executable, and take about 3 KB each
-MOST_KEPT_ALONE = 512  # those with one of their own, which is ten times as large
+MOST_KEPT = 8192  # programs, of up to about 12 KB each
 _NONE: frozenset[str] = frozenset()
 
 # An input's name, its number, out's number, and the distances from out between which they overlap.
@@ -60,7 +51,6 @@ class Reported(NamedTuple):
 
 class Planned(NamedTuple):
     executable: Executable
-    fitted: Fitted
     results: tuple[Layout, ...]  # to allocate: D unless it has a place, then the extra outputs
     workspace_bytes: int
     dangers: tuple[Danger, ...]
@@ -68,37 +58,8 @@ class Planned(NamedTuple):
     reported: Reported | None
 
 
-class _Outline(NamedTuple):
-    """A `Planned` for all the shapes of one tape. Its sizes are places on that tape."""
-
-    executable: Executable
-    results: list[Layout]
-    workspace_bytes: int
-    reported: Reported | None
-    is_shared: bool  # or else its tape has only constants
-
-    def filled(
-        self, values: Sequence[Any], dangers: tuple[Danger, ...], endangered: frozenset[str]
-    ) -> Planned:
-        results = [_mapped(values.__getitem__, layout) for layout in self.results]
-        return Planned(
-            self.executable,
-            self.executable.fit(values),
-            tuple(results),
-            values[self.workspace_bytes],
-            dangers,
-            endangered,
-            self.reported,
-        )
-
-
-def _mapped(function: Any, layout: Layout) -> Layout:
-    shape, strides, dtype = layout
-    return Layout(tuple(map(function, shape)), tuple(map(function, strides)), dtype)
-
-
-def _dangers(names: Iterable[str], layouts: Iterable[Layout]) -> tuple[Danger, ...]:
-    spans = {name: (i, *x.span()) for i, (name, x) in enumerate(zip(names, layouts, strict=True))}
+def _dangers(layouts: Mapping[str, Layout]) -> tuple[Danger, ...]:
+    spans = {name: (i, *x.span()) for i, (name, x) in enumerate(layouts.items())}
     out, start, end = spans.pop("out")
     return tuple(
         [(name, i, out, start - high, end - low) for name, (i, low, high) in spans.items()]
@@ -119,10 +80,10 @@ class Programs:
 
     def __init__(self, options: Options, forced: Config | None = None) -> None:
         """`forced` overrides the choice of the first pass, for tuning."""
-        self._options, self._forced, self._formulas = options, forced, Formulas[_Outline]()
+        self._options, self._forced = options, forced
         self._tuned: dict[Target, Mapping[tuple[int, ...], Config]] = {}
         self._kept: dict[Hashable, Planned] = {}
-        self._shared_keys, self._lone_keys = list[Hashable](), list[Hashable]()
+        self._keys: list[Hashable] = []
         self._lock, self._dice = threading.Lock(), random.Random(0)
 
     def target(self, gpu: driver.Gpu) -> Target:
@@ -136,43 +97,40 @@ class Programs:
                 planned = self._kept.get((key, endangered))
         return planned
 
-    def add(
-        self,
-        key: Key,
-        names: Collection[str],
-        addresses: Sequence[int],
-        request: Request | None = None,
-    ) -> Planned | None:
-        """With no request, which has been checked, it may only replay a tape."""
-        shapes, strides, types = key[1::3], key[2::3], key[3::3]
-        sizes = list(itertools.chain(*shapes, *strides))
-        dangers = _dangers(names, map(Layout, shapes, strides, types)) if "out" in names else ()
+    def add(self, key: Key, gpu: driver.Gpu, request: Request, addresses: Sequence[int]) -> Planned:
+        """Raises if the request's arguments do not fit each other."""
+        options, target, layouts = request.typed(self._options), self.target(gpu), request.layouts()
+        problem = request.problem(options, layouts)
+        dangers = _dangers(layouts) if "out" in layouts else ()
         endangered = _endangered(dangers, addresses)
-        family = key[0], types, *map(len, shapes), endangered, bool(request and request.symmetric)
+        traits = assembly.Traits(
+            request.beta != 0, request.wants_report, *request.folded(), endangered
+        )
+        outputs = options.epilogue.outputs
+        results = tuple(map(problem.layout_of, outputs))
+        if "out" not in layouts and options.epilogue.result is not None:
+            layouts["out"] = problem.out
+            results = layouts["out"], *results
 
-        if request is None:
-            found = self._formulas.replay(family, sizes)
-        elif request.wants_report:  # which needs the route itself, and waits for the GPU anyway
-            found = self._outline(request, endangered, sizes, tape := Tape()), tape.values
-        else:
-            outline = functools.partial(self._outline, request, endangered)
-            found = self._formulas.evaluate(family, outline, sizes)
-        if found is None:
-            return None
-        outlined, values = found
-        planned = outlined.filled(values, dangers, endangered)
-        self._keep(key, planned, outlined.is_shared)
+        route = routes.choose(problem, options, target, self._first_pass(target, problem))
+        program = assembly.assemble(route, problem, options, target, layouts, traits)
+        slots = len(layouts) + len(outputs) + 1, 2 + len(request.scalars)
+        executable = Executable(gpu, program, *slots)
+        reported = Reported(problem, route, program) if traits.wants_report else None
+        size = program.workspace_bytes
+        planned = Planned(executable, results, size, dangers, endangered, reported)
+        self._keep(key, planned)
         return planned
 
-    def _keep(self, key: Hashable, planned: Planned, is_shared: bool) -> None:
-        """Dropping the oldest would drop each of a long cycle's shapes just before it is needed."""
-        keys = self._shared_keys if is_shared else self._lone_keys
+    def _keep(self, key: Hashable, planned: Planned) -> None:
+        """Evict at random: FIFO always misses when shapes cycle beyond the cache's size."""
+        keys = self._keys
         with self._lock:
             if key in self._kept and self._kept[key].endangered != planned.endangered:
                 key = key, planned.endangered
             if key in self._kept:
                 return
-            if len(keys) < (MOST_KEPT if is_shared else MOST_KEPT_ALONE):
+            if len(keys) < MOST_KEPT:
                 keys.append(key)
             else:
                 dropped = self._dice.randrange(len(keys))
@@ -183,38 +141,4 @@ class Programs:
     def _first_pass(self, target: Target, problem: Problem) -> Config | None:
         if target not in self._tuned:
             self._tuned[target] = tuning.winners(target)
-        wanted = (*problem.extents, problem.count)
-        # Looking it up by its hash would pin every size.
-        tuned = (config for shape, config in self._tuned[target].items() if shape == wanted)
-        return self._forced or next(tuned, None)
-
-    def _outline(
-        self, request: Request, endangered: frozenset[str], sizes: Sequence[int], tape: Tape
-    ) -> _Outline:
-        gpu = driver.gpu(request.views["A"].device)
-        options, target, unread = request.typed(self._options), self.target(gpu), iter(sizes)
-        traits = assembly.Traits(
-            request.beta != 0, request.wants_report, *request.folded(), endangered
-        )
-        given = request.layouts()
-        shapes = [tuple(itertools.islice(unread, len(x.shape))) for x in given.values()]
-        strides = [tuple(itertools.islice(unread, len(shape))) for shape in shapes]
-        types = [x.dtype for x in given.values()]
-        layouts = dict(zip(given, map(Layout, shapes, strides, types), strict=True))
-        problem = request.problem(options, layouts)
-        outputs = options.epilogue.outputs
-        results = [problem.layout_of(x) for x in outputs]
-        if "out" not in layouts and options.epilogue.result is not None:
-            layouts["out"] = problem.out
-            results.insert(0, layouts["out"])
-
-        route = routes.choose(problem, options, target, self._first_pass(target, problem))
-        program = assembly.assemble(route, problem, options, target, layouts, traits)
-        addresses, numbers = len(layouts) + len(outputs) + 1, 2 + len(request.scalars)
-        return _Outline(
-            Executable(gpu, program, addresses, numbers, tape),
-            [_mapped(tape.place_of, layout) for layout in results],
-            tape.place_of(program.workspace_bytes),
-            Reported(problem, route, program) if traits.wants_report else None,
-            is_shared=bool(tape.inputs),
-        )
+        return self._forced or self._tuned[target].get((*problem.extents, problem.count))

@@ -6,7 +6,6 @@ import numpy as np
 
 from .._model.bound import SHORT_K, TILE
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.builds import Epilogue

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from .._model.bound import SHORT_K
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Int

@@ -7,7 +7,6 @@ import numpy as np
 from .._model import dtypes
 from .._model.bound import FP64_FLOOR, TILE
 from .._model.options import Options
-from .._model.sizes import min
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Int

@@ -1,13 +1,11 @@
 """The job and the tensor maps of ring_sm90.cuh, for the kernels that are built on it."""
 
-import builtins
 import math
 from typing import Annotated, NamedTuple
 
 from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import VECTOR_BYTES, Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program.abi import Int, Ints, Length
 from .._program.arguments import MAX_BATCH_RANK
@@ -76,11 +74,11 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed, product
     rows, columns = (n, m) if transposed else (m, n)
     blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
     # Alignment is guessed from the shape alone, so that no layout or address changes the bits.
-    odd = min(k % _VECTOR + rows % _VECTOR * transposed, 1)
-    aligned = builtins.max(speed.stage, least_stage(target, height, width, products))
-    stage = max(aligned, odd * (height + width) * speed.line)
+    stage = max(speed.stage, least_stage(target, height, width, products))
+    if k % _VECTOR or (transposed and rows % _VECTOR):
+        stage = max(stage, (height + width) * speed.line)
     bandwidth, entries = target.bandwidth(MEMORY_RATE), problem.count * m * n
-    scattered = _SCATTERED * min(n % _VECTOR, 1) * (n > TILE)
+    scattered = _SCATTERED if n % _VECTOR and n > TILE else 0
     moving = 4 * (k * (in_a * m + in_b * n) + (1 + scattered) * entries) / bandwidth
 
     def seconds(slices: int, depth: int) -> float:
@@ -122,7 +120,7 @@ def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> 
     dims, pitch = ((k, m), size * down) if along_k else ((m, k), size * across)
     if dims[1] == 1:
         pitch = VECTOR_BYTES
-    step = size * (apart[0] if len(apart) == 1 else math.gcd(*apart)) or pitch
+    step = size * math.gcd(*apart) or pitch
     if not k or not all(0 < x < _MOST_STRIDE and x % VECTOR_BYTES == 0 for x in (pitch, step)):
         return Mapped()
     strides = tuple(size * stride // step for stride in apart)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from .._model import dtypes
 from .._model.problem import Problem, ceil_div, round_up
-from .._model.sizes import max, min
 
 _ALIGNMENT = 64  # so that a slice starts on a whole step of every engine
 _SPARE_BYTES = 4096  # for padding between buffers

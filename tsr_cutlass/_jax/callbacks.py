@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from .._model.problem import HOST, Layout, Shape
 from ..plan import Plan, _cached_plan
 
 _APART = 1 << 48  # bytes between stand-in addresses, so that no arrays seem to overlap
-_LONG_PRODUCTS = 2**35  # from here on, the GPU takes longer than a launch of each kernel
 _FENV_BYTES = 64  # at least sizeof(fenv_t)
 _DEFAULT_FENV = ctypes.c_void_p(-1)  # FE_DFL_ENV
 
@@ -148,8 +146,6 @@ def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
         for device, addresses in itertools.product(devices, places)
     )
 
-    as_graph = math.prod(layouts[2].shape) * layouts[0].shape[-1] < _LONG_PRODUCTS
-
     def callback(context: Any, outputs: Any, a: Any, b: Any) -> None:
         out, workspace = outputs
         lent, (_, device) = (
@@ -157,7 +153,7 @@ def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
             a.__dlpack_device__(),
         )
         views = _views(device, (_address(a), _address(b), _address(out)), layouts)
-        if cuda.repeat(lent, views, 1.0, 0.0, {}, as_graph) is None:
+        if cuda.repeat(lent, views, 1.0, 0.0, {}) is None:
             cuda.run(lent.request(views))
 
     outputs = _typed(layouts[2]), jax.ShapeDtypeStruct((nbytes,), "uint8")

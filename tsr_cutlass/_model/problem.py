@@ -11,7 +11,6 @@ from ..epilogues._graph import COLUMN, IDENTITY, ROW, Graph, Output
 from ..errors import EpilogueError
 from . import dtypes
 from .bound import TILE
-from .sizes import max
 
 HOST = -1  # the device number of host memory
 MAX_EXTENT = 2**31 - 2**12  # of M, N and K: kernels index a row or column with an int

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from . import bound
 from .problem import ceil_div, round_up
-from .sizes import max, min
 
 STEP = 64  # every depth here is a multiple of this, so that no kernel's stage straddles an end
 

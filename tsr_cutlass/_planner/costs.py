@@ -4,7 +4,6 @@ Its rates were measured in one SM of an H100, and the target adjusts them for an
 their ratios matter.
 """
 
-import builtins
 from collections.abc import Iterable
 
 from .._engines import split
@@ -12,7 +11,6 @@ from .._model import summation
 from .._model.bound import TILE
 from .._model.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
 from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._stages import first_pass
 from .._stages.first_pass import Config, Schedule
@@ -48,10 +46,10 @@ def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) 
     depth, (down, across) = config.depth(target), config.cluster
     together = min(config.blocks_per_sm(target), ceil_div(blocks, target.sms))
     fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
-    rate = builtins.min(_FP16_RATE[target.family], target.fp16_limit)
+    rate = min(_FP16_RATE[target.family], target.fp16_limit)
     multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
     waiting = _LATENCY / (config.stages - 1)
-    stage = max(together * builtins.max(multiplying, fetching), waiting)
+    stage = max(together * max(multiplying, fetching), waiting)
     storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
     waves = ceil_div(blocks, target.sms * together)
     return waves * (ceil_div(k, depth) * stage + storing)
@@ -115,7 +113,7 @@ def _of_split(problem: Problem, target: Target, slices: int) -> float:
         parts = max(x for x in _DIVIDED_TILE if x * rest <= target.sms)
     flops = split.PRODUCTS * 2 * TILE * TILE * problem.extents[2] / slices
     waves = whole + bool(rest) * _DIVIDED_TILE[parts]
-    rate = builtins.min(_SPLIT_RATE[target.family], target.fp16_limit)
+    rate = min(_SPLIT_RATE[target.family], target.fp16_limit)
     seconds = waves * (flops / rate + split.SLOT_BYTES / _STORE_RATE)
     return seconds + of_adding(slices, split.SLOT_BYTES // parts)
 

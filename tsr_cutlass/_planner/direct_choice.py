@@ -9,7 +9,6 @@ from .._engines.slicing import Slicing, divided, undivided
 from .._model import dtypes, gpus
 from .._model.options import Options
 from .._model.problem import UNSLICED_SIDE, Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._scoring.score import last_resort
 from .._stages import gather
@@ -115,20 +114,15 @@ def candidates(problem: Problem, options: Options, target: Target) -> list[Candi
     ):
         seconds, route = streaming(problem, target)
         if (
-            seconds * _LEAST_GAIN < least_seconds(choices)
+            seconds * _LEAST_GAIN < fastest(choices)[0]
             and route.workspace_bytes(problem) <= problem.workspace_limit
         ):
             return [(seconds, route)]
     return choices
 
 
-def least_seconds(choices: Sequence[Candidate]) -> float:
-    """Unlike `fastest`, it leaves no decision on a tape."""
-    return min(seconds for seconds, _ in choices)
-
-
-def fastest(choices: Sequence[Candidate]) -> Direct:
-    return min(choices, key=lambda choice: choice[0])[1]
+def fastest(choices: Sequence[Candidate]) -> Candidate:
+    return min(choices, key=lambda choice: choice[0])
 
 
 def whole(problem: Problem, options: Options, target: Target, engines: Sequence[Engine]) -> Direct:

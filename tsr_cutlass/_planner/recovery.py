@@ -8,7 +8,6 @@ from .._engines import Engine, split
 from .._engines.engine import Share, Slicing
 from .._engines.underflow import GivenUp
 from .._model.problem import UNSLICED_SIDE, Layout, Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.summation import even_depth
 from .._program import bands
 from .._program.arguments import Lists, TileList

@@ -4,7 +4,6 @@ from .. import _engines
 from .._model.bound import SHORT_K
 from .._model.options import Options
 from .._model.problem import Problem
-from .._model.sizes import min
 from .._model.target import Target
 from .._program.builds import Epilogue
 from .._stages.first_pass import Config, Schedule
@@ -80,18 +79,17 @@ def _choose(problem: Problem, options: Options, target: Target, tuned: Config | 
         if not (chooses and is_short) or options.may_use_fp64(problem.arithmetic):
             return direct_choice.whole(tall, options, target, engines)
 
-    directs = direct_choice.candidates(tall, options, target)
+    direct_seconds, direct = direct_choice.fastest(direct_choice.candidates(tall, options, target))
     if uncast or is_empty_or_shallow:
-        return direct_choice.fastest(directs)
+        return direct
 
     scored = scored_choice.choose(
         to_score, options, target, engines, tuned, to_score is not problem
     )
     if options.route != "auto":
-        return scored if options.route == "scored" else direct_choice.fastest(directs)
+        return scored if options.route == "scored" else direct
     if target.family == "numpy":
         return scored
-    direct_seconds = direct_choice.least_seconds(directs)
     direct_seconds += direct_choice.finishing(tall, options, target)
     scored_seconds = scored_choice.seconds(to_score, target, scored.first_pass)
     if scored_choice.is_too_deep(options, scored.first_pass):
@@ -99,4 +97,4 @@ def _choose(problem: Problem, options: Options, target: Target, tuned: Config | 
     wins = scored_seconds < direct_seconds and problem.extents[2] <= _DEEPEST_SCORED
     if wins and scored.workspace_bytes(to_score) <= problem.workspace_limit:
         return scored
-    return direct_choice.fastest(directs)
+    return direct

@@ -8,7 +8,6 @@ from .._engines import Engine, split, streamed_pass
 from .._engines.engine import Slicing
 from .._model import bound
 from .._model.problem import Problem, ceil_div, round_up
-from .._model.sizes import max
 from .._model.summation import even_depth
 from .._program.arguments import NORM_BYTES, Flags, Lists
 from .._program.memory import ALIGNMENT, Workspace

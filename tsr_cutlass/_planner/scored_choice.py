@@ -6,7 +6,6 @@ from .._model import summation
 from .._model.bound import TILE
 from .._model.options import FP16_TAU, Options
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program.builds import Epilogue
 from .._program.memory import ALIGNMENT

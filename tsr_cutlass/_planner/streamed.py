@@ -15,7 +15,6 @@ from .._model.bound import TILE
 from .._model.dtypes import SPLIT_CAST_BYTES
 from .._model.options import Options
 from .._model.problem import Problem
-from .._model.sizes import min
 from .._model.target import Target
 from .._model.tiles import per_tile
 from .._program.arguments import Flags, Lists

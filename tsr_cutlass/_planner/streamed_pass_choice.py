@@ -1,14 +1,11 @@
 """Whether, and how, the first pass converts its longer operand on chip."""
 
-import builtins
-
 from .._engines import ring, streamed_pass
 from .._engines.streamed_pass import Schedule
 from .._model import summation
 from .._model.bound import TILE
 from .._model.options import Options
 from .._model.problem import UNSLICED_SIDE, VECTOR_BYTES, Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from . import costs
 
@@ -40,8 +37,8 @@ def _sides(problem: Problem, transposed: bool) -> tuple[int, int]:
 
 def _stage(target: Target, k: int, width: int) -> float:
     """Alignment is guessed from the shape alone, so that no layout or address changes the bits."""
-    aligned = builtins.max(_STAGE[width], ring.least_stage(target, TILE, width))
-    return max(aligned, min(k % (VECTOR_BYTES // 4), 1) * _MISALIGNED_STAGE)
+    aligned = max(_STAGE[width], ring.least_stage(target, TILE, width))
+    return max(aligned, _MISALIGNED_STAGE) if k % (VECTOR_BYTES // 4) else aligned
 
 
 def _around(problem: Problem, target: Target, working: float, long: int, short: int) -> float:
@@ -82,8 +79,7 @@ def schedule(
 
 def best(problem: Problem, target: Target, limit: float) -> Schedule | None:
     """If any takes fewer seconds than `limit`."""
-    # Most products leave here, so the search's many decisions do not divide their tapes.
-    if _least_seconds(problem, target) >= limit or problem.k < _LEAST_K:
+    if problem.k < _LEAST_K or _least_seconds(problem, target) >= limit:
         return None
     in_a, in_b = _sides(problem, False)
     transposed, choices = in_a < in_b, []

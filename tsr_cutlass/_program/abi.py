@@ -6,7 +6,7 @@ writes it as C++ with every size and offset asserted. A first field named `base`
 
 import functools
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -55,8 +55,8 @@ class Shape(NamedTuple):
     size: int
     alignment: int
     scalars: tuple[tuple[int, Scalar], ...]  # all that it comes down to, with their offsets
-    flatten: Callable[[Any, list[Any]], None] | None = None  # appends those. None for a scalar
     length: int = 0  # of an array
+    element: Any = None  # an array's type of element
     structs: tuple[Any, ...] = ()  # that it is made of, each after its own members
     members: tuple[tuple[str, int, "Shape"], ...] = ()  # a struct's, with their offsets
 
@@ -66,20 +66,11 @@ class Shape(NamedTuple):
         return tuple(offset for offset, scalar in self.scalars if scalar.is_late)
 
 
-def _array(element: Shape, length: int) -> Shape:
-    def flatten(values: tuple[Any, ...], into: list[Any]) -> None:
-        if len(values) > length:
-            raise TypeError(f"{len(values)} values do not fit in {element.cpp}[{length}]")
-        if element.flatten:
-            for value in values:
-                element.flatten(value, into)
-        else:
-            into += values
-        into += [0] * (len(element.scalars) * (length - len(values)))
-
+def _array(kind: Any, length: int) -> Shape:
+    element = shape_of(kind)
     size = length * element.size
     scalars = tuple((i + at, x) for i in range(0, size, element.size) for at, x in element.scalars)
-    return Shape(element.cpp, size, element.alignment, scalars, flatten, length, element.structs)
+    return Shape(element.cpp, size, element.alignment, scalars, length, kind, element.structs)
 
 
 def _struct(kind: Any) -> Shape:
@@ -90,23 +81,11 @@ def _struct(kind: Any) -> Shape:
         offset = round_up(size, member.alignment)
         members.append((name, offset, member))
         size = offset + member.size
-    nested = [(i, member.flatten) for i, (*_, member) in enumerate(members) if member.flatten]
-
-    def flatten(value: Any, into: list[Any]) -> None:
-        if type(value) is not kind:
-            raise TypeError(f"a {type(value).__name__} was given for a {kind.__name__}")
-        done = 0
-        for i, flatten_member in nested:
-            into += value[done:i]
-            flatten_member(value[i], into)
-            done = i + 1
-        into += value[done:]
-
     alignment = max(member.alignment for *_, member in members)
     scalars = tuple((offset + at, x) for _, offset, member in members for at, x in member.scalars)
     structs = (*(inner for *_, member in members for inner in member.structs), kind)
     size = round_up(size, alignment)
-    return Shape(kind.__name__, size, alignment, scalars, flatten, 0, structs, tuple(members))
+    return Shape(kind.__name__, size, alignment, scalars, 0, None, structs, tuple(members))
 
 
 @functools.cache
@@ -117,38 +96,69 @@ def shape_of(kind: Any) -> Shape:
         raise TypeError(f"{kind} has no C++ type: use one of those in abi.py")
     inner, mark = get_args(kind)
     if isinstance(mark, Length):
-        return _array(shape_of(get_args(inner)[0]), mark.elements)
+        return _array(get_args(inner)[0], mark.elements)
     size = struct.calcsize(f"={mark.code}")
     structs = shape_of(mark.points_to).structs if mark.points_to else ()
     return Shape(mark.cpp, size, size, ((0, mark),), structs=structs)
 
 
-def flatten(value: Any) -> list[Any]:
-    """A struct's scalars."""
-    append_scalars, scalars = shape_of(value.__class__).flatten, list[Any]()
-    assert append_scalars
-    append_scalars(value, scalars)
-    return scalars
+def _pack_array(shape: Shape) -> Callable[[Sequence[Any]], bytes]:
+    """It leaves out the missing elements."""
+    element = shape_of(shape.element)
+    pack_one = packer(shape.element) if element.members else _scalar_packer(element)
+
+    def pack_all(values: Sequence[Any]) -> bytes:
+        if len(values) > shape.length:
+            raise TypeError(f"{len(values)} values do not fit in {shape.cpp}[{shape.length}]")
+        return b"".join(map(pack_one, values))
+
+    return pack_all
 
 
-def padded(codes: Iterable[tuple[int, str]], size: int) -> str:
-    """The struct module's format for `size` bytes, with these codes at these rising offsets."""
-    text, end = "", 0
-    for offset, code in codes:
-        text += "x" * (offset - end) + code
-        end = offset + struct.calcsize(f"={code}")
-    return text + "x" * (size - end)
+def _scalar_packer(shape: Shape) -> Callable[[Any], bytes]:
+    return struct.Struct(f"={shape.scalars[0][1].code}").pack
+
+
+def _mistaken(value: Any, kind: Any) -> TypeError:
+    return TypeError(f"a {type(value).__name__} was given for a {kind.__name__}")
 
 
 @functools.cache
-def packer(kind: Any) -> struct.Struct:
-    """It takes a struct's scalars."""
-    shape = shape_of(kind)
-    return struct.Struct("=" + padded(((at, x.code) for at, x in shape.scalars), shape.size))
+def packer(kind: Any) -> Callable[[Any], bytes]:
+    """A function that unpacks the nested tuples and makes one call of `struct.pack`.
+
+    It is written from the struct's definition, as dataclasses write `__init__`. Walking the fields
+    in each call would take three times as long.
+    """
+    lines, arguments, codes = ["def pack(x):"], list[str](), "="
+    scope: dict[str, Any] = {"mistaken": _mistaken}
+
+    def visit(shape: Shape, name: str, offset: int) -> None:
+        nonlocal codes
+        codes += "x" * (offset - struct.calcsize(codes))
+        if shape.members:
+            scope[f"type_{name}"] = shape.structs[-1]
+            names = [f"{name}_{i}" for i in range(len(shape.members))]
+            lines.append(f"if type({name}) is not type_{name}: raise mistaken({name}, type_{name})")
+            lines.append(f"{', '.join(names)}, = {name}")
+            for own, (_, at, member) in zip(names, shape.members, strict=True):
+                visit(member, own, offset + at)
+        elif shape.length:
+            scope[f"pack_{name}"] = _pack_array(shape)
+            arguments.append(f"pack_{name}({name}) if {name} else b''")
+            codes += f"{shape.size}s"  # which pads with zeros
+        else:
+            arguments.append(name)
+            codes += shape.scalars[0][1].code
+
+    visit(whole := shape_of(kind), "x", 0)
+    scope["pack_all"] = struct.Struct(codes + "x" * (whole.size - struct.calcsize(codes))).pack
+    exec("\n ".join([*lines, f"return pack_all({', '.join(arguments)})"]), scope)
+    return scope["pack"]
 
 
 def pack(value: Any) -> bytes:
-    return packer(value.__class__).pack(*flatten(value))
+    return packer(value.__class__)(value)
 
 
 def _declare_struct(kind: Any) -> str:

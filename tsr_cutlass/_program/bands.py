@@ -13,7 +13,6 @@ from typing import NamedTuple
 from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import Layout, Shape, ceil_div, dense_strides
-from .._model.sizes import max, min
 from .abi import Int
 from .arguments import Gemm, Matrix, Product
 from .memory import Matrices, Workspace, batch_struct

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from .._model import dtypes
 from .._model.problem import Layout, Problem, Shape, round_up
-from .._model.sizes import max
 from .arguments import MAX_BATCH_RANK, Batch, Matrix
 
 SLOT_SHIFT = 56

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from .._model.options import Options
 from .._model.problem import Problem
-from .._model.sizes import min
 from .._model.target import Target
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue

@@ -1,104 +1,53 @@
-"""Structs in host memory, into which each call writes its sizes, addresses and numbers.
-
-Few of their eight-byte words vary, and many of those are alike. Each distinct one is a cell. A set
-of shapes keeps only its cells, and a call adds a slot to each and scatters them.
-"""
+"""Host memory for kernel arguments, into which each call writes its addresses and numbers."""
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._model.problem import round_up
-from .._model.sizes import Size, Tape
-from .._program import abi
 from .._program.arguments import MAP_BYTES
-from .._program.memory import SLOT_SHIFT, slot_of
+from .._program.memory import SLOT_SHIFT, symbol
 
 _WORD = 8
-
-# A cell is the sum of a constant, some fields, and a slot, which is given as a symbol's top byte.
-_Field = tuple[int, str, int]  # its offset in the word, its struct code, and its place on the tape
-_Cell = tuple[int, tuple[_Field, ...], int]
+_SHIFT, _HALF_SLOT = np.array(SLOT_SHIFT), np.array(1 << SLOT_SHIFT - 1)
 
 
-class Image:
-    """Collects the structs of a binding."""
+class Packed(NamedTuple):
+    """One program's arguments."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.data, self._tape = bytearray(), tape
-        self.cells: dict[_Cell, int] = {}  # numbered
-        self.varying: dict[int, int] = {}  # from a word's number to its cell's
-
-    def room(self, nbytes: int) -> int:
-        """The offset of that many zeros."""
-        start = len(self.data)
-        self.data += bytes(round_up(nbytes, MAP_BYTES))
-        return start
-
-    def _vary(self, word: int, cell: _Cell) -> None:
-        self.varying[word] = self.cells.setdefault(cell, len(self.cells))
-
-    def put(self, symbol: Any, offset: int) -> None:
-        """Have each call write this address or number there."""
-        if type(symbol) is Size:
-            slot, field = slot_of(symbol.value), (0, "Q", self._tape.place_of(symbol))
-            self._vary(offset // _WORD, (-(slot << SLOT_SHIFT) % 2**64, (field,), slot))
-        else:
-            slot = slot_of(symbol)
-            self._vary(offset // _WORD, ((symbol - (slot << SLOT_SHIFT)) % 2**64, (), slot))
-
-    def add(self, value: Any) -> int:
-        """The offset of that struct."""
-        shape, scalars = abi.shape_of(value.__class__), abi.flatten(value)
-        start, sized = self.room(shape.size), dict[int, list[_Field]]()
-        for i, x in enumerate(scalars):
-            if type(x) is Size or x:
-                offset, scalar = shape.scalars[i]
-                if scalar.is_late:
-                    self.put(x, start + offset)
-                    scalars[i] = 0
-                elif type(x) is Size:
-                    word, within = divmod(start + offset, _WORD)
-                    field, scalars[i] = (within, scalar.code, self._tape.place_of(x)), 0
-                    sized.setdefault(word, []).append(field)
-        abi.packer(value.__class__).pack_into(self.data, start, *scalars)
-        for word, fields in sized.items():
-            (constant,) = struct.unpack_from("Q", self.data, word * _WORD)
-            self._vary(word, (constant, tuple(fields), 0))
-        return start
+    data: bytes
+    symbols: np.ndarray
+    slots: np.ndarray  # of each symbol, as `slot_of` gives them
 
 
 class Binding:
-    """Only `cells` is thread-safe."""
+    """It serves all programs whose symbols lie at the same offsets. Only `pack` is thread-safe."""
 
-    def __init__(self, image: Image, slot_codes: str) -> None:
+    def __init__(self, nbytes: int, symbol_offsets: Sequence[int], slot_codes: str) -> None:
         """`slot_codes` has the struct module's code for each slot."""
-        room = np.zeros(len(image.data) + MAP_BYTES, np.uint8)
-        origin = room.ctypes.data
-        self.address = round_up(origin, MAP_BYTES)
-        self.bytes = room[self.address - origin :][: len(image.data)].data
-        self.bytes[:] = image.data
-        self._words = np.frombuffer(self.bytes, np.uint64)
-        self._varying = np.array(list(image.varying), np.intp)
-        self._cell_of_word = np.array(list(image.varying.values()), np.intp)
+        self.address, self.bytes = aligned_zeros(nbytes)
+        self._words = np.frombuffer(self.bytes, np.int64)
+        self._places = np.array(symbol_offsets, np.intp) // _WORD
+        self._bases = np.array([0, *map(symbol, range(len(slot_codes)))], np.int64)
+        self._values = np.zeros_like(self._bases)
+        self._value_bytes = self._values[1:].data
+        self._pack_values = struct.Struct(f"={slot_codes}").pack_into
 
-        constants, fields, slots = zip(*image.cells, strict=True) if image.cells else ((), (), ())
-        codes = [(i * _WORD + at, code) for i, own in enumerate(fields) for at, code, _ in own]
-        self._pack_cells = struct.Struct("=" + abi.padded(codes, len(fields) * _WORD)).pack
-        self._places = [place for own in fields for *_, place in own]
-        self._constants = np.array(constants, np.uint64)
-        self._slot_of_cell = np.array(slots, np.intp)
-        self._slots = np.zeros(1 + len(slot_codes), np.uint64)
-        self._slot_bytes = self._slots[1:].data
-        self._pack_slots = struct.Struct(f"={slot_codes}").pack_into
+    def pack(self, data: bytes) -> Packed:
+        symbols = np.frombuffer(data, np.int64)[self._places]
+        return Packed(data, symbols, (symbols + _HALF_SLOT) >> _SHIFT)
 
-    def cells(self, values: Sequence[Any]) -> np.ndarray:
-        """For the shapes that gave the tape these values."""
-        packed = self._pack_cells(*[values[place] for place in self._places])
-        return np.frombuffer(packed, np.uint64) + self._constants
+    def bind(self, packed: Packed, values: Sequence[Any]) -> None:
+        """Replace each symbol by its slot's value plus its own offset."""
+        self.bytes[:], symbols, slots = packed
+        self._pack_values(self._value_bytes, 0, *values)
+        self._words[self._places] = (self._values - self._bases)[slots] + symbols
 
-    def bind(self, cells: np.ndarray, slots: Sequence[float]) -> None:
-        self._pack_slots(self._slot_bytes, 0, *slots)
-        self._words[self._varying] = (self._slots[self._slot_of_cell] + cells)[self._cell_of_word]
+
+def aligned_zeros(nbytes: int) -> tuple[int, memoryview]:
+    """Their address, which suits a tensor map, and a view that keeps them alive."""
+    room = np.zeros(nbytes + MAP_BYTES, np.uint8)
+    address = round_up(room.ctypes.data, MAP_BYTES)
+    return address, room[address - room.ctypes.data :][:nbytes].data

@@ -1,6 +1,7 @@
-"""A program that is loaded on a GPU, for all the shapes of one tape."""
+"""A program that is loaded on a GPU. Its arguments are packed once, and bound in each call."""
 
 import functools
+import struct
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -8,79 +9,81 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from .._model.sizes import Tape
-from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
+from .._model.problem import round_up
+from .._program import abi
 from .._program.memory import symbol
-from .._program.steps import Program
-from . import graphs, launch
-from .binding import Binding, Image
+from .._program.steps import Kernel, Program
+from . import launch
+from .binding import Binding
 from .driver import Gpu, check
-from .tensor_maps import Encoder
+from .tensor_maps import Encoded, TensorMaps
 
-Fitted = tuple[np.ndarray, bytes]  # for one set of shapes: the binding's cells, and the tensor maps
+_WORD = 8
+_Form = tuple[Kernel, type, int, int]  # of a step: with its job's type, its maps and its cluster
+
+
+class _Launcher:
+    """What all programs with the same kernels share.
+
+    Its binding holds the address of each tensor map's array, and then each step's launch
+    configuration and job.
+    """
+
+    def __init__(self, gpu: Gpu, addresses: int, numbers: int, *forms: _Form) -> None:
+        launch.load([kernel for kernel, *_ in forms])
+        map_count = sum(maps for _, _, maps, _ in forms)
+        size = _WORD * map_count
+        symbols, starts = list(range(0, size, _WORD)), []
+        for _, job, _, _ in forms:
+            for shape in abi.shape_of(launch.Config), abi.shape_of(job):
+                starts.append(size)
+                symbols += [size + offset for offset in shape.late]
+                size += round_up(shape.size, _WORD)
+        self.lock = threading.Lock()
+        self.binding = Binding(size, symbols, "Q" * addresses + "d" * numbers + "Q")
+        self.maps = TensorMaps(self.binding.bytes[: _WORD * map_count].cast("Q"))
+
+        origin, own_maps, stream = self.binding.address, 0, symbol(addresses + numbers)
+        self._arguments = np.empty((len(forms), 2), np.uint64)  # a second is read only if taken
+        self._packers, self.launches, codes = [], [], f"={map_count}Q"
+        for i, (kernel, job, maps, cluster) in enumerate(forms):
+            self._arguments[i] = origin + starts[2 * i + 1], self.maps.address_of(own_maps)
+            own_maps += maps
+            config = cu.CUlaunchConfig(_ptr=origin + starts[2 * i])
+            function = launch.function(gpu, kernel)
+            self.launches.append((config, function, self._arguments[i].ctypes.data))
+            rest = launch.config_after_grid(gpu, kernel, cluster, stream, is_first=not i)
+            self._packers.append((rest, abi.packer(job)))
+            codes += f"2I{len(rest)}s{round_up(abi.shape_of(job).size, _WORD)}s"
+        self._join = struct.Struct(codes).pack
+
+    def pack(self, program: Program, map_addresses: list[int]) -> bytes:
+        parts = list[Any](map_addresses)
+        for step, (rest, pack_job) in zip(program.steps, self._packers, strict=True):
+            parts += (*step.grid, rest, pack_job(step.job))
+        return self._join(*parts)
+
+
+_launcher = functools.lru_cache(maxsize=1024)(_Launcher)
 
 
 class Executable:
-    def __init__(
-        self, gpu: Gpu, program: Program, addresses: int, numbers: int, tape: Tape
-    ) -> None:
+    __slots__ = ("_launcher", "_maps", "_packed")
+
+    def __init__(self, gpu: Gpu, program: Program, addresses: int, numbers: int) -> None:
         """The program has slots for that many addresses, and then for that many numbers."""
-        steps, image, stream = program.steps, Image(tape), symbol(addresses + numbers)
-        self._kernels = tuple(step.kernel for step in steps)
-        self._clusters = tuple(int(step.cluster) for step in steps)
-        launch.load(self._kernels)
+        forms = [(x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.steps]
+        maps = [tiled for step in program.steps for tiled in step.maps]
+        self._launcher = launcher = _launcher(gpu, addresses, numbers, *forms)
+        data = launcher.pack(program, [tiled.address if tiled else 0 for tiled in maps])
+        self._packed, self._maps = launcher.binding.pack(data), Encoded(maps) if maps else None
 
-        maps = [tiled for step in steps for tiled in step.maps]
-        spare = MAPS_PER_KERNEL  # a kernel takes that many, even if it uses fewer
-        image.room((len(maps) + spare) * MAP_BYTES)
-        for i, tiled in enumerate(maps):
-            image.put(tiled.address if tiled else 0, i * MAP_BYTES)
-        jobs = [image.add(step.job) for step in steps]
-        configs = [image.add(launch.config(gpu, x, stream, i == 0)) for i, x in enumerate(steps)]
-        self._is_long = len(steps) >= graphs.LEAST_STEPS
-        self._nodes = [image.add(graphs.Node.of(step)) for step in steps if self._is_long]
-
-        self._gpu, self._lock = gpu, threading.Lock()
-        self._binding = Binding(image, "Q" * addresses + "d" * numbers + "Q")
-        self._encoders = [tiled and Encoder(tiled, tape) for tiled in maps]
-        self._map_bytes = self._binding.bytes[: len(maps) * MAP_BYTES]
-        origin = own_maps = self._binding.address
-        self._arguments = np.empty((len(steps), 2), np.uint64)  # a second is read only if taken
-        self._launches = []
-        for step, job, config, arguments in zip(steps, jobs, configs, self._arguments, strict=True):
-            arguments[:] = origin + job, own_maps
-            own_maps += len(step.maps) * MAP_BYTES
-            function = launch.function(gpu, step.kernel)
-            self._launches.append(
-                (cu.CUlaunchConfig(_ptr=origin + config), function, arguments.ctypes.data)
-            )
-
-    @functools.cached_property
-    def _as_graph(self) -> tuple[graphs.Chain, list[Any]]:
-        """Its functions are the primary context's, which may not have been current before."""
-        chain, parameters = graphs.chain(self._gpu, self._kernels, self._clusters), []
-        for i, node in enumerate(self._nodes):
-            parameters.append(own := cu.CUDA_KERNEL_NODE_PARAMS(_ptr=self._binding.address + node))
-            own.func, own.kernelParams = chain.functions[i], self._arguments[i].ctypes.data
-        return chain, parameters
-
-    def fit(self, values: Sequence[Any]) -> Fitted:
-        """To the shapes that gave the tape these values."""
-        with self._lock:
-            maps = [x.encode(values) if x else bytes(MAP_BYTES) for x in self._encoders]
-        return self._binding.cells(values), b"".join(maps)
-
-    def run(
-        self, fitted: Fitted, slots: Sequence[Any], stream: int, as_graph: bool = False
-    ) -> None:
-        """`as_graph` needs a stream that the GPU has just called ordinary."""
-        with self._lock:  # the driver copies the arguments before each launch returns
-            cells, self._map_bytes[:] = fitted
-            self._binding.bind(cells, (*slots, stream))
-            if as_graph and self._is_long:
-                chain, parameters = self._as_graph
-                if chain.launch(parameters, stream):
-                    return
-            for config, function, arguments in self._launches:
+    def run(self, slots: Sequence[Any], stream: int) -> None:
+        launcher = self._launcher
+        with launcher.lock:  # the driver copies the arguments before each launch returns
+            launcher.binding.bind(self._packed, (*slots, stream))
+            if self._maps:
+                launcher.maps.load(self._maps)
+            for config, function, arguments in launcher.launches:
                 if (returned := cu.cuLaunchKernelEx(config, function, arguments, 0))[0]:
                     check(returned)

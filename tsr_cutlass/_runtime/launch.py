@@ -13,7 +13,7 @@ from .._jit import build, cache
 from .._model.target import HOPPER
 from .._program import abi
 from .._program.abi import Length, Long, Memory, Unsigned
-from .._program.steps import Kernel, Step
+from .._program.steps import Kernel
 from .driver import Gpu, check, outside_capture
 
 _loaded: dict[build.Build, ObjectCode] = {}  # these belong to no context, so any may launch them
@@ -70,12 +70,11 @@ def _attributes(starts_early: bool, cluster: int) -> tuple[ctypes.Array[ctypes.c
     return ctypes.create_string_buffer(b"".join(map(abi.pack, attributes))), len(attributes)
 
 
-def config(gpu: Gpu, step: Step, stream: int, first: bool) -> Config:
-    """`stream` is a symbol."""
-    kernel = step.kernel
-    overlaps = kernel.overlaps_when_first if first else kernel.overlaps
+def config_after_grid(gpu: Gpu, kernel: Kernel, cluster: int, stream: int, is_first: bool) -> bytes:
+    """A Config without the grid's x and y, which vary with the shape. `stream` is a symbol."""
+    overlaps = kernel.overlaps_when_first if is_first else kernel.overlaps
     starts_early = overlaps and gpu.capability >= HOPPER
     with _lock:  # two threads must not each make the memory, since only one would be kept
-        attributes, count = _attributes(starts_early, step.cluster)
-    grid, block = (*step.grid, 1), (kernel.threads, 1, 1)
-    return Config(grid, block, kernel.shared_bytes, stream, ctypes.addressof(attributes), count)
+        attributes, count = _attributes(starts_early, cluster)
+    block, listed = (kernel.threads, 1, 1), ctypes.addressof(attributes)
+    return abi.pack(Config((0, 0, 1), block, kernel.shared_bytes, stream, listed, count))[8:]

@@ -1,8 +1,8 @@
 """Has the driver encode tensor maps."""
 
 import ctypes
+import functools
 import itertools
-import operator
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +10,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from .._model import dtypes
-from .._model.sizes import Tape
-from .._program.arguments import MAP_BYTES
+from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
 from .._program.steps import TiledMap
-from ..errors import DeviceError
+from .binding import aligned_zeros
 from .driver import check
-
-# Hopper reads a map's address from its first word, so each call binds that like any other. That
-# saves a call of the driver for each map, and is checked whenever one is encoded.
-_NO_ADDRESS_YET = 0x123456789A00
-_FIRST_WORD = _NO_ADDRESS_YET.to_bytes(8, "little")
 
 _Type = cu.CUtensorMapDataType
 _TYPES = {  # TMA only moves bytes, so a one-byte type goes as UINT8
@@ -40,45 +34,76 @@ _PROMOTIONS = {
     128: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
     256: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 }
+_NOT_INTERLEAVED = cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
+_ZERO_FILL = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 
 
-class Encoder:
-    """Of one map, for any shapes of a tape. It is not thread-safe.
+class _Encoder:
+    """For maps of one rank. The bindings take lists of their own integers, which are slow to make,
+    so it keeps views of one buffer. cuda.core's descriptors keep their bytes private."""
 
-    cuda.core's descriptors keep their bytes private, and need an array at each new address.
-    """
-
-    def __init__(self, tiled: TiledMap, tape: Tape) -> None:
-        rank, lists = len(tiled.dims), (tiled.dims, tiled.strides, tiled.box)
-        self._pick = operator.itemgetter(*(tape.place_of(x) for one in lists for x in one))
+    def __init__(self, rank: int) -> None:
         self._pack = struct.Struct(f"={3 * rank - 1}Q").pack_into
         self._numbers = ctypes.create_string_buffer(8 * (3 * rank - 1))
-        self._last: tuple[Sequence[int], bytes] = (), b""
-        # The bindings take lists of their own integers, which are slow to make. These are views.
         places = itertools.count(ctypes.addressof(self._numbers), 8)
-        self._arguments = (
-            _TYPES[tiled.dtype],
-            cu.cuuint32_t(rank),
-            _NO_ADDRESS_YET,
-            [cu.cuuint64_t(_ptr=next(places)) for _ in tiled.dims],
-            [cu.cuuint64_t(_ptr=next(places)) for _ in tiled.strides],
-            [cu.cuuint32_t(_ptr=next(places)) for _ in tiled.box],
+        self._rank = cu.cuuint32_t(rank)
+        self._lists = (
+            [cu.cuuint64_t(_ptr=next(places)) for _ in range(rank)],
+            [cu.cuuint64_t(_ptr=next(places)) for _ in range(rank - 1)],
+            [cu.cuuint32_t(_ptr=next(places)) for _ in range(rank)],
             [cu.cuuint32_t(1)] * rank,  # no element is skipped
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            _SWIZZLES[tiled.swizzle],
-            _PROMOTIONS[tiled.promotion],
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
 
-    def encode(self, values: Sequence[Any]) -> bytes:
-        if (numbers := self._pick(values)) != self._last[0]:  # B's stay the same while M varies
-            self._last = numbers, self._encode(numbers)
-        return self._last[1]
+    def encode(self, tiled: TiledMap, address: int) -> Any:
+        _, dtype, dims, strides, box, swizzle, promotion = tiled
+        self._pack(self._numbers, 0, *dims, *strides, *box)
+        return check(
+            cu.cuTensorMapEncodeTiled(
+                _TYPES[dtype],
+                self._rank,
+                address,
+                *self._lists,
+                _NOT_INTERLEAVED,
+                _SWIZZLES[swizzle],
+                _PROMOTIONS[promotion],
+                _ZERO_FILL,
+            )
+        )
 
-    def _encode(self, numbers: Sequence[int]) -> bytes:
-        self._pack(self._numbers, 0, *numbers)
-        descriptor = check(cu.cuTensorMapEncodeTiled(*self._arguments))
-        encoded = ctypes.string_at(descriptor.getPtr(), MAP_BYTES)
-        if not encoded.startswith(_FIRST_WORD):
-            raise DeviceError('this driver\'s tensor maps have an unknown form: use backend="sm80"')
-        return encoded
+
+class Encoded:
+    """One program's tensor maps, as its last call left them."""
+
+    __slots__ = ("state", "tiled")
+
+    def __init__(self, tiled: Sequence[TiledMap | None]) -> None:
+        # One attribute holds the addresses and the bytes, so that an interrupt cannot part them.
+        self.tiled, self.state = tiled, ([0] * len(tiled), bytes(MAP_BYTES * len(tiled)))
+
+
+class TensorMaps:
+    """The memory from which kernels take their tensor maps. It is not thread-safe."""
+
+    def __init__(self, addresses: memoryview) -> None:
+        """Each call writes the address of each map's array there, or zero for a missing map."""
+        count, spare = len(addresses), MAPS_PER_KERNEL  # a kernel takes that many, if not all used
+        self._origin, room = aligned_zeros((count + spare) * MAP_BYTES)
+        self._addresses, self._bytes = addresses, room[: count * MAP_BYTES]
+        self._maps = [cu.CUtensorMap(_ptr=self.address_of(i)) for i in range(count)]
+        self._encoder = functools.cache(_Encoder)
+
+    def address_of(self, number: int) -> int:
+        return self._origin + number * MAP_BYTES
+
+    def load(self, encoded: Encoded) -> None:
+        """It calls the driver only for maps that are new, or whose arrays have moved."""
+        before, self._bytes[:] = encoded.state
+        if (addresses := self._addresses.tolist()) == before:
+            return
+        for own, tiled, old, new in zip(self._maps, encoded.tiled, before, addresses, strict=True):
+            if old and new != old:
+                check(cu.cuTensorMapReplaceAddress(own, new))
+            elif tiled and not old:
+                made = self._encoder(len(tiled.dims)).encode(tiled, new)
+                ctypes.memmove(own.getPtr(), made.getPtr(), MAP_BYTES)
+        encoded.state = addresses, self._bytes.tobytes()

@@ -3,7 +3,6 @@
 from .._model import bound
 from .._model.options import Options
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.summation import Summation
 from .._model.target import Target
 from .._stages import in_place

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from .. import _engines
 from .._engines.engine import EVERY_HAZARD, Engine
 from .._model.problem import ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds, lowering
 from .._program.abi import Bytes, Double, Doubles, Float, Int, Ints, Memory, Unsigned

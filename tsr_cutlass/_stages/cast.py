@@ -6,7 +6,6 @@ from .._jit.build import Build
 from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import Layout, ceil_div, round_up
-from .._model.sizes import max, min
 from .._model.target import HOPPER, Target
 from .._program import abi, builds
 from .._program.abi import Byte, Float, Int, Ints, Length, Long, Memory, Unsigned, pointer

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .._model.bound import TILE
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.summation import Summation
 from .._model.target import Target
 from .._program import builds, lowering

@@ -8,7 +8,6 @@ import numpy as np
 from .._model import dtypes
 from .._model.bound import TILE
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Int, Long, Memory

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .._model.problem import ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds
 from .._program.abi import Bytes, Int, Ints

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.summation import even_depth
 from .._program.abi import Bytes, Float, Floats, Int, Memory
 from .._program.arguments import Product
