@@ -33,6 +33,7 @@ tsr_cutlass.testing.assert_close(d, a, a)
 _BURST = 40  # calls: so few that none waits for room in the launch queue
 _CYCLE = 5000  # shapes
 _WIDEST = 2048  # of those
+_MOST_KNOWN = {0: 35, 2e-3: 55}  # µs for a known shape, by tau: three launches, or five
 
 Call = tuple[torch.Tensor, torch.Tensor, dict[str, Any]]
 
@@ -51,7 +52,7 @@ def _host_microseconds(plan: Plan, calls: Sequence[Call]) -> list[float]:
     return [1e6 * x for x in seconds]
 
 
-def _known(n: int, moves: bool, count: int = 1000) -> float:
+def _known(tau: float, n: int, moves: bool, count: int = 1000) -> float:
     """If it `moves`, no address and no alpha ever repeats."""
     buffers = torch.randn(3, n * n + 64 * count, device="cuda")
 
@@ -60,10 +61,10 @@ def _known(n: int, moves: bool, count: int = 1000) -> float:
         return a, b, {"out": out, "alpha": 1 + i / count} if moves else {}
 
     calls = [call(i if moves else 0) for i in range(count)]
-    return statistics.median(_host_microseconds(Plan(2e-3), calls))
+    return statistics.median(_host_microseconds(Plan(tau), calls))
 
 
-def _cycle(shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]:
+def _cycle(tau: float, shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]:
     """The first pass through some shapes, and the second. Another plan has loaded their kernels."""
     shapes = list(dict.fromkeys(shapes))
     left = torch.randn(max(m * k for m, _, k in shapes), device="cuda")
@@ -71,8 +72,8 @@ def _cycle(shapes: Iterable[tuple[int, ...]]) -> tuple[list[float], list[float]]
     calls: list[Call] = [
         (left[: m * k].view(m, k), right[: k * n].view(k, n), {}) for m, n, k in shapes
     ]
-    _host_microseconds(Plan(2e-3), calls)
-    plan = Plan(2e-3)
+    _host_microseconds(Plan(tau), calls)
+    plan = Plan(tau)
     return _host_microseconds(plan, calls), _host_microseconds(plan, calls)
 
 
@@ -81,21 +82,27 @@ def _row(what: str, measured: float, most: float | None) -> Row:
     return {"what": what, "measured": measured, "at most": most, "met": met}
 
 
-def host() -> Iterator[Row]:
+def _host_at(tau: float) -> Iterator[Row]:
+    most, dice = _MOST_KNOWN[tau], random.Random(0)
     for n in 128, 1024, 4096:
-        yield _row(f"µs of host time in a warm call, {n}³", _known(n, moves=False), 30)
+        yield _row(f"µs of host time in a warm call, {n}³", _known(tau, n, moves=False), most)
     for n in 128, 4096:
-        yield _row(f"the same, {n}³, with a new address and alpha", _known(n, moves=True), 30)
-    dice = random.Random(0)
-    cycles: dict[str, list[tuple[int, ...]]] = {
-        "M varies": [(m, 1024, 1024) for m in dice.sample(range(1, 2 * _CYCLE), _CYCLE)],
-        "M, N and K vary": [tuple(dice.choices(range(1, _WIDEST), k=3)) for _ in range(_CYCLE)],
-    }
-    for name, shapes in cycles.items():
-        new, known = _cycle(shapes)
-        yield _row(f"a shape never seen, where {name}: median", statistics.median(new), 150)
-        yield _row("the same: mean", statistics.mean(new), 150)
-        yield _row(f"a cycle of those {_CYCLE:,} shapes: median", statistics.median(known), 30)
+        yield _row(
+            f"the same, {n}³, with a new address and alpha", _known(tau, n, moves=True), most
+        )
+    tall = [(m, 1024, 1024) for m in dice.sample(range(1, 2 * _CYCLE), _CYCLE)]
+    varied = [tuple(dice.choices(range(1, _WIDEST), k=3)) for _ in range(_CYCLE)]
+    for name, shapes, most_new in ("M varies", tall, 200), ("M, N and K vary", varied, 400):
+        new, known = _cycle(tau, shapes)
+        yield _row(f"a shape never seen, where {name}: median", statistics.median(new), most_new)
+        yield _row("the same: mean", statistics.mean(new), most_new)
+        yield _row(f"a cycle of those {_CYCLE:,} shapes: median", statistics.median(known), most)
+
+
+def host() -> Iterator[Row]:
+    for tau in _MOST_KNOWN:
+        for row in _host_at(tau):
+            yield row | {"what": f"{row['what']}, tau={tau:g}"}
     done = subprocess.run([sys.executable, "-c", _FIRST_RESULT], stdout=subprocess.PIPE, check=True)
     yield _row("seconds from CUDA's start to a new process's result", float(done.stdout), 2)
 

@@ -49,7 +49,7 @@ def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
     assert report.engine[0, 0] == "new" and calls == [(128, 320)]
     assert "kNewEngine" in _engines.header()
     names = launches(planned(Plan(2e-3), H100, 2048, 2048, 2048).program)
-    assert names.index("fp64_float32") + 1 == names.index("split")
+    assert names[-3:] == ["split", "fp64_float32", "bf16"]
 
 
 def test_a_row_need_not_offer_the_direct_route(monkeypatch):

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 from cuda.bindings import driver as cu
+from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._arrays import Framework, View
 from tsr_cutlass._backends import programs
 from tsr_cutlass._backends.cuda import Cuda
 from tsr_cutlass._backends.request import Request
-from tsr_cutlass._model.problem import Layout
+from tsr_cutlass._model.problem import Layout, analyse
 from tsr_cutlass._model.target import Target
 from tsr_cutlass._planner import assembly, routes, tuning
 from tsr_cutlass._program import abi
@@ -114,6 +115,7 @@ def gpu(monkeypatch):
 
     def launch_kernel(config, kernel, arguments, extra):
         attributes, step = attributes_of(config), gpu.steps[len(gpu.launches)]
+        early = [x.value for x in attributes if x.id == EARLY]
         job, maps = (ctypes.c_uint64 * 2).from_address(arguments)
         gpu.launches.append(
             {
@@ -122,11 +124,7 @@ def gpu(monkeypatch):
                 "block": (config.blockDimX, config.blockDimY, config.blockDimZ),
                 "shared": config.sharedMemBytes,
                 "stream": int(config.hStream),
-                "early": any(
-                    x.value.programmaticStreamSerializationAllowed
-                    for x in attributes
-                    if x.id == EARLY
-                ),
+                "early": any(x.programmaticStreamSerializationAllowed for x in early),
                 "cluster": math.prod(x.value.clusterDim.x for x in attributes if x.id != EARLY),
                 "job": ctypes.string_at(job, abi.shape_of(type(step.job)).size),
                 "maps": ctypes.string_at(maps, MAP_BYTES * len(step.maps)),
@@ -146,7 +144,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cu, "cuTensorMapReplaceAddress", replace_address)
     monkeypatch.setattr(executable, "_launcher", functools.cache(executable._Launcher))
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch_kernel)
-    monkeypatch.setattr(programs, "routes", SimpleNamespace(choose=counted))
+    monkeypatch.setattr(programs, "routes", SimpleNamespace(choose=counted, Known=routes.Known))
     return gpu
 
 
@@ -296,6 +294,33 @@ def test_a_tensor_map_is_encoded_once_and_changed_only_when_its_array_moves(gpu)
     assert driver_calls(views) == (0, 0)
     assert driver_calls(views | {"A": placed(layouts, shift=16)["A"]}) == (0, 1)
     assert driver_calls(views) == (0, 1)
+
+
+@pytest.mark.parametrize("tau", [2e-3, 0])
+@pytest.mark.parametrize(("n", "k"), [(1024, 1024), (768, 768), (24, 900), (200, 4096), (900, 33)])
+def test_a_remembered_route_is_the_one_that_a_new_plan_takes(gpu, tau, n, k):
+    run = Checked(gpu, Plan(tau))
+    for m in 1152, 1025, 1100, 1153, 9000, 8961, 9088:
+        run(placed(plain(m, n, k)))
+        run(placed(plain(m, n, k), shift=4))
+        run(placed(plain(m, n, k, "bfloat16")))
+
+
+def test_heights_with_the_same_tiles_share_one_search(monkeypatch):
+    searches, search, known = [], routes._choose, {}
+    monkeypatch.setattr(routes, "_choose", lambda *x: searches.append(x[0].m) or search(*x))
+    for m in range(2049, 2300, 10):
+        routes.choose(analyse(plain(m, 768, 768), None), Plan(2e-3)._options, H100, None, known)
+    assert searches == [2176, 2304]
+
+
+@pytest.mark.parametrize("tau", [2e-3, 0])
+def test_a_route_for_rounded_rows_keeps_the_limit_for_the_true_ones(tau):
+    dice, plan = random.Random(0), Plan(tau)
+    for _ in range(300):
+        m, n, k = 128 * dice.randrange(8, 60) + 1, *(int(2 ** dice.uniform(5, 14)) for _ in "nk")
+        problem, _, program = planned(plan, H100, m, n, k)
+        assert program.workspace_bytes <= problem.workspace_limit, (m, n, k)
 
 
 def test_addresses_choose_the_program_where_they_matter(gpu):

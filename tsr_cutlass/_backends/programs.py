@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ from .._program.steps import Program
 from .._runtime import driver
 from .._runtime.executable import Executable
 from .._stages.first_pass import Config
+from ..epilogues._graph import Graph
 from .request import Request
 
-MOST_KEPT = 8192  # programs, of up to about 12 KB each
+MOST_KEPT = 8192  # programs, of about 10 KB each
 _NONE: frozenset[str] = frozenset()
 
 # An input's name, its number, out's number, and the distances from out between which they overlap.
@@ -82,6 +84,7 @@ class Programs:
         """`forced` overrides the choice of the first pass, for tuning."""
         self._options, self._forced = options, forced
         self._tuned: dict[Target, Mapping[tuple[int, ...], Config]] = {}
+        self._routes = defaultdict[Graph, routes.Known](dict)  # by the typed epilogue
         self._kept: dict[Hashable, Planned] = {}
         self._keys: list[Hashable] = []
         self._lock, self._dice = threading.Lock(), random.Random(0)
@@ -112,7 +115,8 @@ class Programs:
             layouts["out"] = problem.out
             results = layouts["out"], *results
 
-        route = routes.choose(problem, options, target, self._first_pass(target, problem))
+        tuned, known = self._first_pass(target, problem), self._routes[options.epilogue]
+        route = routes.choose(problem, options, target, tuned, known)
         program = assembly.assemble(route, problem, options, target, layouts, traits)
         slots = len(layouts) + len(outputs) + 1, 2 + len(request.scalars)
         executable = Executable(gpu, program, *slots)

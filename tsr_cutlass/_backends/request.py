@@ -57,14 +57,14 @@ class Request:
         options.check(problem, self.alpha, self.beta)
         # FP64 folds a complex factor into its matrix with no rounding that matters.
         widens = self.alpha.imag or (self.beta.imag and options.recovery == "fp64")
-        return replace(
-            problem,
-            arithmetic="float64" if widens else problem.real,
-            prepared=self.weights._cast if self.weights else None,
-            symmetric=self.symmetric,
-            aligned=self.aligned(),
-            stack=1 if self.symmetric else stacking.height(problem, options, layouts),
-        )
+        found: dict[str, Any] = {
+            "arithmetic": "float64" if widens else problem.real,
+            "prepared": self.weights._cast if self.weights else None,
+            "symmetric": self.symmetric,
+            "aligned": self.aligned(),
+            "stack": 1 if self.symmetric else stacking.height(problem, options, layouts),
+        }
+        return problem if found.items() <= vars(problem).items() else replace(problem, **found)
 
     def empty(self, shape: Shape, dtype: str) -> View:
         like = self.views["A"]

@@ -47,13 +47,18 @@ def serving(options: Options, real: str, peaks: Peaks) -> tuple[Engine, ...]:
     return _unbeaten(peaks, *[x for x in by_cost() if x.serves(options, real)])
 
 
+@functools.cache
+def _names(engines: tuple[Engine, ...]) -> list[str]:
+    return ["fp16", *(engine.name for engine in _by_cost(engines))]
+
+
 def names() -> list[str]:
     """By code. Codes rise with cost, whatever the order of the table."""
-    return ["fp16", *(engine.name for engine in by_cost())]
+    return _names(TABLE).copy()
 
 
 def code_of(engine: Engine) -> int:
-    return names().index(engine.name)
+    return _names(TABLE).index(engine.name)
 
 
 def header() -> str:

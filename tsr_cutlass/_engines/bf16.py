@@ -1,6 +1,6 @@
 """The BF16 engine: three BF16 parts and six products on Tensor Cores, with FP32's range."""
 
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ _SPEEDS = {  # by a block's height and width
 }
 
 
+@cache
 def _form(rows: int, columns: int) -> ring.Form:
     """A block that is wider than tall is a narrow one of the transposed product."""
     return ring.Form(max(rows, columns), min(rows, columns), rows < columns)
@@ -147,10 +148,9 @@ def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int
         return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
     if job.list.length:  # it chooses its own blocks, which may be the smallest
         height, width, items = ring.DEPTH, ring.DEPTH, items * _MOST_BLOCKS_IN_TILE
-    ringed, maps = ring.mapped_job(work.problem, job, sides, height, width)
-    kernel = _on_hopper(target, any(x.dtype != "float32" for x in sides))[form.width]
-    step = persistent(target, kernel, items, 1, ringed._replace(strips=strips))
-    return step._replace(maps=maps)
+    ringed, maps = ring.mapped_job(work.problem, job, sides, height, width, strips)
+    kernel = _on_hopper(target, not sides.a.dtype == sides.b.dtype == "float32")[form.width]
+    return persistent(target, kernel, items, 1, ringed, maps)
 
 
 def _step(work: Work, share: Share) -> Step:

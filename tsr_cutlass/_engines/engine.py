@@ -13,7 +13,7 @@ from .._model.options import Options
 from .._model.problem import Problem, ceil_div
 from .._model.target import Target
 from .._program.abi import Int, Long
-from .._program.arguments import Gemm, Matrix, TileList
+from .._program.arguments import Gemm, Matrix, Product, TileList
 from .._program.builds import Epilogue
 from .._program.memory import Matrices
 from .._program.steps import Kernel, Step
@@ -129,7 +129,7 @@ class RawJob(NamedTuple):
 
 def raw_job(work: Work, share: Share, sides: Sides) -> RawJob:
     stride = work.product.batch.size * work.product.m * work.product.n
-    a, b, to = (x.struct() for x in (*sides, share.to))
+    a, b, to = sides.a.struct(), sides.b.struct(), share.to.struct()
     return RawJob(work.gemm, a, b, to, share.tiles, stride, *share.slicing)
 
 
@@ -137,11 +137,9 @@ def transposed(job: RawJob) -> RawJob:
     """Bᵀ·Aᵀ, into the same memory. It leaves out no tiles for a mirror."""
 
     def flipped(x: Matrix) -> Matrix:
-        return x._replace(row_stride=x.column_stride, column_stride=x.row_stride)
+        return Matrix(x.data, x.value, x.column_stride, x.row_stride, x.batch_strides, x.dtype)
 
-    gemm, x = job.base, job.base.base
-    product = x._replace(
-        m=x.n, n=x.m, tiles_down=x.tiles_across, tiles_across=x.tiles_down, halved=False
-    )
-    gemm = gemm._replace(base=product, c=flipped(gemm.c))
+    x, alpha, beta, c = job.base
+    product = Product(x.batch, x.n, x.m, x.k, x.tiles_across, x.tiles_down, x.tiles)
+    gemm = Gemm(product, alpha, beta, flipped(c))
     return job._replace(base=gemm, a=job.b, b=job.a, to=flipped(job.to))

@@ -84,7 +84,7 @@ def estimate(problem: Problem, target: Target, form: Form, speed: Speed, product
     def seconds(slices: int, depth: int) -> float:
         turns = ceil_div(blocks * slices, target.sms)
         working = turns * max(depth // DEPTH * stage + speed.item, _LEAST_ITEM)
-        return max(working, moving) + _EXPOSED * min(working, moving)
+        return working + _EXPOSED * moving if working > moving else moving + _EXPOSED * working
 
     whole = undivided(problem)
     best = Estimate(seconds(*whole), whole)
@@ -115,26 +115,30 @@ def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> 
     """
     if is_misaligned(x.address, problem):
         return Mapped()
-    (*batch, m, k), (*apart, down, across), _ = x.layout
-    along_k, size = across == 1, dtypes.SIZES[x.dtype]
+    (*batch, m, k), (*apart, down, across), dtype = x.layout
+    along_k, size = across == 1, dtypes.SIZES[dtype]
     dims, pitch = ((k, m), size * down) if along_k else ((m, k), size * across)
     if dims[1] == 1:
         pitch = VECTOR_BYTES
     step = size * math.gcd(*apart) or pitch
-    if not k or not all(0 < x < _MOST_STRIDE and x % VECTOR_BYTES == 0 for x in (pitch, step)):
+    in_range = 0 < pitch < _MOST_STRIDE and 0 < step < _MOST_STRIDE
+    if not (k and in_range) or pitch % VECTOR_BYTES or step % VECTOR_BYTES:
         return Mapped()
-    strides = tuple(size * stride // step for stride in apart)
-    matrices = 1 + sum((n - 1) * stride for n, stride in zip(batch, strides, strict=True))
-    if any(stride < 0 for stride in strides) or matrices >= _MOST_MATRICES:
-        return Mapped()
+    strides, matrices = [], 1
+    for n, elements in zip(batch, apart, strict=True):
+        strides.append(stride := size * elements // step)
+        matrices += (n - 1) * stride
+        if stride < 0 or matrices >= _MOST_MATRICES:
+            return Mapped()
     box = DEPTH, rows if along_k else DEPTH, 1
     swizzle = 0 if is_b and not along_k else DEPTH * size
-    tiled = TiledMap(x.address, x.dtype, (*dims, matrices), (pitch, step), box, swizzle)
-    return Mapped(tiled, strides[::-1])
+    tiled = TiledMap(x.address, dtype, (*dims, matrices), (pitch, step), box, swizzle)
+    return Mapped(tiled, tuple(strides[::-1]))
 
 
 def mapped_job(
-    problem: Problem, job: RawJob, sides: Sides, height: int, width: int
+    problem: Problem, job: RawJob, sides: Sides, height: int, width: int, strips: int = 0
 ) -> tuple[RingJob, tuple[TiledMap | None, ...]]:
     a, b = tensor_map(problem, sides.a, height), tensor_map(problem, sides.b, width, is_b=True)
-    return RingJob(job, (bool(a.map), bool(b.map)), a.strides, b.strides, height), (a.map, b.map)
+    mapped = bool(a.map), bool(b.map)
+    return RingJob(job, mapped, a.strides, b.strides, height, strips), (a.map, b.map)

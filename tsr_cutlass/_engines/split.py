@@ -116,7 +116,7 @@ def _step(work: Work, share: Share) -> Step:
     split, items = kernel(target, work.epilogue), tiles * share.slicing.slices
     if target.family == "sm80":
         return persistent(target, split, items, 1, job)
-    maps = tensor_map(a.base, TILE), *(tensor_map(b.base, width) for width in WIDTHS)
+    maps = tensor_map(a.base, TILE), *[tensor_map(b.base, width) for width in WIDTHS]
     return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
 
 

@@ -35,6 +35,10 @@ class Build:
     libraries: tuple[tuple[str, Path], ...] = ()  # (version, folder): these count by their version
     generator: Path | None = None  # a Python script that runs in the build's folder before nvcc
 
+    def __hash__(self) -> int:
+        """Each new shape looks up its kernels, and paths are slow to hash."""
+        return hash(self.files)
+
 
 @functools.cache
 def _text(path: Path) -> str:

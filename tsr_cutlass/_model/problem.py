@@ -1,10 +1,9 @@
 """What a call computes: its shapes and types, checked before anything runs."""
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..epilogues._graph import COLUMN, IDENTITY, ROW, Graph, Output
@@ -50,17 +49,18 @@ class Layout(NamedTuple):
     @property
     def own_batch(self) -> Shape:
         """The batch dimensions, with the broadcast ones as 1."""
-        return tuple(
-            n if step else 1 for n, step in zip(self.shape[:-2], self.strides, strict=False)
-        )
+        shape, strides, _ = self
+        if len(shape) <= 2:
+            return ()
+        return tuple([n if step else 1 for n, step in zip(shape[:-2], strides, strict=False)])
 
     @property
     def matrices(self) -> int:
-        return math.prod(self.own_batch)
+        return math.prod(self.own_batch) if len(self.shape) > 2 else 1
 
     def transposed(self) -> "Layout":
-        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
-        return Layout(shape, strides, self.dtype)
+        shape, strides, dtype = self
+        return Layout(shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1], dtype)
 
     def is_transpose_of(self, other: "Layout") -> bool:
         """If both are at one address."""
@@ -94,6 +94,8 @@ class Layout(NamedTuple):
         return Layout((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]), self.dtype)
 
     def broadcast(self, shape: Shape) -> "Layout":
+        if shape == self.shape and 1 not in shape:
+            return self
         own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return Layout(shape, (0,) * (len(shape) - len(own)) + tuple(own), self.dtype)
 
@@ -127,38 +129,33 @@ class Problem:
     all_float32: bool = True  # A and B as they lie in memory, and C if there is one
     types: tuple[str, str] = ("float32", "float32")  # of A and B
 
-    @functools.cached_property
-    def count(self) -> int:
-        return math.prod(self.batch)
+    # These follow from the others.
+    count: int = field(init=False)  # of matrices in the batch
+    # M, N and K as computed. A complex product is a real one of twice the width and depth.
+    extents: tuple[int, int, int] = field(init=False)
+    grid: tuple[int, int] = field(init=False)  # the tiles down and across that real product
+    tile_count: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        count, doubled = math.prod(self.batch), 2 if self.is_complex else 1
+        m, n, k = self.m, self.n * doubled, self.k * doubled
+        down, across = ceil_div(m, TILE), ceil_div(n, TILE)
+        vars(self).update(
+            count=count, extents=(m, n, k), grid=(down, across), tile_count=count * down * across
+        )
 
     @property
     def halved(self) -> bool:
         """Whether the tiles above the diagonal are left out, as they are for real products."""
         return self.symmetric and not self.is_complex
 
-    @functools.cached_property
-    def extents(self) -> tuple[int, int, int]:
-        """M, N and K as computed. A complex product is a real one of twice the width and depth."""
-        doubled = 2 if self.is_complex else 1
-        return self.m, self.n * doubled, self.k * doubled
-
-    @functools.cached_property
-    def grid(self) -> tuple[int, int]:
-        """The tiles down and across that real product."""
-        m, n, _ = self.extents
-        return ceil_div(m, TILE), ceil_div(n, TILE)
-
-    @functools.cached_property
-    def tile_count(self) -> int:
-        return self.count * math.prod(self.grid)
-
-    @functools.cached_property
+    @property
     def workspace_limit(self) -> int:
         """The bytes that docs/limits.md promises for float32 operands."""
         (m, n, k), (in_a, in_b) = self.extents, self.distinct
         return 44 * k * (in_a * m + in_b * n) // 10 + 256 * self.tile_count + (1 << 20)
 
-    @functools.cached_property
+    @property
     def shape(self) -> Shape:
         return self.shape_of(paired=False)
 
@@ -174,7 +171,7 @@ class Problem:
 
     def shape_of(self, paired: bool) -> Shape:
         """The product's, or that with one column for each pair."""
-        return (*self.batch, *self._rows, *self._columns(paired))
+        return self.batch + self._rows + self._columns(paired)
 
     @property
     def out(self) -> Layout:
@@ -201,6 +198,8 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def _broadcast_batches(a: Shape, b: Shape) -> Shape:
+    if not b:
+        return a
     pairs = itertools.zip_longest(a[::-1], b[::-1], fillvalue=1)
     batch = tuple(y if x == 1 else x for x, y in pairs)[::-1]
     if not broadcasts(b, batch):
@@ -213,9 +212,8 @@ def _check_limits(problem: Problem) -> None:
     for name, extent in ("M", m), ("N", n), ("K", k):
         if extent > MAX_EXTENT:
             raise ValueError(f"{name} is {extent}, past the limit of {MAX_EXTENT}: work in pieces")
-    down, across, deep = (ceil_div(extent, TILE) for extent in (m, n, k))
-    in_a, in_b = problem.distinct
-    tiles = max(problem.count * down * across, in_a * down * deep, in_b * across * deep)
+    (down, across), deep, (in_a, in_b) = problem.grid, ceil_div(k, TILE), problem.distinct
+    tiles = max(problem.tile_count, in_a * down * deep, in_b * across * deep)
     if tiles > MAX_TILES:
         raise ValueError(
             f"an array of this product has {tiles} tiles of {TILE}x{TILE}, past the limit of "
@@ -290,7 +288,7 @@ def analyse(
     batch = _broadcast_batches(a[:-2], b[:-2])
     present = {arrays[name].dtype for name in "ABC" if name in arrays}
     real = "float64" if present & {"float64", "complex128"} else "float32"
-    is_complex = bool(present & set(dtypes.REAL_OF))
+    is_complex = not present.isdisjoint(dtypes.REAL_OF)
     if is_complex and out_dtype:
         raise TypeError(f"a complex product cannot be stored as {out_dtype}: drop out_dtype")
     result = dtypes.COMPLEX_OF[real] if is_complex else out_dtype or real
@@ -307,12 +305,13 @@ def analyse(
         result,
         real,
         distinct,
-        paired=epilogue.arrays(paired=True),
+        paired=frozenset() if epilogue.is_identity else epilogue.arrays(paired=True),
         all_float32=present == {"float32"},
         types=(arrays["A"].dtype, arrays["B"].dtype),
     )
     _check_limits(problem)
-    _check_epilogue(epilogue, problem, "out" in arrays)
+    if not epilogue.is_identity:
+        _check_epilogue(epilogue, problem, "out" in arrays)
 
     for name, layout in arrays.items():
         if name == "out":

@@ -1,5 +1,6 @@
 """The order in which the first pass sums K, and what its truncation can lose."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -89,6 +90,7 @@ def _longest_piece(k: int, truncation: float, segment: int) -> int:
     return min(math.floor(2 * (max(left, 0) / per_depth) ** 2 / k), LONGEST_PIECE)
 
 
+@functools.lru_cache(maxsize=4096)
 def choose(k: int, truncation: float, slices: int = 1) -> Summation:
     """The cheapest order in which Gaussian data is accepted, or else the most accurate."""
     depth = even_depth(k, slices)

@@ -38,11 +38,15 @@ class Target:
         family = "sm90" if capability == HOPPER and backend != "sm80" else "sm80"
         return cls(capability, family, sms, name)
 
+    def __hash__(self) -> int:
+        """Many caches take a target, so this is quicker than hashing every field."""
+        return self.capability
+
     @property
     def arch(self) -> str:
         return "sm_90a" if self.capability == HOPPER else f"sm_{self.capability}"
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
         """The most that one block may have."""
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)

@@ -48,7 +48,7 @@ class Traits(NamedTuple):
 
 def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
     """Every array as a stack of matrices, all with the same batch dimensions."""
-    stacks = dict[str | int, Layout](stacking.as_stacks(problem, layouts).items())
+    stacks: dict[str | int, Layout] = dict(stacking.as_stacks(problem, layouts).items())
     for number, output in enumerate(options.epilogue.outputs):
         per_entry = Layout.dense(problem.shape_of(output.paired), problem.real)
         stacks[number] = problem.as_matrices(per_entry, output.paired)
@@ -75,6 +75,10 @@ class _Side(NamedTuple):
     exact: Matrices  # in the type of the arithmetic
 
 
+def _block_reads(route: Route, problem: Problem, x: Matrices) -> bool:
+    return not isinstance(route, Scored) and route.block.reads_in_place(problem, x)
+
+
 def _side(
     name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
 ) -> _Side:
@@ -87,7 +91,8 @@ def _side(
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
         x, endangered = copiers.early.copy(f"complex {name}", x, real, form, factor), False
     readable = None if endangered else x.with_unit_stride()
-    if readable and not isinstance(route, Scored) and route.block.reads_in_place(problem, readable):
+    is_usable = x.dtype == real == "float32"
+    if readable and (is_usable or _block_reads(route, problem, readable)):
         return _Side(readable, readable, readable)
     in_place = readable if casts else None
     copier = copiers.late if in_place else copiers.early
@@ -124,6 +129,8 @@ def _operands(
     numbers: Iterator[int],
 ) -> tuple[Matrix, ...]:
     """The epilogue's."""
+    if not options.epilogue.operands:
+        return ()
     own_types = lowering.unconverted_operands(options.epilogue, real)
     return tuple(
         copier.elementwise(

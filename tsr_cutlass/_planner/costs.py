@@ -4,7 +4,8 @@ Its rates were measured in one SM of an H100, and the target adjusts them for an
 their ratios matter.
 """
 
-from collections.abc import Iterable
+import functools
+from typing import NamedTuple
 
 from .._engines import split
 from .._model import summation
@@ -41,31 +42,48 @@ def of_adding(slices: int, nbytes: int) -> float:
     return (slices + 1) * (nbytes / _L2_RATE) + 2 * _LATENCY if slices > 1 else 0.0
 
 
-def _of_blocks(config: Config, target: Target, width: int, blocks: int, k: int) -> float:
-    """Waves of blocks, each bound by the Tensor Cores, by L2, or by the depth of its prefetch."""
-    depth, (down, across) = config.depth(target), config.cluster
-    together = min(config.blocks_per_sm(target), ceil_div(blocks, target.sms))
-    fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
+class _Block(NamedTuple):
+    """What the model knows of a first pass's block before it sees a product."""
+
+    per_sm: int
+    depth: int  # of a stage
+    working: float  # a stage's seconds, bound by the Tensor Cores or by L2
+    waiting: float  # its least seconds, by the depth of the prefetch
+    storing: float
+    slot_bytes: int
+
+
+@functools.cache
+def _blocks(config: Config, target: Target) -> dict[int, _Block]:
+    """By width."""
+    depth, (down, across), blocks = config.depth(target), config.cluster, {}
     rate = min(_FP16_RATE[target.family], target.fp16_limit)
-    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
-    waiting = _LATENCY / (config.stages - 1)
-    stage = max(together * max(multiplying, fetching), waiting)
-    storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
-    waves = ceil_div(blocks, target.sms * together)
-    return waves * (ceil_div(k, depth) * stage + storing)
+    for width in config.widths(target):
+        fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
+        multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
+        blocks[width] = _Block(
+            config.blocks_per_sm(target),
+            depth,
+            max(multiplying, fetching),
+            _LATENCY / (config.stages - 1),
+            4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE,
+            first_pass.slot_bytes(config.width),
+        )
+    return blocks
 
 
-def _of_sliced(
-    config: Config, target: Target, width: int, blocks: int, k: int, slices: int
-) -> float:
-    seconds = _of_blocks(config, target, width, blocks * slices, ceil_div(k, slices))
-    return seconds + of_adding(slices, first_pass.slot_bytes(config.width))
+def _of_waves(block: _Block, sms: int, blocks: int, k: int, slices: int) -> float:
+    per_sm, depth, working, waiting, storing, slot_bytes = block
+    together = min(per_sm, ceil_div(blocks * slices, sms))
+    waves, stages = ceil_div(blocks * slices, sms * together), ceil_div(k, slices * depth)
+    seconds = waves * (stages * max(together * working, waiting) + storing)
+    return seconds + of_adding(slices, slot_bytes)
 
 
 def of_first_pass(chosen: Schedule, target: Target) -> float:
     config, width, order, patches, _ = chosen
     blocks = patches * config.cluster[0] * config.cluster[1]
-    return _of_sliced(config, target, width, blocks, order.k, order.slices)
+    return _of_waves(_blocks(config, target)[width], target.sms, blocks, order.k, order.slices)
 
 
 def _room_for_slices(problem: Problem, target: Target, borrowed: int = 0) -> int:
@@ -86,19 +104,18 @@ def _slice_counts(places: int, blocks: int, k: int, room: int, slot_bytes: int) 
 
 
 def best_first_pass(
-    problem: Problem, target: Target, configs: Iterable[Config], borrowed: int = 0
+    problem: Problem, target: Target, configs: tuple[Config, ...], borrowed: int = 0
 ) -> Schedule:
     """`borrowed` is the bytes of another buffer that the sums of slices may use."""
     k, room, choices = problem.extents[2], _room_for_slices(problem, target, borrowed), []
+    sms = target.sms
     for config in configs:
-        slot_bytes = first_pass.slot_bytes(config.width)
-        places = target.sms * config.blocks_per_sm(target)
-        for width in config.widths(target):
+        for width, block in _blocks(config, target).items():
             if problem.halved and width & (width - 1):  # its patches must make up squares
                 continue
             blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
-            for slices in _slice_counts(places, blocks, k, room, slot_bytes):
-                seconds = _of_sliced(config, target, width, blocks, k, slices)
+            for slices in _slice_counts(sms * block.per_sm, blocks, k, room, block.slot_bytes):
+                seconds = _of_waves(block, sms, blocks, k, slices)
                 choices.append((seconds, config, width, slices))
     _, config, width, slices = min(choices, key=lambda choice: choice[0])
     order = summation.choose(k, target.truncation, slices)
@@ -131,19 +148,25 @@ def of_casting(target: Target, cast: int, sampled: int, k: int) -> float:
     return _SCORED_LAUNCHES + nbytes / target.bandwidth(MEMORY_RATE)
 
 
-def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
-    """On data that the first pass, if there is one, accepts."""
+def _around(problem: Problem, target: Target, has_first_pass: bool, multiplying: float) -> float:
+    """The seconds of a scored route whose blocks multiply for that long."""
     (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
     rows, memory_rate = in_a * m + in_b * n, target.bandwidth(MEMORY_RATE)
-    if chosen:
-        launches, per_entry, multiplying = (
-            _SCORED_LAUNCHES,
-            CAST_BYTES,
-            of_first_pass(chosen, target),
-        )
-    else:
-        launches, per_entry = _SPLIT_LAUNCHES, SPLIT_CAST_BYTES
-        multiplying = _of_split(problem, target, best_split_slices(problem, target))
+    launches = _SCORED_LAUNCHES if has_first_pass else _SPLIT_LAUNCHES
+    per_entry = CAST_BYTES if has_first_pass else SPLIT_CAST_BYTES
     casting = (in_a * m if problem.prepared else rows) * (k * per_entry + _SAMPLED_BYTES)
     moving = rows * k * (per_entry - 4) + 4 * problem.count * m * n
     return launches + casting / memory_rate + max(multiplying, _MOVING_LOSS * moving / memory_rate)
+
+
+def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
+    """On data that the first pass, if there is one, accepts."""
+    if chosen:
+        return _around(problem, target, True, of_first_pass(chosen, target))
+    splitting = _of_split(problem, target, best_split_slices(problem, target))
+    return _around(problem, target, False, splitting)
+
+
+def least_scored(problem: Problem, target: Target, has_first_pass: bool) -> float:
+    """Of any schedule on two casts: as if multiplying took no time."""
+    return _around(problem, target, has_first_pass, 0.0)

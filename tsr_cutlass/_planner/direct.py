@@ -9,6 +9,7 @@ from .. import _engines
 from .._engines import Engine, fp32, underflow
 from .._engines.engine import Block, Share
 from .._engines.slicing import Slicing
+from .._model import dtypes
 from .._model.problem import Layout, Problem, ceil_div
 from .._program import bands
 from .._program.arguments import TileList
@@ -32,11 +33,15 @@ class Direct(NamedTuple):
         """What a report calls its tiles."""
         return "short" if self.is_short and self.engine.sums == "float32" else self.engine.name
 
+    @property
+    def divides_k(self) -> bool:
+        return self.slicing.slices > 1
+
     def _lay_out(self, problem: Problem, workspace: Workspace) -> int:
         """The address of the slices' sums."""
         (m, n, _), slices = problem.extents, self.slicing.slices
-        sums = Layout.dense((slices, problem.count, m, n), "float64")
-        return workspace.take("slices", sums.nbytes) if slices > 1 else 0
+        nbytes = slices * problem.count * m * n * dtypes.SIZES["float64"]
+        return workspace.take("slices", nbytes) if slices > 1 else 0
 
     def workspace_bytes(self, problem: Problem) -> int:
         self._lay_out(problem, workspace := Workspace(0))

@@ -1,5 +1,7 @@
 """The fastest way for one engine to take every tile."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 from .. import _engines
@@ -29,13 +31,18 @@ def _block_count(problem: Problem, block: Block) -> int:
     return problem.count * ceil_div(m, block.rows) * ceil_div(n, block.columns)
 
 
+def _rate(target: Target, engine: Engine, block: Block) -> float:
+    """FLOP/s in one SM."""
+    return block.rate * (engine.peak(target.peaks) / engine.peak(gpus.H100))
+
+
 def _seconds(
     problem: Problem, target: Target, engine: Engine, block: Block, slicing: Slicing
 ) -> float:
     """Bound by arithmetic or by memory."""
     (m, n, k), blocks = problem.extents, _block_count(problem, block)
     turns = ceil_div(blocks * slicing.slices, target.sms)
-    rate = block.rate * (engine.peak(target.peaks) / engine.peak(gpus.H100))
+    rate = _rate(target, engine, block)
     multiplying = turns * 2 * block.rows * block.columns * slicing.depth / rate
     results = 1 if slicing.slices == 1 else 4 * slicing.slices  # in FP64: written, and read again
     moving = (
@@ -62,12 +69,12 @@ def _estimates(problem: Problem, target: Target, engine: Engine, block: Block) -
     return [Estimate(_seconds(problem, target, engine, block, x), x) for x in slicings]
 
 
-def _blocks(engine: Engine, problem: Problem, options: Options, target: Target) -> Sequence[Block]:
+def _blocks(engine: Engine, real: str, options: Options, target: Target) -> Sequence[Block]:
     """Those that it offers, if it is fit to take tiles that nothing has scored."""
-    too_coarse = options.may_use_fp64(problem.arithmetic) and engine.sums != "float64"
+    too_coarse = options.may_use_fp64(real) and engine.sums != "float64"
     if too_coarse or engine.copes_with != EVERY_HAZARD:
         return ()
-    return engine.blocks(target, options, problem.arithmetic)
+    return engine.blocks(target, options, real)
 
 
 def finishing(problem: Problem, options: Options, target: Target) -> float:
@@ -96,16 +103,31 @@ def streaming(problem: Problem, target: Target) -> Candidate:
     return seconds, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, is_short=True, streamed=form)
 
 
-def candidates(problem: Problem, options: Options, target: Target) -> list[Candidate]:
-    """Every block and slicing, or else streaming alone, if that beats them all."""
-    recovering = _engines.serving(options, problem.arithmetic, target.peaks)
-    choices = [
-        (seconds + _widening(problem, target, block), Direct(engine, block, slicing, True))
-        for engine in _engines.by_cost()
-        for block in _blocks(engine, problem, options, target)
+@functools.lru_cache(maxsize=256)
+def _offers(
+    engines: tuple[Engine, ...], real: str, options: Options, target: Target
+) -> list[tuple[Engine, Block, float]]:
+    """Each block that the direct route may use, and the whole GPU's best FLOP/s with it."""
+    recovering = _engines.serving(options, real, target.peaks)
+    return [
+        (engine, block, math.inf if block.estimate else target.sms * _rate(target, engine, block))
+        for engine in engines
+        for block in _blocks(engine, real, options, target)
         if not block.if_recovering or engine in recovering
-        for seconds, slicing in _estimates(problem, target, engine, block)
     ]
+
+
+def candidates(problem: Problem, options: Options, target: Target) -> list[Candidate]:
+    """The blocks and slicings that each beat all before them, or else streaming, if it is best."""
+    choices: list[Candidate] = []
+    least, flops = math.inf, 2 * problem.count * math.prod(problem.extents)
+    for engine, block, rate in _offers(_engines.by_cost(), problem.arithmetic, options, target):
+        if flops / rate > least:
+            continue
+        for seconds, slicing in _estimates(problem, target, engine, block):
+            if (total := seconds + _widening(problem, target, block)) < least:
+                least = total
+                choices.append((total, Direct(engine, block, slicing, is_short=True)))
     chooses = options.route == "auto"  # or else a test wants the short paths
     if (
         chooses
@@ -114,7 +136,7 @@ def candidates(problem: Problem, options: Options, target: Target) -> list[Candi
     ):
         seconds, route = streaming(problem, target)
         if (
-            seconds * _LEAST_GAIN < fastest(choices)[0]
+            seconds * _LEAST_GAIN < least
             and route.workspace_bytes(problem) <= problem.workspace_limit
         ):
             return [(seconds, route)]
@@ -127,8 +149,9 @@ def fastest(choices: Sequence[Candidate]) -> Candidate:
 
 def whole(problem: Problem, options: Options, target: Target, engines: Sequence[Engine]) -> Direct:
     """In the most accurate engine's largest blocks, as it would take scored tiles."""
-    engine = last_resort([x for x in engines if _blocks(x, problem, options, target)])
-    block = max(_blocks(engine, problem, options, target), key=lambda x: x.rows * x.columns)
+    real = problem.arithmetic
+    engine = last_resort([x for x in engines if _blocks(x, real, options, target)])
+    block = max(_blocks(engine, real, options, target), key=lambda x: x.rows * x.columns)
     slicing = Slicing(1, problem.extents[2])
     may_slice = min(problem.m, problem.n) < UNSLICED_SIDE and target.family != "numpy"
     if (

@@ -77,6 +77,11 @@ class Scored(NamedTuple):
         return self.first_pass if isinstance(self.first_pass, streamed_pass.Schedule) else None
 
     @property
+    def divides_k(self) -> bool:
+        pieces = self.first_pass.summation.pieces if self.first_pass else 1
+        return pieces > 1 or self.split_slicing.slices > 1
+
+    @property
     def need_per_tiny(self) -> float:
         return guard.need_per_tiny(self.first_pass.summation) if self.first_pass else 0.0
 
@@ -212,7 +217,8 @@ def _first_steps(
     else:
         job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
         multiplying = streamed_pass.step(work, chosen, summing, *waiting)
-    return [*cast.steps(work.target, route.cast, job, work.originals), multiplying]
+    originals = None if work.originals == work.sources else work.originals
+    return [*cast.steps(work.target, route.cast, job, originals), multiplying]
 
 
 def _score_steps(
@@ -267,7 +273,7 @@ def _steps(
     unmet: int,
 ) -> list[Step]:
     sides = (work.sources.a, buffers.a), (work.sources.b, buffers.b)
-    a, b = (cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides)
+    a, b = [cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides]
     steps = _first_steps(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
     if not (route.recovers or wants_report):
         return steps
@@ -278,7 +284,7 @@ def _steps(
         buffers.recovery,
     )
     judged = score.Judged(work.gemm, score.tolerance(work), a, b, buffers.norms, own.engines)
-    of_a, of_b = (parts.side(x, side.parts, side.needed) for x, side in sides)
+    of_a, of_b = [parts.side(x, side.parts, side.needed) for x, side in sides]
     to_split = [] if not route.makes_parts else [of_a] if work.problem.halved else [of_a, of_b]
     steps += _score_steps(route, chosen, work, buffers, judged, to_split)
     if route.makes_parts:

@@ -26,6 +26,14 @@ def seconds(problem: Problem, target: Target, chosen: FirstPass | None) -> float
     return costs.of_scored(problem, target, chosen)
 
 
+def least_seconds(problem: Problem, options: Options, target: Target) -> float:
+    """Of any route that `choose` could give. It is far quicker than choosing."""
+    least = costs.least_scored(problem, target, not options.recovers_all)
+    if streamed_pass_choice.is_possible(problem, options, target):
+        return min(least, streamed_pass_choice.least_seconds(problem, target))
+    return least
+
+
 def is_too_deep(options: Options, chosen: FirstPass | None) -> bool:
     """Whether K alone would have ordinary data recovered."""
     if not (chosen and options.has_tolerance) or options.atol:

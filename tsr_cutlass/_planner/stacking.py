@@ -24,8 +24,10 @@ def as_stacks(problem: Problem, layouts: Mapping[str, Layout]) -> dict[str, Layo
         "A": (a.with_axis(-2) if problem.vector_a else a).broadcast((*batch, problem.m, problem.k)),
         "B": (b.with_axis(-1) if problem.vector_b else b).broadcast((*batch, problem.k, problem.n)),
     }
-    others = ((x, y) for x, y in layouts.items() if x not in stacks)
-    return stacks | {x: problem.as_matrices(y, x in problem.paired) for x, y in others}
+    for name, layout in layouts.items():
+        if name not in stacks:
+            stacks[name] = problem.as_matrices(layout, name in problem.paired)
+    return stacks
 
 
 def _tells_matrices_apart(epilogue: Graph, rows: int) -> bool:
@@ -75,9 +77,11 @@ def for_scoring(problem: Problem, options: Options) -> Problem:
     The first pass records norms by strips, and a tile's verdict must cover whole matrices. Only the
     error bound can be taken over the worst of them.
     """
+    if problem.stack == 1:
+        return problem
     m = problem.m
     bounded = options.score == "error" and not options.may_use_fp64(problem.arithmetic)
-    fits_strips = problem.stack > 1 and m % STRIP_ROWS == 0 and TILE % m == 0
+    fits_strips = m % STRIP_ROWS == 0 and TILE % m == 0
     return stacked(problem) if options.recovers_all or (bounded and fits_strips) else problem
 
 

@@ -58,7 +58,7 @@ def seconds(problem: Problem, target: Target, chosen: Schedule) -> float:
     return _around(problem, target, working, *_sides(problem, chosen.transposed)) + adding
 
 
-def _least_seconds(problem: Problem, target: Target) -> float:
+def least_seconds(problem: Problem, target: Target) -> float:
     """Of any schedule: as if its blocks were full, and its work were spread evenly."""
     rows, k = _sides(problem, False), problem.k
     stages = problem.count * problem.m * problem.n * k / (TILE * ring.DEPTH * target.sms)
@@ -79,7 +79,7 @@ def schedule(
 
 def best(problem: Problem, target: Target, limit: float) -> Schedule | None:
     """If any takes fewer seconds than `limit`."""
-    if problem.k < _LEAST_K or _least_seconds(problem, target) >= limit:
+    if problem.k < _LEAST_K or least_seconds(problem, target) >= limit:
         return None
     in_a, in_b = _sides(problem, False)
     transposed, choices = in_a < in_b, []

@@ -1,8 +1,9 @@
 """Turns a traced graph into C++: a visitor graph for an epilogue, a function for a score."""
 
+import functools
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ def _constants(steps: Sequence[Typed]) -> dict[int, int]:
     return found
 
 
+@functools.lru_cache(maxsize=256)
 def constant_words(graph: Graph, real: str) -> tuple[int, ...]:
     """For `Call.constants`."""
     steps = infer(graph, real)
@@ -67,7 +69,8 @@ def constant_words(graph: Graph, real: str) -> tuple[int, ...]:
     return tuple(np.frombuffer(b"".join(values), np.uint32).tolist())
 
 
-def unconverted_operands(graph: Graph, real: str) -> dict[str, str]:
+@functools.lru_cache(maxsize=256)
+def unconverted_operands(graph: Graph, real: str) -> Mapping[str, str]:
     """The arrays that the kernels read in their own types, because `real` would round them."""
     return {
         graph.operands[what - 1]: own

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .._model import dtypes
-from .._model.problem import Layout, Problem, Shape, round_up
+from .._model.problem import Layout, Problem, Shape
 from .arguments import MAX_BATCH_RANK, Batch, Matrix
 
 SLOT_SHIFT = 56
@@ -27,7 +27,7 @@ def slot_of(address: int) -> int:
 
 def is_misaligned(address: int, problem: Problem) -> bool:
     """Whether it lies in the caller's own A or B, and that is misaligned. A copy never is."""
-    return any(
+    return False in problem.aligned and any(
         not aligned and slot_of(address) == slot_of(symbol(slot))
         for slot, aligned in enumerate(problem.aligned)
     )
@@ -43,7 +43,8 @@ class Workspace:
     """Hands out the buffers of one allocation."""
 
     def __init__(self, address: int) -> None:
-        self._address, self._earlier_end, self.buffers = address, 0, list[Buffer]()
+        self._address, self._earlier_end = address, 0
+        self.buffers: list[Buffer] = []
         self.mark = 0  # where the last buffer ends
 
     @property
@@ -55,8 +56,8 @@ class Workspace:
         self._earlier_end, self.mark = self.size, mark
 
     def take(self, name: str, nbytes: int) -> int:
-        offset = round_up(self.mark, ALIGNMENT)
-        self.buffers.append(Buffer(name, offset, nbytes))
+        offset = self.mark + -self.mark % ALIGNMENT
+        self.buffers.append(tuple.__new__(Buffer, (name, offset, nbytes)))  # with no Python frame
         self.mark = offset + nbytes
         return self._address + offset
 
@@ -90,18 +91,21 @@ class Matrices(NamedTuple):
 
     def with_unit_stride(self) -> "Matrices | None":
         """Itself, if its rows or its columns are contiguous."""
-        (*_, rows, columns), (*batch, down, across), _ = self.layout
+        shape, strides, dtype = self.layout
+        (rows, columns), (down, across) = shape[-2:], strides[-2:]
         if columns <= 1:
             across = 1
         elif rows <= 1 and across != 1:
             down = 1
-        if min(down, across) < 0 or 1 not in (down, across):
+        if down < 0 or across < 0 or 1 not in (down, across):
             return None
-        return self._replace(layout=self.layout._replace(strides=(*batch, down, across)))
+        if (down, across) == strides[-2:]:
+            return self
+        return Matrices(self.address, Layout(shape, (*strides[:-2], down, across), dtype))
 
     def struct(self) -> Matrix:
-        *batch, down, across = self.layout.strides
-        return Matrix(self.address, 0, down, across, tuple(batch[::-1]), dtypes.CODES[self.dtype])
+        address, (_, strides, dtype) = self
+        return Matrix(address, 0, strides[-2], strides[-1], strides[-3::-1], dtypes.CODES[dtype])
 
 
 def batch_struct(shape: Shape) -> Batch:
@@ -128,6 +132,8 @@ def merge_batch(batch: Shape, layouts: Iterable[Layout]) -> list[tuple[int, int]
 
 
 def merged(address: int, layout: Layout, runs: list[tuple[int, int]]) -> Matrices:
+    if len(layout.shape) == 2:
+        return Matrices(address, layout)
     shape = (*(n for n, _ in runs), *layout.shape[-2:])
     strides = (*(layout.strides[axis] for _, axis in runs), *layout.strides[-2:])
     return Matrices(address, Layout(shape, strides, layout.dtype))

@@ -19,7 +19,7 @@ from .driver import Gpu, check
 from .tensor_maps import Encoded, TensorMaps
 
 _WORD = 8
-_Form = tuple[Kernel, type, int, int]  # of a step: with its job's type, its maps and its cluster
+_Form = tuple[Kernel, Any, int, int]  # of a step: with its job's type, its maps and its cluster
 
 
 class _Launcher:
@@ -29,7 +29,7 @@ class _Launcher:
     configuration and job.
     """
 
-    def __init__(self, gpu: Gpu, addresses: int, numbers: int, *forms: _Form) -> None:
+    def __init__(self, gpu: Gpu, addresses: int, numbers: int, forms: Sequence[_Form]) -> None:
         launch.load([kernel for kernel, *_ in forms])
         map_count = sum(maps for _, _, maps, _ in forms)
         size = _WORD * map_count
@@ -58,7 +58,7 @@ class _Launcher:
         self._join = struct.Struct(codes).pack
 
     def pack(self, program: Program, map_addresses: list[int]) -> bytes:
-        parts = list[Any](map_addresses)
+        parts: list[Any] = [*map_addresses]
         for step, (rest, pack_job) in zip(program.steps, self._packers, strict=True):
             parts += (*step.grid, rest, pack_job(step.job))
         return self._join(*parts)
@@ -72,9 +72,11 @@ class Executable:
 
     def __init__(self, gpu: Gpu, program: Program, addresses: int, numbers: int) -> None:
         """The program has slots for that many addresses, and then for that many numbers."""
-        forms = [(x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.steps]
+        forms: list[_Form] = [
+            (x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.steps
+        ]
         maps = [tiled for step in program.steps for tiled in step.maps]
-        self._launcher = launcher = _launcher(gpu, addresses, numbers, *forms)
+        self._launcher = launcher = _launcher(gpu, addresses, numbers, tuple(forms))
         data = launcher.pack(program, [tiled.address if tiled else 0 for tiled in maps])
         self._packed, self._maps = launcher.binding.pack(data), Encoded(maps) if maps else None
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -36,6 +35,8 @@ _PROMOTIONS = {
 }
 _NOT_INTERLEAVED = cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
 _ZERO_FILL = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+_MAP = ctypes.c_char * MAP_BYTES
+_MISSING = bytes(MAP_BYTES)
 
 
 class _Encoder:
@@ -54,31 +55,31 @@ class _Encoder:
             [cu.cuuint32_t(1)] * rank,  # no element is skipped
         )
 
-    def encode(self, tiled: TiledMap, address: int) -> Any:
+    def encode(self, tiled: TiledMap, address: int) -> bytes:
         _, dtype, dims, strides, box, swizzle, promotion = tiled
         self._pack(self._numbers, 0, *dims, *strides, *box)
-        return check(
-            cu.cuTensorMapEncodeTiled(
-                _TYPES[dtype],
-                self._rank,
-                address,
-                *self._lists,
-                _NOT_INTERLEAVED,
-                _SWIZZLES[swizzle],
-                _PROMOTIONS[promotion],
-                _ZERO_FILL,
-            )
+        returned = cu.cuTensorMapEncodeTiled(
+            _TYPES[dtype],
+            self._rank,
+            address,
+            *self._lists,
+            _NOT_INTERLEAVED,
+            _SWIZZLES[swizzle],
+            _PROMOTIONS[promotion],
+            _ZERO_FILL,
         )
+        made = check(returned)
+        return _MAP.from_address(made.getPtr()).raw
 
 
 class Encoded:
-    """One program's tensor maps, as its last call left them."""
+    """One program's tensor maps."""
 
-    __slots__ = ("state", "tiled")
+    __slots__ = ("last", "tiled")
 
     def __init__(self, tiled: Sequence[TiledMap | None]) -> None:
-        # One attribute holds the addresses and the bytes, so that an interrupt cannot part them.
-        self.tiled, self.state = tiled, ([0] * len(tiled), bytes(MAP_BYTES * len(tiled)))
+        self.tiled = tiled  # until its first call
+        self.last: tuple[list[int], bytes] | None = None  # its last call's addresses, and the maps
 
 
 class TensorMaps:
@@ -95,15 +96,21 @@ class TensorMaps:
     def address_of(self, number: int) -> int:
         return self._origin + number * MAP_BYTES
 
-    def load(self, encoded: Encoded) -> None:
+    def load(self, own: Encoded) -> None:
         """It calls the driver only for maps that are new, or whose arrays have moved."""
-        before, self._bytes[:] = encoded.state
-        if (addresses := self._addresses.tolist()) == before:
-            return
-        for own, tiled, old, new in zip(self._maps, encoded.tiled, before, addresses, strict=True):
-            if old and new != old:
-                check(cu.cuTensorMapReplaceAddress(own, new))
-            elif tiled and not old:
-                made = self._encoder(len(tiled.dims)).encode(tiled, new)
-                ctypes.memmove(own.getPtr(), made.getPtr(), MAP_BYTES)
-        encoded.state = addresses, self._bytes.tobytes()
+        addresses = self._addresses.tolist()
+        if own.last:
+            before, self._bytes[:] = own.last
+            if addresses == before:
+                return
+            for tensor_map, old, new in zip(self._maps, before, addresses, strict=True):
+                if new != old and (returned := cu.cuTensorMapReplaceAddress(tensor_map, new))[0]:
+                    check(returned)
+        else:
+            self._bytes[:] = b"".join(
+                [
+                    self._encoder(len(x.dims)).encode(x, address) if x else _MISSING
+                    for x, address in zip(own.tiled, addresses, strict=True)
+                ]
+            )
+        own.last, own.tiled = (addresses, self._bytes.tobytes()), ()

@@ -52,7 +52,8 @@ class Ladder(NamedTuple):
     insists: Int  # an engine must meet the tolerance, and not only cope
 
     @classmethod
-    def of(cls, engines: Sequence[Engine], insists: bool) -> "Ladder":
+    @builds.cached
+    def of(cls, engines: tuple[Engine, ...], insists: bool) -> "Ladder":
         mask = sum(1 << _engines.code_of(engine) for engine in engines)
         return cls(mask, _engines.code_of(last_resort(engines)), insists)
 

@@ -1,11 +1,13 @@
 """The cast: any real type to scaled FP16, with the statistics of the error bound."""
 
+import functools
+import math
 from typing import Annotated, NamedTuple
 
 from .._jit.build import Build
 from .._model import dtypes
 from .._model.bound import TILE
-from .._model.problem import Layout, ceil_div, round_up
+from .._model.problem import Layout, Shape, ceil_div, round_up
 from .._model.target import HOPPER, Target
 from .._program import abi, builds
 from .._program.abi import Byte, Float, Int, Ints, Length, Long, Memory, Unsigned, pointer
@@ -158,19 +160,17 @@ def place(
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _numbering(own_batch: Shape) -> tuple[Shape, int]:
+    """The strides that number the distinct matrices, innermost first, and how many those are."""
+    return Layout.dense(own_batch, "").broadcast(own_batch).strides[::-1], math.prod(own_batch)
+
+
 def panels_of(source: Matrices, data: int, roots: int, units: int, parts: int) -> Panels:
-    rows, k = source.layout.shape[-2:]
-    numbering = Layout.dense(source.layout.own_batch, source.dtype).broadcast(source.batch)
-    return Panels(
-        data,
-        roots,
-        units,
-        numbering.strides[::-1],
-        source.layout.matrices,
-        rows,
-        ceil_div(rows, TILE),
-        pitch_of(k, parts),
-    )
+    layout = source.layout
+    (rows, k), (numbering, matrices) = layout.shape[-2:], _numbering(layout.own_batch)
+    panels, pitch = ceil_div(rows, TILE), pitch_of(k, parts)
+    return Panels(data, roots, units, numbering, matrices, rows, panels, pitch)
 
 
 def operand(source: Matrices, storage: Storage, marks: int, prepared: bool = False) -> Operand:
@@ -199,14 +199,11 @@ def build(target: Target, mode: str, any_type: bool) -> Build:
     return builds.plain(f"cast_{mode}{'_any_type' * any_type}", target, source, body)
 
 
-def _has_other_types(job: CastJob) -> bool:
-    return any(x.source.dtype != dtypes.CODES["float32"] for x in (job.a, job.b))
-
-
-def _kernel(target: Target, mode: str, name: str, job: CastJob) -> Kernel:
+@builds.cached
+def _kernel(target: Target, mode: str, name: str, any_type: bool) -> Kernel:
     # It does not start early as a program's first. Behind the last call's engines, whose shared
     # memory leaves little of L1, it ran a quarter slower.
-    return Kernel(build(target, mode, _has_other_types(job)), name, THREADS)
+    return Kernel(build(target, mode, any_type), name, THREADS)
 
 
 def team_for(target: Target, panels: int, steps: int) -> int | None:
@@ -239,18 +236,20 @@ def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = Non
     if originals:
         a, b = (x.struct() for x in originals)
         job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
-    panels = sum(x.all_panels for x in (job.a, job.b) if not x.prepared)
+    panels = sum([x.all_panels for x in (job.a, job.b) if not x.prepared])
     count, pilots = ceil_div(job.base.base.k, DEPTH), job.pilots.blocks
     per_stretch = ceil_div(1 << _STRETCH_SHIFT, ceil_div(count, _STRETCHES))
+    any_type = not job.a.source.dtype == job.b.source.dtype == dtypes.CODES["float32"]
     # With no panels, one operand is prepared and the other is only surveyed.
-    team = None if _has_other_types(job) else team_for(target, panels, count) if panels else 1
+    team = None if any_type else team_for(target, panels, count) if panels else 1
     if team:
         job = job._replace(steps=count, per_stretch=per_stretch, blocks=panels * team)
         blocks = pilots + job.blocks + round_up(job.streamed.panels, team)
-        casting = Step(_kernel(target, mode, "cast", job), (blocks, 1), job, cluster=team)
-        counting = Step(_kernel(target, mode, "count_pilots", job), (1, 1), job)
-        return [casting, counting] if pilots else [casting]
+        casting = Step(_kernel(target, mode, "cast", False), (blocks, 1), job, cluster=team)
+        if not pilots:
+            return [casting]
+        return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
     shares = _shares(target, job, panels, count)
     blocks = min(pilots + job.streamed.panels + panels * (1 + shares), BLOCKS_PER_SM * target.sms)
     job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
-    return [Step(_kernel(target, mode, "cast_in_phases", job), (panels + blocks, 1), job)]
+    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (panels + blocks, 1), job)]

@@ -49,7 +49,8 @@ class Copier:
     """Gives a call's arrays in the form that is asked for, and collects the copies that takes."""
 
     def __init__(self, target: Target, workspace: Workspace) -> None:
-        self._target, self._workspace, self.steps = target, workspace, list[Step]()
+        self._target, self._workspace = target, workspace
+        self.steps: list[Step] = []
 
     def convert(
         self, source: Matrices, to: Matrices, form: int = PLAIN, factor: complex = 1

@@ -1,6 +1,7 @@
 """The first pass: an FP16 GEMM that takes checkpoints and tile norms, and runs the epilogue."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -149,6 +150,7 @@ def needs_narrow(epilogue: Epilogue) -> bool:
     return epilogue.real == "float64" or arrays > _MOST_ARRAYS_WHEN_WIDE
 
 
+@functools.cache
 def shipped(target: Target, only_narrow: bool = False) -> tuple[Config, ...]:
     """What the model chooses from. Each costs a build, so there are few."""
     if target.family == "sm90":
@@ -171,6 +173,7 @@ def candidates(target: Target) -> list[Config]:
     return [config for config in every if config.blocks_per_sm(target)]
 
 
+@builds.cached
 def kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
     return _kernel(target, epilogue, dataclasses.replace(config, raster=0))  # that is an argument
 

@@ -74,7 +74,7 @@ class PartsJob(NamedTuple):
 
     @property
     def items(self) -> int:
-        return sum(x.items for x in self.sides)
+        return sum([x.items for x in self.sides])
 
 
 class Storage(NamedTuple):
@@ -124,7 +124,7 @@ def _divided(target: Target, x: PartsSide, k: int, all_rows: int) -> PartsSide:
             break
         log_groups -= 1
     items = x.base.matrices * x.base.panels * (TILE // _ROWS >> log_groups)
-    return x._replace(log_groups=log_groups, items=items)
+    return PartsSide(x.base, x.source, x.profiles, x.marks, log_groups, items)
 
 
 def job(
@@ -135,7 +135,7 @@ def job(
     flags: Flags,
     lifted: bool = False,
 ) -> PartsJob:
-    rows = sum(x.base.matrices * x.base.rows for x in sides)
+    rows = sum([x.base.matrices * x.base.rows for x in sides])
     divided = [_divided(target, x, k, rows) for x in sides]
     divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
     return PartsJob(batch, tuple(divided), flags, k, LIFT if lifted else 1, *thresholds(lifted))
