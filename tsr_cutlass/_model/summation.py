@@ -1,11 +1,11 @@
 """The order in which the first pass sums K, and what its truncation can lose."""
 
+import functools
 import math
 from typing import NamedTuple
 
 from . import bound
 from .problem import ceil_div, round_up
-from .sizes import max, min
 
 STEP = 64  # every depth here is a multiple of this, so that no kernel's stage straddles an end
 
@@ -90,6 +90,7 @@ def _longest_piece(k: int, truncation: float, segment: int) -> int:
     return min(math.floor(2 * (max(left, 0) / per_depth) ** 2 / k), LONGEST_PIECE)
 
 
+@functools.lru_cache(maxsize=4096)
 def choose(k: int, truncation: float, slices: int = 1) -> Summation:
     """The cheapest order in which Gaussian data is accepted, or else the most accurate."""
     depth = even_depth(k, slices)

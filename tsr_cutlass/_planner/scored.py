@@ -8,7 +8,6 @@ from .._engines import Engine, split, streamed_pass
 from .._engines.engine import Slicing
 from .._model import bound
 from .._model.problem import Problem, ceil_div, round_up
-from .._model.sizes import max
 from .._model.summation import even_depth
 from .._program.arguments import NORM_BYTES, Flags, Lists
 from .._program.memory import ALIGNMENT, Workspace
@@ -76,6 +75,11 @@ class Scored(NamedTuple):
     @property
     def streaming(self) -> streamed_pass.Schedule | None:
         return self.first_pass if isinstance(self.first_pass, streamed_pass.Schedule) else None
+
+    @property
+    def divides_k(self) -> bool:
+        pieces = self.first_pass.summation.pieces if self.first_pass else 1
+        return pieces > 1 or self.split_slicing.slices > 1
 
     @property
     def need_per_tiny(self) -> float:
@@ -213,7 +217,8 @@ def _first_steps(
     else:
         job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
         multiplying = streamed_pass.step(work, chosen, summing, *waiting)
-    return [*cast.steps(work.target, route.cast, job, work.originals), multiplying]
+    originals = None if work.originals == work.sources else work.originals
+    return [*cast.steps(work.target, route.cast, job, originals), multiplying]
 
 
 def _score_steps(
@@ -268,7 +273,7 @@ def _steps(
     unmet: int,
 ) -> list[Step]:
     sides = (work.sources.a, buffers.a), (work.sources.b, buffers.b)
-    a, b = (cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides)
+    a, b = [cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides]
     steps = _first_steps(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
     if not (route.recovers or wants_report):
         return steps
@@ -279,7 +284,7 @@ def _steps(
         buffers.recovery,
     )
     judged = score.Judged(work.gemm, score.tolerance(work), a, b, buffers.norms, own.engines)
-    of_a, of_b = (parts.side(x, side.parts, side.needed) for x, side in sides)
+    of_a, of_b = [parts.side(x, side.parts, side.needed) for x, side in sides]
     to_split = [] if not route.makes_parts else [of_a] if work.problem.halved else [of_a, of_b]
     steps += _score_steps(route, chosen, work, buffers, judged, to_split)
     if route.makes_parts:

@@ -6,7 +6,6 @@ from .._model import summation
 from .._model.bound import TILE
 from .._model.options import FP16_TAU, Options
 from .._model.problem import Problem, ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program.builds import Epilogue
 from .._program.memory import ALIGNMENT
@@ -25,6 +24,14 @@ def seconds(problem: Problem, target: Target, chosen: FirstPass | None) -> float
     if isinstance(chosen, streamed_pass.Schedule):
         return streamed_pass_choice.seconds(problem, target, chosen)
     return costs.of_scored(problem, target, chosen)
+
+
+def least_seconds(problem: Problem, options: Options, target: Target) -> float:
+    """Of any route that `choose` could give. It is far quicker than choosing."""
+    least = costs.least_scored(problem, target, not options.recovers_all)
+    if streamed_pass_choice.is_possible(problem, options, target):
+        return min(least, streamed_pass_choice.least_seconds(problem, target))
+    return least
 
 
 def is_too_deep(options: Options, chosen: FirstPass | None) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from .. import _engines
 from .._engines.engine import EVERY_HAZARD, Engine
 from .._model.problem import ceil_div
-from .._model.sizes import max, min
 from .._model.target import Target
 from .._program import builds, lowering
 from .._program.abi import Bytes, Double, Doubles, Float, Int, Ints, Memory, Unsigned
@@ -53,7 +52,8 @@ class Ladder(NamedTuple):
     insists: Int  # an engine must meet the tolerance, and not only cope
 
     @classmethod
-    def of(cls, engines: Sequence[Engine], insists: bool) -> "Ladder":
+    @builds.cached
+    def of(cls, engines: tuple[Engine, ...], insists: bool) -> "Ladder":
         mask = sum(1 << _engines.code_of(engine) for engine in engines)
         return cls(mask, _engines.code_of(last_resort(engines)), insists)
 
