@@ -10,6 +10,7 @@ namespace tsr::sm90 {
 struct Split {
   using Job = SplitJob;
   static constexpr bool kCheckpoints = false;
+  static constexpr int kNotesBarrier = 13;  // which CUTLASS leaves free
   struct Spare {};
   struct Noted : Order {
     TileNotes notes;
@@ -70,15 +71,28 @@ struct Split {
             listed};
   }
 
-  // A hopeless tile has one stage, which only publishes its order.
-  static TSR_DEVICE void annotate(Job const& job, Noted& noted) {
-    Tile const at = noted.corner;
-    bool const hopeless = noted.notes.write(job, {at.batch, at.row / kTile, at.column / kTile});
-    if (hopeless && own_lane() == 0) noted.stages = 1;
+  // The loading warp meets the spare one, which has written the turn's notes. A hopeless tile has
+  // one stage, which only publishes its order.
+  static TSR_DEVICE void annotate(Job const&, Noted& noted) {
+    synchronize<2 * 32>(kNotesBarrier);
+    if (own_lane() == 0 && noted.notes.hopeless) noted.stages = 1;
     __syncwarp();
   }
 
-  static TSR_DEVICE void on_the_side(Job const&, int, Spare&) {}
+  // The notes take longer to write than the pipeline takes to drain, so they are a turn ahead.
+  template <class Scratch>
+  static TSR_DEVICE void on_the_side(Job const& job, int warp, Scratch& scratch) {
+    if (warp) return;
+    int const all = turns(job);
+    for (int turn = blockIdx.x, taken = 0; turn < all; turn += gridDim.x, ++taken) {
+      Tile const at = order<void>(job, turn).corner;
+      await_previous_kernel();
+      scratch.orders[taken % kOrders].notes.write(job,
+                                                  {at.batch, at.row / kTile, at.column / kTile});
+      __syncwarp();
+      synchronize<2 * 32>(kNotesBarrier);
+    }
+  }
 
   // The blocks of a wave share panels through L2, but only while they are at the same depth. So
   // each waits for the rest to begin. The wait is bounded, since they may not all be running.

@@ -59,9 +59,10 @@ def _cast_steps(
             parts.step(target, parts.job(target, batch, k, [parts.side(rows, storage)], Flags()))
         ]
     operand = cast.operand(rows, storage, 0)
-    words = 1 + operand.all_panels  # whether any panel is marked, and then the marks
+    words = cast.PROGRESS_WORDS + operand.all_panels  # the last are the marks
     flags = Flags(workspace.take("flags", 4 * words), words)
-    gemm, operand = Gemm(Product(batch, 0, n, k, 0, 0, 0)), operand._replace(marks=flags.words + 4)
+    gemm = Gemm(Product(batch, 0, n, k, 0, 0, 0))
+    operand = operand._replace(marks=flags.words + 4 * cast.PROGRESS_WORDS)
     job = cast.CastJob(gemm, cast.ABSENT, operand, cast.pitch_of(k, 1), flags.words, flags)
     return cast.steps(target, mode, job)
 

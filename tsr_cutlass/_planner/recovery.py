@@ -91,7 +91,8 @@ def _engine_steps(work: Work, buffers: Buffers, engine: Engine, share: Share) ->
     least_k = _LEAST_SLICED_FEW_K if 4 * problem.tile_count <= sms else _LEAST_SLICED_K
     if k < least_k or has_many or min(problem.m, problem.n) >= UNSLICED_SIDE:
         return [engine.step(work, share)]
-    most = max(sms // problem.tile_count, k // _CHEAP_SLICE)
+    waves = ceil_div(k // _CHEAP_SLICE * problem.tile_count, sms)
+    most = max(waves * sms // problem.tile_count if waves > 2 else sms // problem.tile_count, 1)
     to = Matrices(buffers.spent_cast, Layout.dense(work.raw.layout.shape, "float64"))
     fitting = room_of_low_parts(problem) // to.layout.nbytes  # as large as the cast itself
     depth = even_depth(k, max(min(most, k // _LEAST_SLICE, fitting), 1))

@@ -37,7 +37,6 @@ class _Counters(NamedTuple):
     """One word each, as the jobs describe them."""
 
     hopeless: int
-    redo: int
     finished: int
     flagged: int
 
@@ -46,7 +45,7 @@ class _Buffers(NamedTuple):
     a: _Side
     b: _Side
     recovery: recovery.Buffers
-    flags: Flags  # the scoring's progress, and then marks, counts and counters
+    flags: Flags  # the scoring's progress and the cast's, and then marks, counts and counters
     counters: _Counters
     first_pass_counters: int
     first_pass_slots: int
@@ -140,8 +139,8 @@ def _lay_out(
 ) -> _Buffers:
     (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
     panels_a, panels_b = in_a * ceil_div(m, bound.TILE), in_b * ceil_div(n, bound.TILE)
-    lengths = [score.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles, chosen.counters]
-    lengths += [split.counters(tiles, route.split_slicing.slices), len(_engines.TABLE) + 1]
+    lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles]
+    lengths += [chosen.counters, split.counters(tiles, route.split_slicing.slices), len(_engines.TABLE) + 1]
     lengths += [1] * len(_Counters._fields)
     start = workspace.mark
     flags = Flags(workspace.take("flags", 4 * sum(lengths)), sum(lengths))
@@ -199,9 +198,9 @@ def _first_steps(
         pilots = pilot.Pilots(
             pilot.COUNT, counters.hopeless, buffers.missed, *tolerance, truncation
         )
-    padded_k = cast.pitch_of(work.product.k, 1)
+    padded_k, progress = cast.pitch_of(work.product.k, 1), buffers.flags.words + 4 * cast.PROGRESS_WORDS
     job = cast.CastJob(
-        work.gemm, *casts, padded_k, counters.redo, buffers.flags, pilots, work.stacked_rows
+        work.gemm, *casts, padded_k, progress, buffers.flags, pilots, work.stacked_rows
     )
     summing = sums.SumsJob(
         work.product,

@@ -36,7 +36,8 @@ class Step(NamedTuple):
     grid: tuple[int, int]
     job: Any  # its first argument: a struct, as abi.py defines them
     maps: tuple[TiledMap | None, ...] = ()  # its second. None leaves a map as zeros
-    cluster: int = 1  # blocks along x, on Hopper, for a kernel that does not fix its own
+    # Blocks along x, on Hopper: a power of two. The kernel must also work with any smaller one.
+    cluster: int = 1
 
 
 class Program(NamedTuple):

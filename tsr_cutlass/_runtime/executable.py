@@ -46,13 +46,17 @@ class _Launcher:
         origin, own_maps, stream = self.binding.address, 0, symbol(addresses + numbers)
         self._arguments = np.empty((len(forms), 2), np.uint64)  # a second is read only if taken
         self._packers, self.launches, codes = [], [], f"={map_count}Q"
+        self._attributes, self.clusters = [], []
         for i, (kernel, job, maps, cluster) in enumerate(forms):
             self._arguments[i] = origin + starts[2 * i + 1], self.maps.address_of(own_maps)
             own_maps += maps
             config = cu.CUlaunchConfig(_ptr=origin + starts[2 * i])
             function = launch.function(gpu, kernel)
             self.launches.append((config, function, self._arguments[i].ctypes.data))
-            rest = launch.config_after_grid(gpu, kernel, cluster, stream, is_first=not i)
+            self._attributes.append(own := launch.Attributes(gpu, kernel, cluster, is_first=not i))
+            if cluster > 1:
+                self.clusters.append(functools.partial(own.fit_cluster, function, config))
+            rest = own.config_after_grid(stream)
             self._packers.append((rest, abi.packer(job)))
             codes += f"2I{len(rest)}s{round_up(abi.shape_of(job).size, _WORD)}s"
         self._join = struct.Struct(codes).pack
@@ -86,6 +90,8 @@ class Executable:
             launcher.binding.bind(self._packed, (*slots, stream))
             if self._maps:
                 launcher.maps.load(self._maps)
+            for fit in launcher.clusters:
+                fit()
             for config, function, arguments in launcher.launches:
                 if (returned := cu.cuLaunchKernelEx(config, function, arguments, 0))[0]:
                     check(returned)

@@ -1,11 +1,10 @@
 """Loads cubins, and configures the launches of their kernels."""
 
-import ctypes
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import ObjectCode
 
@@ -17,7 +16,7 @@ from .._program.steps import Kernel
 from .driver import Gpu, check, outside_capture
 
 _loaded: dict[build.Build, ObjectCode] = {}  # these belong to no context, so any may launch them
-_lock = threading.Lock()
+_CLUSTER_X = 2  # its word in a CUlaunchAttribute
 
 
 def load(kernels: Sequence[Kernel]) -> None:
@@ -57,24 +56,25 @@ class Config(NamedTuple):
     attribute_count: Unsigned
 
 
-@functools.cache
-def _attributes(starts_early: bool, cluster: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
-    """Their memory, which the cache keeps, and how many there are."""
-    ids, attributes = cu.CUlaunchAttributeID, []
-    if starts_early:
-        attributes.append(
-            _Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
-        )
-    if cluster > 1:
-        attributes.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, (cluster, 1, 1)))
-    return ctypes.create_string_buffer(b"".join(map(abi.pack, attributes))), len(attributes)
+class Attributes:
+    """Of one kernel's launches. Not thread-safe."""
 
+    def __init__(self, gpu: Gpu, kernel: Kernel, cluster: int, is_first: bool) -> None:
+        ids, listed = cu.CUlaunchAttributeID, []
+        if cluster > 1:
+            listed.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, (cluster, 1, 1)))
+        if gpu.capability >= HOPPER and (kernel.overlaps_when_first if is_first else kernel.overlaps):
+            listed.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        self._kernel, self._cluster, self._count = kernel, cluster, len(listed)
+        self._memory = np.frombuffer(bytearray(b"".join(map(abi.pack, listed))), np.uint32)
 
-def config_after_grid(gpu: Gpu, kernel: Kernel, cluster: int, stream: int, is_first: bool) -> bytes:
-    """A Config without the grid's x and y, which vary with the shape. `stream` is a symbol."""
-    overlaps = kernel.overlaps_when_first if is_first else kernel.overlaps
-    starts_early = overlaps and gpu.capability >= HOPPER
-    with _lock:  # two threads must not each make the memory, since only one would be kept
-        attributes, count = _attributes(starts_early, cluster)
-    block, listed = (kernel.threads, 1, 1), ctypes.addressof(attributes)
-    return abi.pack(Config((0, 0, 1), block, kernel.shared_bytes, stream, listed, count))[8:]
+    def config_after_grid(self, stream: int) -> bytes:
+        """A Config without the grid's x and y, which vary with the shape. `stream` is a symbol."""
+        kernel, address = self._kernel, self._memory.ctypes.data if self._count else 0
+        block = kernel.threads, 1, 1
+        return abi.pack(Config((0, 0, 1), block, kernel.shared_bytes, stream, address, self._count))[8:]
+
+    def fit_cluster(self, function: Any, config: Any) -> None:
+        """Shrink the cluster to what the config's stream can run: a green context may hold less."""
+        fitting = check(cu.cuOccupancyMaxPotentialClusterSize(function, config))
+        self._memory[_CLUSTER_X] = min(self._cluster, 1 << fitting.bit_length() - 1)

@@ -19,7 +19,6 @@ from ..epilogues._graph import Graph
 from . import guard
 
 THREADS = 256
-PROGRESS_WORDS = 2  # see phases.cuh
 _BLOCKS_PER_SM = 2
 _STATIC_BYTES = 6144  # of shared memory, beside the guard's
 _LANES = 4  # for each tile

@@ -15,19 +15,18 @@ static_assert(kScoreThreads == guarding::kThreads && kScoreThreads == kPartsThre
 // the SMs that the first pass leaves idle, by when the cast is complete.
 template <class Judge>
 TSR_DEVICE bool score_all(ScoreJob const& job) {
-  __shared__ Progress::Word seen;
+  __shared__ int next;
   auto& progress = *static_cast<Progress*>(job.progress);
   int const items = blocks_of(job.tiles * kScoreLanes, kScoreThreads);
   for (bool scored = false;; scored = true) {
-    if (threadIdx.x == 0) seen = progress.report(scored, true);
+    if (threadIdx.x == 0) next = progress.report(scored, true) & Progress::kCount;
     __syncthreads();
-    int const next = seen & Progress::kCount;
     if (next >= items) break;
     score<Judge>(job, next, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
     __syncthreads();
   }
   await_previous_kernel();
-  return job.recovers && __syncthreads_or(threadIdx.x == 0 && progress.await(items, seen));
+  return job.recovers && __syncthreads_or(threadIdx.x == 0 && progress.await(items));
 }
 
 template <class Judge>
@@ -44,7 +43,7 @@ TSR_DEVICE void run(ScoreJob const& job) {
   if (threadIdx.x == 0) item = blockIdx.x;
   for (__syncthreads(); item < job.parts.sides[0].items + job.parts.sides[1].items;
        __syncthreads()) {
-    splitting::split_item(
+    splitting::split_item<splitting::Alone>(
         job.parts, [] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(item), 0); });
     __syncthreads();
     if (threadIdx.x == 0) item += gridDim.x;

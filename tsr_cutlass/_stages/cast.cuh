@@ -22,7 +22,7 @@ TSR_DEVICE void cast_by_clusters(CastJob const& call) {
   if (M != Mode::kStochastic || (block >= 0 && block < call.blocks))
     return cast_whole<M>(shared, call, block);
   await_previous_kernel();
-  clear_flags(call.flags, gridDim.x);
+  clear_flags(call.flags);
   if (block < 0) {
     fly_pilot(call, blockIdx.x, &shared.stats[0][0].squares);
   } else {
@@ -35,54 +35,72 @@ TSR_DEVICE void count_pilots(CastJob const& call) {
   judge_pilots(call);
 }
 
-// One item of the second phase: a pilot, the rest of a panel's survey, or a share of its cast.
-template <Mode M>
-TSR_DEVICE void take_item(Shared& shared, CastJob const& call, int item, int panels) {
-  if constexpr (M == Mode::kStochastic) {
-    if (item < call.pilots.blocks) return fly_pilot(call, item, &shared.stats[0][0].squares);
-    if ((item -= call.pilots.blocks) < call.streamed.panels)
-      return survey_streamed<M>(shared, call, item);
-    item -= call.streamed.panels;
+// One item of the second phase: a pilot, the survey of a streamed panel, or a share of a panel's
+// cast. One thread calls await_guesses() before the block needs them.
+template <Mode M, class Await>
+TSR_DEVICE void take_item(Shared& shared, CastJob const& call, int item, Await await_guesses) {
+  int const share = item - call.pilots.blocks - call.streamed.panels;
+  if (M != Mode::kStochastic || share >= 0)
+    return cast_share<M>(shared, call, share, await_guesses);
+  if (item < call.pilots.blocks) {
+    fly_pilot(call, item, &shared.stats[0][0].squares);
+  } else {
+    survey_streamed<M>(shared, call, item - call.pilots.blocks);
   }
-  if (item < panels) return complete_survey<M>(shared, call, item);
-  cast_share<M>(shared, call, item - panels);
+  if (threadIdx.x == 0) await_guesses();
 }
 
-// The first blocks each guess one panel's scales, and end. Blocks start in order, so those are all
-// under way before any of the others, which wait for them.
+// The first block borrows a counter, and the next ones each guess one panel's scales. Blocks start
+// in order, so those are all under way before any of the others, which wait for them.
 template <Mode M>
 TSR_DEVICE void cast_in_phases(CastJob const& call) {
   __shared__ Shared shared;
   __shared__ int place, next, done;
   begin_kernel();
   int const panels = panels_to_cast(call.a) + panels_to_cast(call.b);
-  int const items = call.pilots.blocks + call.streamed.panels + panels * (1 + call.shares);
-  bool const guesses = blockIdx.x < panels;
-  if (guesses && blockIdx.x) guess<M>(call, panels);
-  if (threadIdx.x < 32) {
-    int const own = borrow(call.flags.words);
-    if (threadIdx.x == 0) place = own, done = 0;
-  }
-  if (blockIdx.x == 0) guess<M>(call, panels);  // only now, since the others need its place
-  __syncthreads();
-  auto phase = [&](int number) -> Progress& { return borrowed[place].phases[number]; };
-  if (guesses) {
-    if (threadIdx.x == 0) phase(0).report(1);
+  if (blockIdx.x == 0) {
+    if (threadIdx.x == 0) borrow(call.progress);
     return;
   }
-
-  if (threadIdx.x == 0) next = phase(1).take(), phase(0).await(panels);
-  for (__syncthreads(); next < items; __syncthreads()) {
-    int const after = threadIdx.x == 0 ? phase(1).take() : 0;  // its latency hides behind the item
-    take_item<M>(shared, call, next, panels);
-    __syncthreads();
-    if (threadIdx.x == 0) next = after, ++done;
+  if (blockIdx.x <= panels) {
+    return guess<M>(shared, call, blockIdx.x - 1, panels, [&] {
+      int const own = find_borrowed(call.progress);
+      if (threadIdx.x == 0) borrowed[own].report(1);
+    });
   }
-  if (threadIdx.x == 0) phase(1).await(items, phase(1).report(done));
-  __syncthreads();
-  if (threadIdx.x == kThreads - 1) give_back(place, call.blocks);
-  if (M == Mode::kStochastic && call.pilots.blocks && blockIdx.x == panels) judge_pilots(call);
-  recast<M>(shared, call, blockIdx.x - panels, call.blocks);
+
+  // The borrowed counter hands out the items, and counts the guesses that are done.
+  auto items = [&] { return call.pilots.blocks + call.streamed.panels + panels * call.shares; };
+  if (threadIdx.x < 32) {
+    int const own = find_borrowed(call.progress);
+    if (threadIdx.x == 0) place = own, done = 0, next = borrowed[own].take();
+  }
+  for (__syncthreads(); next < items(); __syncthreads()) {
+    // While many items are left, the next ticket's latency can hide behind this item.
+    bool const draws_early = threadIdx.x == 0 && done && next + 2 * call.blocks < items();
+    int const after = draws_early ? borrowed[place].take() : -1;
+    take_item<M>(shared, call, next, [&] {
+      if (!done) borrowed[place].await(panels);
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) next = after < 0 ? borrowed[place].take() : after, ++done;
+  }
+  if (threadIdx.x == 32 && next == items() + call.blocks - 1)  // the last ticket
+    borrowed[place].await(panels), give_back(place);
+  if (!done) return;
+
+  // The guesses have zeroed the workspace's own counter.
+  auto& progress = *static_cast<Progress*>(call.progress);
+  bool const is_last = threadIdx.x == 0 && Progress::done(progress.report(done)) == items();
+  bool const overflowed = __syncthreads_or(threadIdx.x == 0 && progress.await(items()));
+  if (M == Mode::kStochastic && call.pilots.blocks && __syncthreads_or(is_last)) judge_pilots(call);
+  while (overflowed) {
+    if (threadIdx.x == 0) next = progress.take();
+    __syncthreads();
+    if (next >= panels * call.shares) return;
+    recast_share<M>(shared, call, next);
+    __syncthreads();
+  }
 }
 
 }  // namespace tsr::casting

@@ -24,6 +24,7 @@ DEPTH = 64  # of K in one step
 THREADS = 256
 BLOCKS_PER_SM = 2
 STATS_BYTES = 8  # per panel and k: see stats.cuh
+PROGRESS_WORDS = 2  # see phases.cuh
 SUMS_BYTES = 4 * 8  # per tile: see Sum, in stats.cuh
 
 DITHER_STEP = 0x915F77F5  # takes a run's dither on to its next value: Steele and Vigna's multiplier
@@ -94,7 +95,7 @@ class CastJob(NamedTuple):
     a: Operand
     b: Operand
     padded_k: Int
-    marked: Ints  # some panel is marked
+    progress: Memory  # of the cast in phases, among the flags
     flags: Flags
     pilots: Pilots = Pilots()
     stacked_rows: Int = 0  # as Work has it
@@ -250,6 +251,6 @@ def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = Non
             return [casting]
         return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
     shares = _shares(target, job, panels, count)
-    blocks = min(pilots + job.streamed.panels + panels * (1 + shares), BLOCKS_PER_SM * target.sms)
+    blocks = min(pilots + job.streamed.panels + panels * shares, BLOCKS_PER_SM * target.sms)
     job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
-    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (panels + blocks, 1), job)]
+    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)]

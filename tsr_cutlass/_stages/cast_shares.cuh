@@ -1,43 +1,40 @@
 // The cast in three phases, for panels that more blocks must share than a cluster has.
 //
 // `guess` samples the rows. `cast_share` uses its scales while it finds the true maxima, and
-// `recast` redoes the panels where a guess overflowed.
+// `recast_share` redoes the panels where a guess overflowed.
 #pragma once
 
 #include "cast_block.cuh"
+#include "phases.cuh"
 #include "survey.cuh"
 
 namespace tsr::casting {
 
-// One block per panel. The cast waits for it, so it leaves all that it can to `complete_survey`.
-template <Mode M>
-TSR_DEVICE void guess(CastJob const& call, int panels) {
-  Panel const panel = panel_in_turn(call, blockIdx.x);
+// One block per panel. Its first warp calls report() once the cast can start. The rest is what only
+// later stages ask of the samples.
+template <Mode M, class Report>
+TSR_DEVICE void guess(Shared& shared, CastJob const& call, int turn, int panels, Report report) {
+  Panel const panel = panel_in_turn(call, turn);
   Sample const sample(call, panel, 0);
-  clear_flags(call.flags, panels);
+  clear_flags(call.flags, turn, panels);
   Survey& survey = panel.survey();
   if (int const t = threadIdx.x; t < kTile) {
     panel.operand.tiny[panel.slot(t)] = survey.digests[t] = 0, survey.maxima[t] = 0;
     if (t == 0) survey.occupied = survey.not_finite = 0;
   }
-  sample.record(panel, sample.rounding<M>(panel));
-}
-
-// What only later stages ask of a panel's samples.
-template <Mode M>
-TSR_DEVICE void complete_survey(Shared& shared, CastJob const& call, int turn) {
-  Panel const panel = panel_in_turn(call, turn);
-  Sample const sample(call, panel, 0);
+  Rounding const rounding = sample.rounding<M>(panel);
+  sample.record(panel, rounding);
   shared.found.clear();
-  if (threadIdx.x < kTile) shared.keys[threadIdx.x] = panel.survey().keys[threadIdx.x];
-  sample.record_level(panel);
+  shared.keys[sample.row] = rounding.key;
   __syncthreads();
+  if (threadIdx.x < 32) report();
+  sample.record_level(panel);
   rank_keys<M>(shared, panel, 0, 0);
   __syncthreads();
-  if (threadIdx.x == 0) panel.survey().commonest = shared.found.commonest;
+  if (threadIdx.x == 0) survey.commonest = shared.found.commonest;
 }
 
-// Casts one share of a panel's steps. `rounding_of(row)` reads the panel's survey.
+// Casts one share of a panel's steps. The first kTile threads call rounding_of(row).
 template <Mode M, bool Again, class Read>
 TSR_DEVICE void cast_as_surveyed(Shared& shared, CastJob const& call, Panel const& panel, int share,
                                  Read&& rounding_of) {
@@ -57,11 +54,14 @@ TSR_DEVICE void cast_as_surveyed(Shared& shared, CastJob const& call, Panel cons
     atomicAdd(panel.operand.tiny + panel.slot(t), shared.found.tiny[t]);
 }
 
-template <Mode M>
-TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item) {
+// Its first loads are under way while one thread calls await_guesses().
+template <Mode M, class Await>
+TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item, Await await_guesses) {
   Panel const panel = panel_in_turn(call, item / call.shares);
   Survey& survey = panel.survey();
   cast_as_surveyed<M, false>(shared, call, panel, item % call.shares, [&](int row) {
+    if (row == 0) await_guesses();
+    __syncwarp(), synchronize<kTile>();
     return Rounding{guess_of(survey.rows[row]), survey.keys[row]};
   });
   int const t = afresh(threadIdx.x);
@@ -71,25 +71,21 @@ TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item) {
   atomicMax(reinterpret_cast<unsigned*>(survey.maxima + t), found.maxima[t]);
   if (t == 0) atomicOr(&survey.occupied, found.occupied);
   if (fits(top, guess_of(survey.rows[t]))) return;
-  panel.operand.marks[panel.number] = *call.marked = 1;
+  panel.operand.marks[panel.number] = 1;
+  if (t % 32 == __ffs(__activemask()) - 1) static_cast<Progress*>(call.progress)->raise_flag();
   if (found.digests[t]) atomicAdd(survey.digests + t, found.digests[t]);
   if (!isfinite(top)) survey.not_finite = 1;
 }
 
-// Run by block number `block` of `blocks`. Usually no panel is marked.
 template <Mode M>
-TSR_DEVICE void recast(Shared& shared, CastJob const& call, int block, int blocks) {
-  if (!*call.marked) return;
-  int const items = (panels_to_cast(call.a) + panels_to_cast(call.b)) * call.shares;
-  for (int item = block; item < items; item += blocks) {
-    Panel const panel = panel_in_turn(call, item / call.shares);
-    if (!panel.operand.marks[panel.number]) continue;
-    cast_as_surveyed<M, true>(shared, call, panel, item % call.shares, [&](int row) {
-      Survey const& survey = panel.survey();
-      return Rounding{own_root(survey.maxima[row], guess_of(survey.rows[row])),
-                      survey.keys[row] + survey.digests[row]};
-    });
-  }
+TSR_DEVICE void recast_share(Shared& shared, CastJob const& call, int item) {
+  Panel const panel = panel_in_turn(call, item / call.shares);
+  if (!panel.operand.marks[panel.number]) return;
+  cast_as_surveyed<M, true>(shared, call, panel, item % call.shares, [&](int row) {
+    Survey const& survey = panel.survey();
+    return Rounding{own_root(survey.maxima[row], guess_of(survey.rows[row])),
+                    survey.keys[row] + survey.digests[row]};
+  });
 }
 
 }  // namespace tsr::casting

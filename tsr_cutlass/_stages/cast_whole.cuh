@@ -128,7 +128,7 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
   if (block >> Team::log_size() >= panels_to_cast(call.a) + panels_to_cast(call.b)) {
     await_previous_kernel();
-    return clear_flags(call.flags, gridDim.x);
+    return clear_flags(call.flags);
   }
   set_bells(mail);
   Panel const panel = panel_in_turn(call, block >> Team::log_size());
@@ -145,7 +145,7 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
     sample.record(panel, rounding);
     sample.record_level(panel);
   }
-  clear_flags(call.flags, gridDim.x);
+  clear_flags(call.flags);
   if (!attempt<M, 0>(shared, mail, call, panel, first)) return;
   Panel const again = panel_in_turn(call, afresh(block) >> Team::log_size());  // spares registers
   Walk second(call, again, Team::member(), Team::size());

@@ -162,10 +162,10 @@ TSR_DEVICE unsigned count(float const (&x)[kRun], Test test) {
   return __float_as_uint(total) - __float_as_uint(kIntegers);
 }
 
-// A call's first kernel clears the counters of all its stages. The grid's first `blocks` take part.
-TSR_DEVICE void clear_flags(Flags const& flags, int blocks) {
+// A call's first kernel clears the counters of all its stages.
+TSR_DEVICE void clear_flags(Flags const& flags, int block = blockIdx.x, int blocks = gridDim.x) {
 #pragma unroll 1
-  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < flags.length;
+  for (int64_t i = int64_t(block) * blockDim.x + threadIdx.x; i < flags.length;
        i += int64_t(blocks) * blockDim.x) {
     flags.words[i] = 0;
   }

@@ -40,8 +40,10 @@ struct FirstPass {
   static TSR_DEVICE void before_loading(Job const&, int, int) {}
 
   // The spare warps sum the cast's statistics for scoring, in issue slots that nothing else wants.
-  static TSR_DEVICE void on_the_side(Job const& job, int warp, Spare& scratch) {
+  template <class Scratch>
+  static TSR_DEVICE void on_the_side(Job const& job, int warp, Scratch& all) {
     if (!job.summing.sums.data || !begin(job)) return;
+    Spare& scratch = all.spares[warp];
     int const blocks = job.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
     if (warp == kSpareWarps - 1) {
       summing::summarise_panels(job.summing, block, blocks);

@@ -1,9 +1,10 @@
 // Splits each value into a high and a low FP16 part, with a scale and a profile for each row.
 //
-// A block takes a few rows over all of K. It guesses their scales from a sample, finds their true
-// maxima as it splits them, and splits them again if a guess overflowed.
+// A block takes a few rows over all of K, or a cluster does. It guesses their scales from a sample,
+// finds their true maxima as it splits them, and splits them again if a guess overflowed.
 #pragma once
 
+#include "cast_team.cuh"
 #include "cursor.cuh"
 #include "profile.cuh"
 #include "scales.cuh"
@@ -25,6 +26,20 @@ struct Found {
   unsigned top;            // the bits of a magnitude, which order as integers do, with NaN last
   unsigned bits;           // the OR of the fractions, and the two flags above
   unsigned tiny, tinier, large;
+
+  // other(field) gives that field of another's findings.
+  template <class Other>
+  TSR_DEVICE void merge(Other other) {
+    sum += other(&Found::sum), top = max(top, other(&Found::top)), bits |= other(&Found::bits);
+    tiny += other(&Found::tiny), tinier += other(&Found::tinier), large += other(&Found::large);
+  }
+};
+
+struct Shared {
+  Found found[kTile];
+  float roots[kTile];
+  unsigned occupied[kTile / kRows];
+  unsigned spoiled;  // a guess has overflowed, so the rest of this attempt only finds the maxima
 };
 
 // One thread's part in a block's rows. Lanes lie along the source's contiguous axis.
@@ -63,7 +78,6 @@ TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
 // Runs of kMmaDepth high parts take turns with runs of low ones. `to` is null outside the matrix.
 TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
                           __half* to) {
-  found.top = __float_as_uint(top_of(x, __uint_as_float(found.top)));
   if (!(found.bits & kHasFraction)) {
 #pragma unroll
     for (float value : x) {
@@ -110,7 +124,22 @@ TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float ro
           uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole))};
 }
 
+// By those of a warp's lanes that are still in the loop over K.
+TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
+  unsigned const lanes = __activemask();
+  bool spoiled = !__all_sync(lanes, fit);
+  if (threadIdx.x % 32 == __ffs(lanes) - 1) spoiled |= atomicOr(&shared.spoiled, spoiled);
+  return __any_sync(lanes, spoiled);
+}
+
+// In place of a Team, in a kernel that has no clusters.
+struct Alone {
+  static constexpr TSR_DEVICE unsigned size() { return 1; }
+  static constexpr TSR_DEVICE unsigned member() { return 0; }
+};
+
 // A block's rows. Each phase works this out anew, so that it takes no registers in between.
+template <class Team>
 struct Rows {
   PartsJob const& job;
   PartsSide const& x;
@@ -134,15 +163,16 @@ struct Rows {
   TSR_DEVICE void sample(Found* found) const {
     int const runs = blocks_of(job.k, kRun);
     float tops[kRows] = {};
-    if (place.run < min(runs, kSampledRuns)) {
-      int const spread = unsigned(runs - 1) * uint64_t(place.run) / (kSampledRuns - 1);
-      int const k = kRun * (runs <= kSampledRuns ? place.run : spread);
+#pragma unroll 1
+    for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
+      int const spread = unsigned(runs - 1) * uint64_t(run) / (kSampledRuns - 1);
+      int const k = kRun * (runs <= kSampledRuns ? run : spread);
       Cursor const at = cursor(k);
       Fetched fetched;
       float values[kRows][kRun];
       at.fetch(fetched, job.k - k), at.unpack(fetched, values);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], 0);
+      for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], tops[r]);
     }
     bool const speaks = place.merge_lanes([&](auto other) {
 #pragma unroll
@@ -155,34 +185,50 @@ struct Rows {
     __syncthreads();
   }
 
+  // The members of a cluster take the steps in turn.
+  TSR_DEVICE int first_k() const { return place.run * kRun + Team::member() * place.depth; }
+
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
-    cursor(place.run * kRun).fetch(fetched, job.k - place.run * kRun);
+    cursor(first_k()).fetch(fetched, job.k - first_k());
   }
 
-  // `fetched` has the first step. Each later one is loaded while the one before it is split.
-  TSR_DEVICE void split_steps(Fetched& fetched, float const* roots, Found (&own)[kRows],
+  // `fetched` has the first step. Each later one is loaded while the one before it is split, where
+  // the registers allow.
+  TSR_DEVICE void split_steps(Fetched& fetched, Shared& shared, bool is_guess, Found (&own)[kRows],
                               unsigned& occupied) const {
     if (first >= x.rows) return;
-    int k = place.run * kRun;
+    int k = first_k();
     Cursor at = cursor(k);
     __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
                  (k + k / kMmaDepth * kMmaDepth);
-    int const rows = x.rows - own_row();
-    roots += place.group * kRows;
+    int const rows = x.rows - own_row(), stride = place.depth * Team::size();
+    float const volatile* const roots = shared.roots + place.group * kRows;
+    auto fetch_next = [&] {
+      if (k += stride; k < x.pitch / 2) at.advance(stride), at.fetch(fetched, job.k - k);
+    };
 #pragma unroll 1
-    for (; 2 * k < x.pitch; to += 2 * place.depth) {
+    for (; k < x.pitch / 2; to += 2 * stride) {
       float values[kRows][kRun];
       at.unpack(fetched, values);
       unsigned any = 0;
 #pragma unroll
       for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
       if (any << 1) occupied |= 1u << (k >> job.log_stretch);
-      if (k += place.depth; 2 * k < x.pitch) at.advance(place.depth), at.fetch(fetched, job.k - k);
+      if (!kAnyType) fetch_next();
+      bool fit = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        split_run(job, values[r], inverse_root(const_cast<float const volatile*>(roots)[r]), own[r],
-                  r < rows ? to + int64_t(r) * x.pitch : nullptr);
+        float const top = top_of(values[r], __uint_as_float(own[r].top));
+        own[r].top = __float_as_uint(top), fit &= fits(top, roots[r]);
       }
+      if (!is_guess || !is_spoiled(shared, fit)) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          split_run(job, values[r], inverse_root(roots[r]), own[r],
+                    r < rows ? to + int64_t(r) * x.pitch : nullptr);
+        }
+      }
+      if (kAnyType) fetch_next();
     }
   }
 };
@@ -191,11 +237,7 @@ TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned o
                              Found* found, unsigned* all_occupied) {
   bool const speaks = place.merge_lanes([&](auto other) {
 #pragma unroll
-    for (Found& row : own) {
-      row.sum += other(row.sum), row.top = max(row.top, other(row.top));
-      row.bits |= other(row.bits), row.large += other(row.large);
-      row.tiny += other(row.tiny), row.tinier += other(row.tinier);
-    }
+    for (Found& row : own) row.merge([&](auto field) { return other(row.*field); });
     occupied |= other(occupied);
   });
   if (speaks) atomicOr(all_occupied + place.group, occupied);
@@ -212,47 +254,67 @@ TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned o
   }
 }
 
+// Leaves each member of a cluster with the findings of all. Every thread calls it.
+template <class Team>
+TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
+  __syncthreads();
+#if __CUDA_ARCH__ >= 900
+  if (Team::size() == 1) return;
+  int const t = afresh(threadIdx.x);
+  Found all = {};
+  unsigned occupied = 0;
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  for (int member = 0; keeps && member < Team::size(); ++member) {
+    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, member));
+    all.merge([&](auto field) { return theirs.found[t].*field; });
+    occupied |= theirs.occupied[t / kRows];
+  }
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  if (keeps) shared.found[t] = all;
+  if (keeps && t % kRows == 0) shared.occupied[t / kRows] = occupied;
+#endif
+}
+
 // Each operand goes from its last rows back, so that the engine finds its first ones in L2.
 // `item()` gives the number of the block's rows among both operands'.
-template <class Item>
+template <class Team, class Item>
 TSR_DEVICE void split_item(PartsJob const& job, Item item) {
-  __shared__ Found found[kTile];
-  __shared__ float roots[kTile];
-  __shared__ unsigned occupied[kTile / kRows];
+  __shared__ Shared shared;
+  auto& [found, roots, occupied, spoiled] = shared;
   auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
   auto number = [&] {
     int const in_first = job.sides[0].items;
     return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
   };
-  auto rows = [&] { return Rows(job, side(), number()); };
-  auto keeps = [&] {
-    return afresh(threadIdx.x) < kRows << side().log_groups;
-  };  // a row's findings
+  auto rows = [&] { return Rows<Team>(job, side(), number()); };
+  // Whether this thread keeps a row's findings.
+  auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
   if (side().marks && !side().marks[number() / (kTile / kRows >> side().log_groups)]) return;
 
   if (keeps()) found[threadIdx.x] = {};
   if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
+  if (threadIdx.x == 0) spoiled = false;
   Fetched fetched;
   rows().fetch_first(fetched), rows().sample(found);
   if (keeps())
     roots[threadIdx.x] = root_for(__uint_as_float(found[threadIdx.x].top), kScaledExponent);
 #pragma unroll 1
-  for (;;) {
+  for (bool is_guess = true;; is_guess = false) {
     __syncthreads();
     Found own[kRows] = {};
     unsigned own_occupied = 0;
-    rows().split_steps(fetched, roots, own, own_occupied);
+    rows().split_steps(fetched, shared, is_guess, own, own_occupied);
     add_findings(Place(side()), own, own_occupied, found, occupied);
-    __syncthreads();
+    pool_findings<Team>(shared, keeps());
     int const t = afresh(threadIdx.x);
     float const top = keeps() ? __uint_as_float(found[t].top) : 0;
-    bool const overflowed = keeps() && isfinite(top) && !fits(top, roots[t]);
+    bool const overflowed = is_guess && keeps() && !fits(top, roots[t]);
     if (!__syncthreads_or(overflowed)) break;
     if (overflowed) roots[t] = root_for(top, kScaledExponent);
     if (keeps()) found[t] = {};
     rows().fetch_first(fetched);
   }
-  if (!keeps()) return;
+  if (!keeps() || Team::member()) return;
   int const t = afresh(threadIdx.x);
   int64_t const slot = (int64_t(number()) * kRows << side().log_groups) + t;
   RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t]);
@@ -261,10 +323,13 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   side().roots[slot] = roots[t], reinterpret_cast<uint4*>(side().profiles)[slot] = words;
 }
 
+// Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
 TSR_DEVICE void split_all(PartsJob const& job) {
+  using casting::Team;
   begin_kernel();
-  casting::clear_flags(job.flags, gridDim.x);
-  split_item(job, [] { return afresh(blockIdx.x); });
+  casting::clear_flags(job.flags);
+  auto item = [] { return afresh(blockIdx.x) >> Team::log_size(); };
+  if (item() < job.sides[0].items + job.sides[1].items) split_item<Team>(job, item);
 }
 
 }  // namespace tsr::splitting

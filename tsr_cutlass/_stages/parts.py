@@ -162,6 +162,11 @@ def kernel(target: Target, any_type: bool) -> Kernel:
     return Kernel(build, "parts", THREADS)
 
 
+def _cluster(target: Target, own: PartsJob) -> int:
+    return 1
+
+
 def step(target: Target, own: PartsJob) -> Step:
     any_type = any(x.source.dtype != dtypes.CODES["float32"] for x in own.sides)
-    return Step(kernel(target, any_type), (own.items, 1), own)
+    cluster = _cluster(target, own)
+    return Step(kernel(target, any_type), (own.items * cluster, 1), own, cluster=cluster)

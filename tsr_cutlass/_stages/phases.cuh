@@ -15,60 +15,63 @@ struct Progress {
   static constexpr Word kCount = (1ull << kBits) - 1, kFlag = 1ull << 2 * kBits;
   Word word;
 
+  static TSR_DEVICE int done(Word seen) { return seen >> kBits & kCount; }
+
   // By one thread. A number past the last item means that none is left.
   TSR_DEVICE int take() { return atomicAdd(&word, 1) & kCount; }
 
   TSR_DEVICE void raise_flag() { atomicOr(&word, kFlag); }
 
   // By one thread, after a barrier. What its block has written becomes visible to all that `await`.
-  TSR_DEVICE Word report(int done, bool takes = false) {
-    if (done) __threadfence();
-    return atomicAdd(&word, (Word(done) << kBits) + takes) + (Word(done) << kBits);
+  TSR_DEVICE Word report(int items, bool takes = false) {
+    Word const added = Word(items) << kBits;
+    if (items) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    return atomicAdd(&word, added + takes) + added;
   }
 
-  // By one thread, before a barrier. `seen` is an earlier state. Returns the flag.
-  TSR_DEVICE bool await(int items, Word seen = 0) {
-    while ((seen >> kBits & kCount) < items) seen = *const_cast<Word volatile*>(&word);
-    __threadfence();
+  // By one thread, before a barrier. Returns the flag.
+  TSR_DEVICE bool await(int items) const {
+    Word seen;
+    do {
+      seen = load_acquire(&word);
+    } while (done(seen) < items);
     return seen & kFlag;
+  }
+
+  static TSR_DEVICE Word load_acquire(Word const* from) {
+    Word value;
+    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+    return value;
   }
 };
 
 // A call's first kernel has no zeroed workspace for its Progress, and a memset would cost a launch.
-// So it borrows one of these, and leaves it zeroed.
-struct Borrowed {
-  Progress phases[2];
-  unsigned departed;
-};
-
-// The most kernels that run at once. Each borrows under the address of its own workspace.
-constexpr int kBorrowers = 128;
+// So it borrows one of these under the address of its own workspace, and leaves it zeroed.
+constexpr int kBorrowers = 128;  // the most kernels that a GPU runs at once
 __device__ Progress::Word borrowers[kBorrowers];
-__device__ Borrowed borrowed[kBorrowers];
+__device__ Progress borrowed[kBorrowers];
 
-// By a warp of each block. The grid's first block claims a place, and the others wait for that.
-TSR_DEVICE int borrow(void const* workspace) {
+// By one thread of the grid's first block.
+TSR_DEVICE void borrow(void const* workspace) {
   auto const key = reinterpret_cast<Progress::Word>(workspace);
-  int const lane = threadIdx.x % 32;
-  int place = -1;
-  if (blockIdx.x == 0) {
-    if (lane == 0) {
-      for (place = 0; atomicCAS(borrowers + place, 0, key);) place = (place + 1) % kBorrowers;
-    }
-  } else {
-    do {
-#pragma unroll
-      for (int i = lane; i < kBorrowers; i += 32)
-        if (const_cast<Progress::Word volatile*>(borrowers)[i] == key) place = i;
-    } while (!__any_sync(kWholeWarp, place >= 0));
-  }
+  for (int place = 0; atomicCAS(borrowers + place, 0, key);) place = (place + 1) % kBorrowers;
   __threadfence();
-  return __reduce_max_sync(kWholeWarp, place);
 }
 
-// By one thread of each of the `blocks` that may be the last to use it.
-TSR_DEVICE void give_back(int place, int blocks) {
-  if (atomicAdd(&borrowed[place].departed, 1) != blocks - 1) return;
+// By a whole warp. Returns the place in `borrowed`, once the first block has one.
+TSR_DEVICE int find_borrowed(void const* workspace) {
+  auto const key = reinterpret_cast<Progress::Word>(workspace);
+  for (int first = 0;; first = (first + 32) % kBorrowers) {
+    bool const is_ours = Progress::load_acquire(borrowers + first + threadIdx.x % 32) == key;
+    if (unsigned const found = __ballot_sync(kWholeWarp, is_ours)) {
+      __syncwarp();
+      return first + __ffs(found) - 1;
+    }
+  }
+}
+
+// By the last thread to use it.
+TSR_DEVICE void give_back(int place) {
   borrowed[place] = {};
   __threadfence();
   atomicExch(borrowers + place, 0);

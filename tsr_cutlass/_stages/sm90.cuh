@@ -12,7 +12,7 @@
 //   annotate        run by the loading warp in each turn, once the previous kernel has ended
 //   before_loading  what the loading warp does first, in each turn
 //   multiply        the loop over K, which fills in a Turn
-//   on_the_side     what the spare warps of the loading warpgroup do meanwhile, each with a Spare
+//   on_the_side     what the spare warps of the loading warpgroup do meanwhile, in the Scratch
 #pragma once
 
 #include "cutlass/cutlass.h"
@@ -82,8 +82,9 @@ TSR_DEVICE Tile own_corner(Turn const& turn) {
           uniform(corner.column)};
 }
 
-// The loading warp can be a turn ahead for each stage, and one more, while an epilogue runs.
-constexpr int kOrders = 8;
+// The loading warp can be a turn ahead for each stage, and one more, while an epilogue runs. A
+// spare warp may be one further.
+constexpr int kOrders = 9;
 
 template <class Policy, int Widest>
 struct alignas(1024) Scratch {  // the mainloop's stages follow, and must stay aligned
@@ -195,7 +196,7 @@ struct Mainloop : Stock {
   static constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
   static_assert(size<2>(TileShape{}) == kDepth);
 
-  static_assert(Stock::DispatchPolicy::Stages + 2 <= kOrders);
+  static_assert(Stock::DispatchPolicy::Stages + 3 <= kOrders);
 
   PipelineState state = {};  // of this thread, whether it loads or multiplies
   unsigned taken = 0;        // turns
@@ -287,7 +288,7 @@ struct Mainloop : Stock {
   // The kernel calls this on one of the spare warps. Ending it here frees the kernel's registers.
   template <class... Unused>
   TSR_DEVICE void load_auxiliary(Context const& context, Unused&&...) {
-    Policy::on_the_side(context.job<Policy>(), 0, scratch(context).spares[0]);
+    Policy::on_the_side(context.job<Policy>(), 0, scratch(context));
     end_thread();
   }
 
@@ -358,8 +359,7 @@ struct Epilogue {
   }
   template <class... Unused>
   TSR_DEVICE void load_tail(Unused&&...) {
-    Policy::on_the_side(context.job<Policy>(), 1,
-                        static_cast<TensorStorage*>(context.scratch)->spares[1]);
+    Policy::on_the_side(context.job<Policy>(), 1, *static_cast<TensorStorage*>(context.scratch));
   }
   template <class... Unused>
   TSR_DEVICE void store_tail(Unused&&...) {}
