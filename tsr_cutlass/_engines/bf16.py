@@ -105,12 +105,16 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
     body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
     names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS[any_type:]}
     slots = {x: ring.slots(x, 2 * PARTS * ring.DEPTH * x, shared) for x in names}
-    kinds = {x: f"tsr::bf16::Kernel<{x}, {slots[x]}>" for x in names}
+
+    def kind(width: int, listed: bool) -> str:
+        return f"tsr::bf16::Kernel<{width}, {slots[width]}, {str(listed).lower()}>"
+
     for width, name in names.items():
-        call = f"{kinds[width]}::run(job, maps)"
+        call = f"{kind(width, False)}::run(job, maps)"
         if width == TILE:
-            call = f"tsr::bf16::run_listed<{kinds[TILE]}, {kinds[min(_WIDTHS)]}>(job, maps)"
-        body += builds.fits(kinds[width], shared)
+            wide, narrow = kind(TILE, True), kind(min(_WIDTHS), True)
+            call = f"tsr::bf16::run_listed<{wide}, {narrow}>(job, maps)"
+        body += builds.fits(kind(width, False), shared)
         body += builds.entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
     build = builds.plain(
         "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body

@@ -17,8 +17,8 @@ struct alignas(1024) Stage {
   uint4 parts[kParts][kRuns][Width];  // eight values of a column in each element
 };
 
-template <int Width, int Slots>
-struct SplittingRing : Ring<Stage<Width>, Slots> {
+template <int Width, int Slots, bool Listed>
+struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
   static constexpr unsigned kBoxes = Width / kLine, kEachConverter = 0x01010101;
 
   cutlass::arch::ClusterBarrier converted[Slots];
@@ -28,7 +28,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots> {
     if (threadIdx.x < Slots)
       converted[threadIdx.x].init(kConverters * kArrivingLanes),
           findings[threadIdx.x][kConverters] = 0;
-    Ring<Stage<Width>, Slots>::begin(job, maps);
+    Ring<Stage<Width>, Slots, false, Listed>::begin(job, maps);
   }
 
   // One lane's column of one run of one box.

@@ -9,9 +9,9 @@ namespace tsr::bf16 {
 
 static_assert(kRunDepth == kMmaDepth && kInnerDepth == 2 * kRingDepth);
 
-template <int Width, int Slots>
+template <int Width, int Slots, bool Listed>
 struct Kernel {
-  using SharedStorage = SplittingRing<Width, Slots>;
+  using SharedStorage = SplittingRing<Width, Slots, Listed>;
   using Cursor = ring::Cursor<Slots>;
   using Sums = float[Width / 2];
   static constexpr auto kK = cute::SM90::GMMA::Major::K;
@@ -94,7 +94,8 @@ struct Kernel {
                                      ? sum_item<true>(job, shared, at, stages, totals, inner)
                                      : sum_item<false>(job, shared, at, stages, totals, inner);
           Item const done = item;
-          if (job.strips && !(job.strips[done.tile] >> (done.at.row % kTile / 16 + warp) & 1))
+          if (Listed && job.strips &&
+              !(job.strips[done.tile] >> (done.at.row % kTile / 16 + warp) & 1))
             return;
           if (complete(totals, inner, job.k, found & kHuge * shared.kEachConverter)) {
             Tile const own = {done.at.batch, done.at.row + 16 * warp, done.at.column};

@@ -32,14 +32,17 @@ TSR_DEVICE int blocks_in_tile(int height, int width) {
 }
 
 // The blocks of that size that a job takes in each slice. A list has whole tiles.
+template <bool Listed = true>
 TSR_DEVICE int count_blocks(RawJob const& job, int height, int width) {
-  return job.list.length ? *job.list.length * blocks_in_tile(height, width)
-                         : job.batch.size * blocks_of(job.m, height) * blocks_of(job.n, width);
+  return Listed && job.list.length
+             ? *job.list.length * blocks_in_tile(height, width)
+             : job.batch.size * blocks_of(job.m, height) * blocks_of(job.n, width);
 }
 
 // Its row and column count blocks.
+template <bool Listed = true>
 TSR_DEVICE Tile block_at(RawJob const& job, int number, int height, int width) {
-  if (!job.list.indices)
+  if (!Listed || !job.list.indices)
     return rasterize(number, blocks_of(job.m, height), blocks_of(job.n, width), kListBand);
   int const down = height < kTile ? 2 : 1, across = max(kTile / width, 1);
   int const within = number % (down * across);

@@ -103,8 +103,9 @@ struct NothingMore {
 };
 
 // `Stage` has the arrays `a` and `b`, at multiples of 1024 bytes. If it `HasMore`, the loader also
-// copies something else for each stage, by cp.async.
-template <class Stage, int Slots, bool HasMore = false>
+// copies something else for each stage, by cp.async. Only a `Listed` ring has the code for a list
+// of tiles: where K is short, the loader's time for an item bounds the kernel.
+template <class Stage, int Slots, bool HasMore = false, bool Listed = false>
 struct Ring {
   static constexpr int kWidth = std::extent_v<decltype(Stage::b)> / kRingDepth, kItems = 16;
   static_assert(kItems >= Slots + 2, "the loader is at most a lap ahead of an item's stores");
@@ -115,9 +116,11 @@ struct Ring {
   Item items[kItems];
   bool is_end[Slots];
 
+  static TSR_DEVICE bool has_list(RingJob const& job) { return Listed && job.list.length; }
+
   static TSR_DEVICE int height_of(RingJob const& job) {
     if (kWidth >= kTile) return kTile;
-    if (!job.list.length) return job.height;
+    if (!has_list(job)) return job.height;
     bool const halves_fit = *job.list.length * job.slices * 2 * (kTile / kWidth) <= gridDim.x;
     return halves_fit ? kTile / 2 : kTile;
   }
@@ -213,7 +216,7 @@ struct Ring {
   // more(corner)(slot, k) starts a stage's other copies.
   template <int Granule, bool Roomy, class More = NothingMore>
   TSR_DEVICE void load(RingJob const& job, Maps const& maps, More more = {}) {
-    int const height = height_of(job), blocks = count_blocks(job, height, kWidth);
+    int const height = height_of(job), blocks = count_blocks<Listed>(job, height, kWidth);
     unsigned const b_bytes = kAnyType ? kWidth * line_bytes(job.b) : sizeof(Stage::b);
     unsigned const bytes = job.mapped[0] * height * line_bytes(job.a) + job.mapped[1] * b_bytes;
     bool const leads = threadIdx.x % 32 == 0;
@@ -221,10 +224,10 @@ struct Ring {
     unsigned taken = 0;
     for (int turn = blockIdx.x; turn < blocks * job.slices; turn += gridDim.x) {
       int const slice = turn / blocks;
-      Tile tile = block_at(job, turn - slice * blocks, height, kWidth);
+      Tile tile = block_at<Listed>(job, turn - slice * blocks, height, kWidth);
       tile.row *= height, tile.column *= kWidth;
       if (is_mirrored(job, tile.row / kTile, tile.column / kTile)) continue;
-      if (tile.row >= job.m || tile.column >= job.n) continue;  // in a listed tile at the edge
+      if (Listed && (tile.row >= job.m || tile.column >= job.n)) continue;  // in a tile at the edge
       int k = slice * job.slice_depth;
       int left = Granule * blocks_of(min(job.slice_depth, job.k - k), Granule * kRingDepth);
       if (leads) {
@@ -260,9 +263,9 @@ struct Ring {
         announce(job, at.slot, bytes, false);
         if (leads) {
           if (job.mapped[1])
-            fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k, job.list.length);
+            fetch(maps.b, job.b, at.slot, stage.b, kWidth, of_b, tile.column, k, has_list(job));
           if (job.mapped[0])
-            fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k, job.list.length);
+            fetch(maps.a, job.a, at.slot, stage.a, height, of_a, tile.row, k, has_list(job));
         }
         __syncwarp();
       }

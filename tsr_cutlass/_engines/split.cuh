@@ -39,11 +39,22 @@ struct TileNotes {
   } rows[kTile];
   alignas(4) uint16_t weights[kTile];
   bool hopeless;  // another engine must take the tile
+  bool plain;     // every row is cleared and raised, so the arrays are not written
 
-  TSR_DEVICE bool write(SplitJob const& job, Tile tile) {
+  TSR_DEVICE void write(SplitJob const& job, Tile tile) {
     int const lane = threadIdx.x % 32;
     int64_t const of_b = int64_t(panel_of(job, job.b, tile.batch, tile.column)) * kTile;
     int64_t const of_a = int64_t(panel_of(job, job.a, tile.batch, tile.row)) * kTile;
+    // Rows that are not uneven always pass the count of large values in `needs_of`.
+    unsigned all = 0;
+#pragma unroll
+    for (int i = lane; i < kTile; i += 32)
+      all |= job.profiles[0][of_a + i].traits | job.profiles[1][of_b + i].traits;
+    all = __reduce_or_sync(kWholeWarp, all);
+    bool const is_plain = !(all & (kUneven | kShort | kWhole | kSelects | kNonFinite));
+    if (lane == 0) plain = is_plain, hopeless = false;
+    if (__builtin_expect(is_plain, true)) return;
+
     bool const is_strict =
         job.stacked ||
         underflow::may_be_masked(job, {tile.batch, tile.row * kTile, tile.column * kTile});
@@ -66,7 +77,6 @@ struct TileNotes {
     }
     bool const conflicts = conflict(__reduce_or_sync(kWholeWarp, traits), columns.traits);
     if (lane == 0) hopeless = conflicts;
-    return conflicts;
   }
 };
 
@@ -78,6 +88,10 @@ struct SplitCheck : Place {
   using Place::blocks;
   using Place::notes;
   Doubts doubts;
+
+  TSR_DEVICE bool is_plain() const {
+    return __builtin_expect(__all_sync(kWholeWarp, notes().plain), true);
+  }
 
   TSR_DEVICE TileNotes::Row own_row(int r) const {
     return notes().rows[Place::row() + 8 * r + own_lane() / 4];
@@ -103,13 +117,17 @@ struct SplitCheck : Place {
   // by multiplying every other one by 1 + 2^-23, unless the row's sums may be exact. This has a bit
   // for each of the thread's rows that is raised.
   TSR_DEVICE unsigned raises() const {
+    if (is_plain()) return (1 << Doubts::kRows) - 1;
     unsigned bits = 0;
 #pragma unroll
     for (int r = 0; r < Doubts::kRows; ++r) bits |= own_row(r).flags / TileNotes::kRaises << r;
     return bits;
   }
 
-  TSR_DEVICE void begin() { doubts.begin(needs(), weights(), blocks()); }
+  TSR_DEVICE void begin() {
+    doubts = {};
+    if (!is_plain()) doubts.begin(needs(), weights(), blocks());
+  }
 
   template <int Count, class Size>
   TSR_DEVICE void clear(Size size) {
@@ -177,6 +195,7 @@ TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part,
 template <int Threads, class Sums, class Check>
 TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice, int part,
                          int quads, Sums& total, Check& check) {
+  if (job.slices.slices == 1 && check.is_plain()) return true;
   if (!__any_sync(kWholeWarp, check.notes().hopeless)) {
     if (job.slices.slices == 1) {
       check.template clear<Check::Doubts::kSums>([&](int i) { return fabsf(total[i]); });

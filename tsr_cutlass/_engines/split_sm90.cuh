@@ -148,7 +148,7 @@ struct Split {
           inner(i) = fmaf(part(i), raised_one(raises, i / 2 % 2), inner(i));
         raises = __funnelshift_l(raises, raises, 16);
       }
-      if (check.doubts.remain()) {
+      if (__builtin_expect(check.doubts.remain(), false)) {
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < size(part); ++i) part(i) = fmaxf(fabsf(inner(i)), fabsf(part(i)));
         warpgroup_fence_operand(part);  // in place, since there are no registers for a copy

@@ -75,22 +75,25 @@ def step(
     return launch._replace(maps=maps)
 
 
+def _by_thread(stage: np.ndarray) -> list[np.ndarray]:
+    """The values of each of the four threads that share a row."""
+    return [stage[..., np.arange(stage.shape[-1]) // 2 % 4 == i] for i in range(4)]
+
+
 def _losing(values: np.ndarray, below: float) -> np.ndarray:
     """Per row, how many of a stage's scaled values count as tiny."""
-    found, thread = (values != 0) & (np.abs(values) < below), np.arange(values.shape[-1]) // 2 % 4
-    return _OWN_VALUES * np.sum(
-        [found[..., thread == i].any(-1, keepdims=True) for i in range(4)], 0
-    )
+    found = _by_thread((values != 0) & (np.abs(values) < below))
+    return _OWN_VALUES * np.sum([x.any(-1, keepdims=True) for x in found], 0)
 
 
-def _profile(a: np.ndarray, tiny: np.ndarray, tinier: np.ndarray) -> parts_twin.Profile:
-    """`tiny` and `tinier` are the sums of such values' scales."""
+def _profile(a: np.ndarray, tops: np.ndarray, tiny: np.ndarray, tinier: np.ndarray) -> parts_twin.Profile:
+    """The last three are as split_streamed_sm90.cuh's Row has them."""
     top = np.fmax.reduce(np.abs(a), -1, keepdims=True).astype(float)
     scale = row_scales(np.fmax(top, LEAST_SCALE * STAGE_TOP))
     may_be_whole = top >= np.where(parts_twin.fractions(a) % 2, 2**23, 1)
-    traits = parts_twin.traits_of(a, tiny > 0, may_be_whole)
+    traits = parts_twin.traits_of(a, tiny > 0, tops == top, may_be_whole)
     traits = np.where(top < 2**11, traits & ~int(Trait.WHOLE_WIDE | Trait.WHOLE_INEXACT), traits)
-    total = np.fmin(np.abs(a).sum(-1, float, keepdims=True) / scale, np.inf)
+    total = np.fmin(_OWN_VALUES * tops / scale, np.inf)
     losses = STEP * tiny / scale, STEP * tinier / scale
     traits = np.where(top < LARGEST_TOP, traits, Trait.NON_FINITE)
     return parts_twin.Profile(
@@ -102,7 +105,7 @@ def _twin_of_slice(
     a: np.ndarray, high_b: np.ndarray, low_b: np.ndarray
 ) -> tuple[np.ndarray, parts_twin.Profile, np.ndarray]:
     """The product in B's scaled units, A's profile, and the sizes for the underflow check."""
-    total = inner = part = tiny = tinier = np.zeros(())
+    total = inner = part = tops = tiny = tinier = np.zeros(())
     for stage in range(ceil_div(a.shape[-1], ring.DEPTH)):
         if stage % INNER_STAGES == 0:
             total, inner = total + inner, np.zeros(())
@@ -112,9 +115,11 @@ def _twin_of_slice(
         high, low = (x.astype(float) for x in parts_twin.split(parts_twin.scaled(a[at], scale)))
         part = (high @ high_b[at].mT + high @ low_b[at].mT + low @ high_b[at].mT) * scale
         inner = inner + part
+        for own in _by_thread(np.abs(a[at])):
+            tops = tops + np.fmax.reduce(own, -1, keepdims=True, initial=0)
         tiny = tiny + _losing(a[at] / scale, bound.SPLIT_TINY) * scale
         tinier = tinier + _losing(a[at] / scale, TINIER) * scale
-    profile = _profile(a, tiny, tinier)
+    profile = _profile(a, tops, tiny, tinier)
     sizes = (np.abs(total) + np.maximum(np.abs(inner), np.abs(part))) / profile.scale
     return total + inner, profile, sizes
 

@@ -45,7 +45,7 @@ struct Parts {
 // What a thread has seen of one of its rows.
 struct Row {
   float top = 0;
-  float sum = 0;               // of magnitudes
+  float tops = 0;              // the sum of its largest magnitudes in each stage
   float tiny = 0, tinier = 0;  // the sums of the scales of the stages in which it had such a value
   unsigned bits = 0;           // the OR of its values'
 };
@@ -68,13 +68,13 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
       top = fmaxf(top, fmaxf(fabsf(own(i)), fabsf(own(i + 1))));
       least = __vimin3_u32(least, ordered(own(i)), ordered(own(i + 1)));
     }
+    rows[r].tops += top;
     top = fmaxf(top, across_quad(top, 1)), top = fmaxf(top, across_quad(top, 2));
     unsigned const bits =
         __float_as_uint(fmaxf(top * float(1 / kStageTop), float(kLeastScale))) & kExponent;
     float const scale = __uint_as_float(bits);
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i)
-      rows[r].sum += fabsf(own(i)), rows[r].bits |= __float_as_uint(own(i));
+    for (int i = 0; i < 4 * kSteps; ++i) rows[r].bits |= __float_as_uint(own(i));
     parts.scales[r] = __uint_as_float(bits | (raises && rows[r].bits & kLastByte));
     float const inverse = __uint_as_float(2 * kOne - bits);
     rows[r].top = fmaxf(rows[r].top, top);
@@ -132,8 +132,9 @@ TSR_DEVICE void for_each_total(SharedStorage& shared, bool begun, Act act) {
 // An item's sums, in A's true units and B's scaled ones.
 struct Summed {
   Sums sums = {};
-  Sums least_sizes;  // lower bounds on each entry's |A|*|B|, from the sums of parts of K
+  Sums least_sizes;  // if `may_lose`: lower bounds on each |A|*|B|, from sums over parts of K
   Row rows[2];
+  bool may_lose;  // some value of the warp's rows, or of the columns, is tiny
 };
 
 TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
@@ -141,7 +142,8 @@ TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
 // While one stage is on the Tensor Cores, the next one of A is split.
 template <bool AlongK>
 TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStreamedSlots>& at,
-                         int stages, bool raises, Summed& x) {
+                         int stages, underflow::Columns const& columns, Summed& x) {
+  bool const raises = !(columns.traits & kShort);
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
   auto prepare = [&](int slot, Parts& parts, bool is_even) {
@@ -178,9 +180,14 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
 #pragma unroll 1
   while (take_stage(a[0], a[1], true) && take_stage(a[1], a[0], false)) continue;
 
+  x.may_lose = __any_sync(kWholeWarp, x.rows[0].tiny + x.rows[1].tiny + columns.tiny_loss != 0);
 #pragma unroll
-  for (int i = 0; i < kSums; ++i)
-    x.least_sizes[i] = fmaxf(fabsf(part[i] * scales[row_of(i)]), fabsf(x.sums[i]));
+  for (int i = 0; i < kSums; ++i) x.least_sizes[i] = part[i];
+  if (x.may_lose) {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i)
+      x.least_sizes[i] = fmaxf(fabsf(part[i] * scales[row_of(i)]), fabsf(x.sums[i]));
+  }
   if (stages <= kInnerStages) return;
   for_each_total(shared, true,
                  [&](float total, int i) { x.least_sizes[i] += fabsf(total), x.sums[i] += total; });
@@ -190,8 +197,8 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
 TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
 #pragma unroll
   for (int lanes = 1; lanes < 4; lanes *= 2) {
-    row.sum += across_quad(row.sum, lanes),
-        row.bits |= __shfl_xor_sync(kWholeWarp, row.bits, lanes);
+    row.tops += across_quad(row.tops, lanes);
+    row.bits |= __shfl_xor_sync(kWholeWarp, row.bits, lanes);
     row.tiny += across_quad(row.tiny, lanes), row.tinier += across_quad(row.tinier, lanes);
   }
   root = root_for(fmaxf(row.top, float(kLeastScale * kStageTop)), kScaledExponent);
@@ -199,11 +206,11 @@ TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
   float const per_stage = 4 * kSteps * float(kStreamedStep) * inverse;  // all may have been tiny
   // Nothing has tested for whole numbers. These are the sizes that they would have to reach.
   bool const is_long = row.bits & 1, may_be_whole = row.top >= (is_long ? 0x1p23f : 1);
-  unsigned traits = traits_of(row.bits, row.tiny != 0, row.sum == row.top, may_be_whole);
+  unsigned traits = traits_of(row.bits, row.tiny != 0, row.tops == row.top, may_be_whole);
   if (row.top < 0x1p11f) traits &= ~(kWholeWide | kWholeInexact);
   if (!(row.top < float(kLargestTop))) traits = kNonFinite;
   return {row.top * inverse,
-          row.sum * inverse,
+          row.tops * inverse * (4 * kSteps),
           float(kStreamedStep),
           row.tiny * per_stage,
           row.tinier * per_stage,
@@ -216,10 +223,17 @@ TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
 template <class RootOf>
 TSR_DEVICE bool passes(StreamedJob const& job, Tile corner, underflow::Columns const& columns,
                        Summed const& x, RootOf root_of) {
+  // Most strips have nothing tiny, and no row or column that must be exact.
+  auto is_inexact = [](Row row) { return (row.bits & 1 || row.top == 0) && row.top < 0x1p23f; };
+  bool const may_conflict =
+      !is_inexact(x.rows[0]) || !is_inexact(x.rows[1]) || columns.traits & (kSelects | kNonFinite);
+  if (__builtin_expect(!__any_sync(kWholeWarp, x.may_lose || may_conflict), true)) return true;
+
   float roots[2], least[2] = {INFINITY, INFINITY};
   underflow::Row const rows[] = {profile_of(x.rows[0], roots[0]), profile_of(x.rows[1], roots[1])};
   if (conflict(__reduce_or_sync(kWholeWarp, rows[0].traits | rows[1].traits), columns.traits))
     return false;
+  if (!x.may_lose) return true;
   auto scaled = [&](float size, int r) {
     return size * (inverse_root(roots[r]) * inverse_root(roots[r]));
   };
@@ -301,10 +315,9 @@ TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
   cutlass::arch::warpgroup_reg_alloc<216>();
   shared.for_each_item(job, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
     underflow::Columns const& columns = shared.columns[&item - shared.items];
-    bool const raises = !(columns.traits & kShort);
     Summed summed;
-    along_k(job.a) ? sum_item<true>(job, shared, at, stages, raises, summed)
-                   : sum_item<false>(job, shared, at, stages, raises, summed);
+    along_k(job.a) ? sum_item<true>(job, shared, at, stages, columns, summed)
+                   : sum_item<false>(job, shared, at, stages, columns, summed);
     finish(job, Item(item), columns, warp, summed);
   });
 }

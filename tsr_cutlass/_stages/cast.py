@@ -39,6 +39,8 @@ _STRETCH_SHIFT = 50  # the fraction bits of `per_stretch`: enough to divide any 
 _MEMBER_STEPS, _MOST_MEMBER_STEPS = 4, 8
 _BUSY_TEAM = 4  # on a busy GPU, larger clusters wait too long for room
 _LEAST_FILL = 2 / 3  # of the GPU's blocks, that teams must take
+_MOST_FILL = 0.91  # that the largest teams can take, since a cluster stays within one GPC
+_FEW_PANELS = 32  # however deep, so few take one wave
 _WAVE_STEPS = 4  # in a share, if one wave then does everything
 _SHARE_STEPS, _NARROW_SHARE_STEPS = 3, 8
 _NARROW_CODES = frozenset(dtypes.CODES[x] for x in dtypes.NARROW)
@@ -215,6 +217,8 @@ def team_for(target: Target, panels: int, steps: int) -> int | None:
             team *= 2
         return team
     room = BLOCKS_PER_SM * target.sms
+    if steps >= largest > 1 and _LEAST_FILL * room <= panels * largest <= _MOST_FILL * room:
+        return largest
     if 2 * panels <= room:
         team = 2 if largest > 1 and steps > 1 else 1
     else:
@@ -226,7 +230,7 @@ def team_for(target: Target, panels: int, steps: int) -> int | None:
 
 def _shares(target: Target, job: CastJob, panels: int, steps: int) -> int:
     in_one_wave = ceil_div(steps, max(BLOCKS_PER_SM * target.sms // max(panels, 1), 1))
-    if in_one_wave <= _WAVE_STEPS:
+    if in_one_wave <= _WAVE_STEPS or panels <= _FEW_PANELS:
         return ceil_div(steps, in_one_wave)
     narrow = job.a.source.dtype in _NARROW_CODES
     return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS)

@@ -108,20 +108,22 @@ TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inv
   *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
 }
 
-TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root) {
+TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root, int k) {
   float const top = __uint_as_float(found.top), inverse = inverse_root(root);
   if (top == 0) return {};
   if (!isfinite(top)) return {0, 0, 0, 0, 0, 0, kNonFinite};
   float const scaled = top * inverse * inverse;
   bool const has_one = found.sum == __float2ull_ru(scaled * kSumSteps);
   bool const is_whole = (found.bits & (kHasFraction | kHasModest)) == kHasModest;
-  return {occupied,
-          rounded_up(scaled),
-          rounded_up(__ull2float_ru(found.sum) / kSumSteps),
-          rounded_up(__uint2float_ru(found.tiny)),
-          rounded_up(__uint2float_ru(found.tinier)),
-          rounded_down(__uint2float_rd(found.large)),
-          uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole))};
+  bool const is_dense = 2 * found.large >= k + found.tiny;
+  return {
+      occupied,
+      rounded_up(scaled),
+      rounded_up(__ull2float_ru(found.sum) / kSumSteps),
+      rounded_up(__uint2float_ru(found.tiny)),
+      rounded_up(__uint2float_ru(found.tinier)),
+      rounded_down(__uint2float_rd(found.large)),
+      uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole) | (is_dense ? 0 : kUneven))};
 }
 
 // By those of a warp's lanes that are still in the loop over K.
@@ -276,7 +278,7 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 }
 
 // Each operand goes from its last rows back, so that the engine finds its first ones in L2.
-// `item()` gives the number of the block's rows among both operands'.
+// `item()` gives the number of the block's rows among both operands'. Whole warps call it.
 template <class Team, class Item>
 TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   __shared__ Shared shared;
@@ -308,19 +310,20 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     pool_findings<Team>(shared, keeps());
     int const t = afresh(threadIdx.x);
     float const top = keeps() ? __uint_as_float(found[t].top) : 0;
-    bool const overflowed = is_guess && keeps() && !fits(top, roots[t]);
+    bool const overflowed = keeps() && is_guess && !fits(top, roots[t]);
     if (!__syncthreads_or(overflowed)) break;
     if (overflowed) roots[t] = root_for(top, kScaledExponent);
     if (keeps()) found[t] = {};
     rows().fetch_first(fetched);
   }
-  if (!keeps() || Team::member()) return;
   int const t = afresh(threadIdx.x);
-  int64_t const slot = (int64_t(number()) * kRows << side().log_groups) + t;
-  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t]);
+  PartsSide const& x = side();
+  int64_t const slot = (int64_t(number()) * kRows << x.log_groups) + t;
+  if (!keeps() || Team::member()) return;
+  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], job.k);
   uint4 words;
   memcpy(&words, &profile, sizeof words);
-  side().roots[slot] = roots[t], reinterpret_cast<uint4*>(side().profiles)[slot] = words;
+  x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
 }
 
 // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from .._model import bound, dtypes
 from .._model.bound import TILE
-from .._model.problem import round_up
+from .._model.problem import ceil_div, round_up
 from .._model.target import HOPPER, Target
 from .._program import abi, builds
 from .._program.abi import Float, Int, Ints, Length, Short, Unsigned, pointer
@@ -22,9 +22,14 @@ _BLOCKS_PER_SM = 2
 _STRETCHES = 32
 ROWS, _RUN = 4, 8  # of one thread
 
-# A block takes up to 128 rows, and halves them while the launch has fewer than so many blocks for
-# each SM. Where K is not the contiguous axis, fewer rows mean shorter reads.
-_ENOUGH_BLOCKS = {True: (8, 8, 8), False: (0.75, 1.5, 8)}  # by `along_rows`: at 8, 16 and 32 rows
+# How the rows are divided among blocks. A block's setup costs more than one of its steps, so it
+# takes several. Where K is not the contiguous axis, more rows mean longer reads.
+_STEP = THREADS * ROWS * _RUN  # values
+_USUAL_ROWS, _LEAST_STEPS = 32, 2
+_ENOUGH_STEPS = 4  # for contiguous rows, whose smaller blocks even out the last wave
+_DEEP, _DEEP_ROWS = 4096, 16  # from this K on, strided rows stay that many, and clusters share them
+_ENOUGH_BLOCKS = 0.9  # for each SM
+_ENOUGH_CLUSTERED = 0.7
 
 
 class Trait(enum.IntFlag):
@@ -37,6 +42,7 @@ class Trait(enum.IntFlag):
     WHOLE_INEXACT = 16  # it is WHOLE and INEXACT
     WHOLE_WIDE = 32  # it is WHOLE and has low parts, whose products with each other are left out
     NON_FINITE = 64
+    UNEVEN = 128  # its large values do not outnumber the others by as many as are tiny
 
 
 class RowProfile(NamedTuple):
@@ -121,18 +127,19 @@ def thresholds(lifted: bool) -> tuple[float, float]:
     return (bound.SPLIT_TINY / LIFT,) * 2 if lifted else (bound.SPLIT_TINY, bound.SPLIT_TINIER)
 
 
-def _divided(target: Target, x: PartsSide, k: int, all_rows: int) -> PartsSide:
-    enough, log_groups = (
-        _ENOUGH_BLOCKS[x.source.column_stride == 1],
-        (TILE // ROWS).bit_length() - 1,
-    )
-    while log_groups and k > _RUN * THREADS >> log_groups:  # or else threads would be idle
-        blocks = all_rows // (ROWS << log_groups)
-        if log_groups <= len(enough) and blocks >= enough[log_groups - 1] * target.sms:
-            break
-        log_groups -= 1
-    items = x.base.matrices * x.base.panels * (TILE // ROWS >> log_groups)
-    return PartsSide(x.base, x.source, x.profiles, x.marks, log_groups, items)
+def _divided(target: Target, x: PartsSide, k: int, all_rows: int, may_cluster: bool) -> PartsSide:
+    rows, least = _USUAL_ROWS, ROWS
+    while rows < TILE and rows * k < _LEAST_STEPS * _STEP:
+        rows *= 2
+    if x.source.column_stride == 1:
+        while rows > 2 * ROWS and rows * k > _ENOUGH_STEPS * _STEP:
+            rows //= 2
+    elif may_cluster and k >= _DEEP:
+        least = _DEEP_ROWS
+    while rows > least and rows * k > _STEP and all_rows < _ENOUGH_BLOCKS * target.sms * rows:
+        rows //= 2
+    items = x.base.matrices * x.base.panels * (TILE // rows)
+    return PartsSide(x.base, x.source, x.profiles, x.marks, (rows // ROWS).bit_length() - 1, items)
 
 
 def job(
@@ -144,7 +151,8 @@ def job(
     lifted: bool = False,
 ) -> PartsJob:
     rows = sum([x.base.matrices * x.base.rows for x in sides])
-    divided = [_divided(target, x, k, rows) for x in sides]
+    # The scoring kernel, which makes the parts that are marked, has no clusters.
+    divided = [_divided(target, x, k, rows, target.capability == HOPPER and not x.marks) for x in sides]
     divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
     return PartsJob(
         batch, tuple(divided), flags, k, log_stretch(k), LIFT if lifted else 1, *thresholds(lifted)
@@ -163,7 +171,12 @@ def kernel(target: Target, any_type: bool) -> Kernel:
 
 
 def _cluster(target: Target, own: PartsJob) -> int:
-    return 1
+    size, steps = 1, own.k * (ROWS << own.sides[0].log_groups) // _STEP
+    busy = sum([x.base.matrices * ceil_div(x.base.rows, ROWS << x.log_groups) for x in own.sides])
+    most = min(cast.LARGEST_TEAM if target.capability == HOPPER else 1, steps // _LEAST_STEPS)
+    while 2 * size <= most and busy * size < _ENOUGH_CLUSTERED * target.sms:
+        size *= 2
+    return size
 
 
 def step(target: Target, own: PartsJob) -> Step:

@@ -50,13 +50,13 @@ def fractions(values: np.ndarray) -> np.ndarray:
     return np.bitwise_or.reduce(values.view(np.uint32), -1, keepdims=True) & _FRACTION
 
 
-def traits_of(values: np.ndarray, has_tiny: np.ndarray, is_whole: np.ndarray) -> np.ndarray:
+def traits_of(values: np.ndarray, has_tiny: np.ndarray, has_one: np.ndarray, is_whole: np.ndarray) -> np.ndarray:
     bits, count = fractions(values), np.count_nonzero(values, -1, keepdims=True)
     is_inexact = (bits % 2 == 1) | has_tiny
     return (count > 0) * (
         (bits & _BELOW_SHORT == 0) * Trait.SHORT
         | is_inexact * Trait.INEXACT
-        | ((count == 1) & (bits == 0)) * Trait.SELECTS
+        | (has_one & (bits == 0)) * Trait.SELECTS
         | is_whole * Trait.WHOLE
         | (is_whole & is_inexact) * Trait.WHOLE_INEXACT
         | (is_whole & (bits & _BELOW_HIGH != 0)) * Trait.WHOLE_WIDE
@@ -93,5 +93,5 @@ def profile(rows: np.ndarray, lifted: bool = False) -> Profile:
         step * tinier,
         count(size >= bound.LARGE_VALUE),
         _occupied(is_set),
-        np.where(finite, traits_of(size, tiny > 0, is_whole), Trait.NON_FINITE),
+        np.where(finite, traits_of(size, tiny > 0, count(size != 0) == 1, is_whole), Trait.NON_FINITE),
     )
