@@ -47,8 +47,8 @@ def _machine() -> dict[str, str]:
     import torch
 
     import tsr_cutlass
-    from tsr_cutlass._jit import toolchain
     from tsr_cutlass._runtime import driver
+    from tsr_cutlass._runtime.jit import toolchain
 
     found = {
         "GPU": torch.cuda.get_device_name(),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tsr_cutlass import Plan
-from tsr_cutlass._backends import tuner
+from tsr_cutlass._gemm.backends import tuner
 
 from . import inputs
 from .inputs import Reference

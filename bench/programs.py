@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import tsr_cutlass.torch as tsr
-from tsr_cutlass._model.options import FP16_TAU
+from tsr_cutlass._gemm.options import FP16_TAU
 from tsr_cutlass._torch.flags import allowing_tf32
 
 from . import torch_programs

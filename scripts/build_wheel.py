@@ -32,7 +32,7 @@ def main() -> None:
         package = shutil.copytree(ROOT / "tsr_cutlass", tree / "tsr_cutlass")
         for name in "pyproject.toml", "README.md":
             shutil.copy(ROOT / name, tree)
-        run(tree, "tsr_cutlass", "precompile", *others, "--export", package / "_jit" / "built")
+        run(tree, "tsr_cutlass", "precompile", *others, "--export", package / "_runtime/jit/built")
         run(tree, "build", "--quiet", "--wheel", "--no-isolation", "-o", own.outdir.absolute())
 
 

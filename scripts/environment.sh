@@ -33,12 +33,12 @@ has_gpu() {
 # The system's nvcc if it will do, or else NVIDIA's wheels, which hold one for CUDA 13 alone.
 # Arguments are further requirements for those.
 provide_compiler() {
-  if ((cuda >= 13)) && ! "$python" -c 'from tsr_cutlass._jit import toolchain; toolchain.find()' 2>/dev/null; then
+  if ((cuda >= 13)) && ! "$python" -c 'from tsr_cutlass._runtime.jit import toolchain; toolchain.find()' 2>/dev/null; then
     provide --editable '.[nvcc]' "$@"
   fi
 }
 
 "$python" -c 'import pip' 2>/dev/null || make_venv
 provide --editable .
-cuda=$("$python" -c 'from tsr_cutlass._jit import toolchain; print(min(toolchain.driver_major() or 13, 13))')
+cuda=$("$python" -c 'from tsr_cutlass._runtime.jit import toolchain; print(min(toolchain.driver_major() or 13, 13))')
 ((cuda >= 13)) || provide --editable '.[cu12]'

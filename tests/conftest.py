@@ -12,8 +12,8 @@ from helpers import forcing
 from hypothesis import HealthCheck, settings
 from places import CuPy, Host, Torch
 
-from tsr_cutlass._jit import toolchain
 from tsr_cutlass._runtime import driver
+from tsr_cutlass._runtime.jit import toolchain
 from tsr_cutlass.errors import BuildError
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for the tests of sharding

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import pytest
 from planning import H100
 
-from tsr_cutlass._engines import bf16
-from tsr_cutlass._engines.slicing import divided
-from tsr_cutlass._planner import costs, direct_choice
-from tsr_cutlass._planner.direct import Direct
-from tsr_cutlass._planner.streamed import Streamed
+from tsr_cutlass._gemm import costs
+from tsr_cutlass._gemm.mainloops.slicing import divided
+from tsr_cutlass._gemm.recovery import bf16
+from tsr_cutlass._gemm.routes import direct_choice
+from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._gemm.routes.streamed import Streamed
 
 
 class Route(NamedTuple):

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import NamedTuple
 
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import assembly, routes, stacking, tuning
+from tsr_cutlass._gemm import assembly, stacking, tuning
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._runtime.layout import Layout
+from tsr_cutlass._runtime.target import Target
 
 H100 = Target.of(90, "auto")
 GEFORCE = Target.of(89, "auto", 128, "NVIDIA GeForce RTX 4090")

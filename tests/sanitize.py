@@ -10,9 +10,10 @@ from unittest import mock
 import numpy as np
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._planner import routes, scored_choice
+from tsr_cutlass._gemm.cast import cast
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._gemm.routes import scored_choice
 from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import cast
 from tsr_cutlass.testing import assert_close
 
 rng = np.random.default_rng(0)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _engines
-from ._model.bound import TILE
+from ._gemm import recovery as _engines
+from ._gemm.bound import TILE
 
 _FIGURE: dict[str, Any] = {"figsize": (7.6, 6.2), "layout": "constrained"}
 # Shape and colour both tell the engines apart. They take these in order of cost.

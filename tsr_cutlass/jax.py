@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from ._gemm.options import tolerance
+from ._gemm.problem import analyse
 from ._jax import axes, lowering, primitive
 from ._jax.callbacks import Settings
-from ._model import dtypes
-from ._model.options import tolerance
-from ._model.problem import Layout, analyse
+from ._runtime import dtypes
+from ._runtime.layout import Layout
 
 __all__ = ["dot_general", "matmul"]
 

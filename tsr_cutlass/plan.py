@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from ._arrays import View, framework_of, host, torch_tracing
 from ._arrays.base import stream_handle
-from ._backends import numpy as numpy_backend
-from ._backends.request import Request
-from ._model import dtypes
-from ._model.options import check_addend, parse, tolerance
-from ._model.problem import HOST
+from ._gemm.backends.request import Request
+from ._gemm.options import check_addend, parse, tolerance
+from ._gemm.reference import backend as numpy_backend
 from ._prepared import Prepared
+from ._runtime import dtypes
+from ._runtime.layout import HOST
 from .epilogues._values import scalar
 from .errors import EpilogueError
 from .report import Report
 
 if TYPE_CHECKING:
-    from ._backends.cuda import Cuda
-    from ._backends.inspection import KernelInfo
+    from ._gemm.backends.cuda import Cuda
+    from ._gemm.backends.inspection import KernelInfo
 
 __all__ = ["Plan", "matmul"]
 
@@ -164,13 +164,13 @@ class Plan:
 
         `arch` is a name such as "sm_90" or "sm_86". The default is this machine's, or else sm_90.
         """
-        from ._backends.inspection import inspect
+        from ._gemm.backends.inspection import inspect
 
         return inspect(self._options, arch)
 
     def _cuda(self) -> "Cuda":
         if self._cuda_backend is None:
-            from ._backends.cuda import Cuda
+            from ._gemm.backends.cuda import Cuda
 
             self._cuda_backend = Cuda(self._options)
         return self._cuda_backend

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._model.bound import TILE
+from ._gemm.bound import TILE
 
 __all__ = ["Report"]
 

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from ._arrays import framework_of
-from ._model import bound, tiles
-from ._model.bound import FLOOR, FP64_FLOOR, TILE
-from ._model.options import FP16_TAU, check_addend, tolerance
-from ._model.problem import Layout, Problem, analyse
-from ._model.tiles import per_tile, tile_entries
+from ._gemm import bound
+from ._gemm.bound import FLOOR, FP64_FLOOR, TILE
+from ._gemm.options import FP16_TAU, check_addend, tolerance
+from ._gemm.problem import Problem, analyse
+from ._gemm.reference import tiles
+from ._gemm.reference.tiles import per_tile, tile_entries
+from ._runtime.layout import Layout
 from .report import Report
 
 __all__ = ["assert_close"]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ._model.options import FP16_TAU, tolerance
+from ._gemm.options import FP16_TAU, tolerance
 from ._torch import (
     autograd,
     batching,

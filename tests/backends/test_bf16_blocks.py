@@ -9,13 +9,15 @@ from places import Torch
 from planning import H100, launches, planned
 
 from tsr_cutlass import Plan
-from tsr_cutlass._engines import bf16, ring
-from tsr_cutlass._engines.engine import Slicing
-from tsr_cutlass._model.problem import Layout, analyse, ceil_div, round_up
-from tsr_cutlass._model.target import HOPPER, Target
-from tsr_cutlass._planner import direct_choice
-from tsr_cutlass._planner.direct import Direct
-from tsr_cutlass._program.memory import Matrices, symbol
+from tsr_cutlass._gemm.mainloops import ring
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.recovery import bf16
+from tsr_cutlass._gemm.recovery.engine import Slicing
+from tsr_cutlass._gemm.routes import direct_choice
+from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._runtime.layout import Layout, ceil_div, round_up
+from tsr_cutlass._runtime.target import HOPPER, Target
+from tsr_cutlass._runtime.workspace import Matrices, symbol
 
 SHAPES = [(128, 128), (128, 64), (128, 32), (64, 128), (32, 128), (64, 32), (32, 64)]
 

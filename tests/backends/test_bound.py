@@ -9,8 +9,8 @@ from helpers import TERMS, Reference, after_a_spike, bound_of, operands, run_che
 from tensor_cores import HOPPER, mma, truncated
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._planner import costs
-from tsr_cutlass._stages import first_pass_twin
+from tsr_cutlass._gemm import costs
+from tsr_cutlass._gemm.reference import first_pass as first_pass_twin
 
 pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
 STATS = (*TERMS, "error", "norm")

@@ -8,11 +8,12 @@ from epilogue_cases import M, N, normal, routes
 from planning import H100, launches
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._jit import build
-from tsr_cutlass._model import dtypes
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._planner import assembly
-from tsr_cutlass._planner import routes as routes_of
+from tsr_cutlass._gemm import assembly
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes_of
+from tsr_cutlass._runtime import dtypes
+from tsr_cutlass._runtime.jit import build
+from tsr_cutlass._runtime.layout import Layout
 from tsr_cutlass.epilogues._graph import with_operand_types
 from tsr_cutlass.errors import EpilogueError
 

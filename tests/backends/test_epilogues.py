@@ -25,7 +25,7 @@ from epilogue_cases import (
 from scipy.special import expit
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._jit import build
+from tsr_cutlass._runtime.jit import build
 
 pytestmark = pytest.mark.usefixtures("scored")
 

@@ -6,7 +6,7 @@ from helpers import Reference, engines_of, operands, partly_cancelling, run_chec
 from planning import GEFORCE, L40S
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.target import Target
+from tsr_cutlass._runtime.target import Target
 
 
 @pytest.fixture(params=["numpy", pytest.param("sm80", marks=pytest.mark.gpu)])

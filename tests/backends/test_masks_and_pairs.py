@@ -7,7 +7,7 @@ from epilogue_cases import MIXED, ROUTES, M, N, assert_tiles_close, normal, rout
 from scipy import special
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._jit import build
+from tsr_cutlass._runtime.jit import build
 from tsr_cutlass.errors import EpilogueError
 
 pytestmark = pytest.mark.usefixtures("scored")

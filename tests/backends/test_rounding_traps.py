@@ -13,7 +13,7 @@ from helpers import (
 )
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.target import HOPPER, Target
+from tsr_cutlass._runtime.target import HOPPER, Target
 
 
 def constants(m, n, k, x=0.1, y=0.7):

@@ -6,9 +6,11 @@ from helpers import Reference, operands
 from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._planner import routes, stacking
-from tsr_cutlass._planner.scored import Scored
+from tsr_cutlass._gemm import stacking
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._gemm.routes.scored import Scored
+from tsr_cutlass._runtime.layout import Layout
 
 
 def stack(count, m, n, k):

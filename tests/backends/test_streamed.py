@@ -9,12 +9,12 @@ from planning import H100, launches, planned
 from test_bf16_blocks import laid_out
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._engines import bf16, split_streamed, underflow
-from tsr_cutlass._engines.slicing import divided
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import direct_choice
-from tsr_cutlass._planner.direct import Direct
-from tsr_cutlass._planner.streamed import Streamed
+from tsr_cutlass._gemm.mainloops.slicing import divided
+from tsr_cutlass._gemm.recovery import bf16, split_streamed, underflow
+from tsr_cutlass._gemm.routes import direct_choice
+from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._gemm.routes.streamed import Streamed
+from tsr_cutlass._runtime.target import Target
 
 
 @pytest.fixture(params=["numpy", pytest.param("sm90", marks=pytest.mark.gpu)])

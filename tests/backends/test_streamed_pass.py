@@ -10,8 +10,8 @@ from test_bf16_blocks import laid_out
 from test_streamed import HARD, hopper  # noqa: F401
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import scored_choice, streamed_pass_choice
+from tsr_cutlass._gemm.routes import scored_choice, streamed_pass_choice
+from tsr_cutlass._runtime.target import Target
 
 # ruff: noqa: F811
 FORMS = [(False, 256, 1), (True, 256, 1), (False, 128, 2), (True, 128, 3), (True, 256, 2)]

@@ -5,8 +5,9 @@ import pytest
 from helpers import Reference, engines_of, normal
 from planning import H100
 
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._planner import routes
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._runtime.layout import Layout
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple
 
 import pytest
 
-from tsr_cutlass._jit import build
-from tsr_cutlass._program import abi
+from tsr_cutlass._runtime import abi
+from tsr_cutlass._runtime.jit import build
 from tsr_cutlass.errors import BuildError
 
 

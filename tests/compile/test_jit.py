@@ -12,16 +12,16 @@ from pathlib import Path
 import pytest
 
 import tsr_cutlass
-from tsr_cutlass._backends import inspection
-from tsr_cutlass._jit import build, cache, toolchain
+from tsr_cutlass._gemm.backends import inspection
+from tsr_cutlass._runtime.jit import build, cache, toolchain
 from tsr_cutlass.errors import BuildError
 
 PACKAGE = Path(tsr_cutlass.__file__).parent
 SOURCE = 'extern "C" __global__ void fill(int* x) { *x = 1; }\n'
 TINY = build.Build("tiny", "sm_80", ((build.MAIN, SOURCE),), ())
 PRELUDE = f"""
-from tsr_cutlass._jit import build, toolchain
-from tsr_cutlass._jit.build import Build
+from tsr_cutlass._runtime.jit import build, toolchain
+from tsr_cutlass._runtime.jit.build import Build
 TINY = {TINY!r}
 """
 ENSURE = "print(build.ensure([TINY])[TINY])"
@@ -365,10 +365,10 @@ def test_a_kernel_from_other_source_is_never_loaded(compiler, installed):
 def test_a_copied_cache_serves_a_copied_source_tree(tmp_path):
     code = """
 from tsr_cutlass import Plan
-from tsr_cutlass._jit import build
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import catalog
-from tsr_cutlass._stages import fold
+from tsr_cutlass._runtime.jit import build
+from tsr_cutlass._runtime.target import Target
+from tsr_cutlass._gemm import catalog
+from tsr_cutlass._gemm.finish import fold
 target = Target.of(90, "auto")
 build.ensure([fold.kernel(target).build])
 print(catalog.__file__)

@@ -5,8 +5,9 @@ import pytest
 from helpers import Reference, operands
 
 from tsr_cutlass import Plan
+from tsr_cutlass._gemm.cast import cast
+from tsr_cutlass._gemm.reference import cast as cast_twin
 from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import cast, cast_twin
 
 pytestmark = pytest.mark.gpu
 TEAMS = (None, 1, 2, 4, 8)  # None is the cast in phases

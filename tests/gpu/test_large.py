@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.problem import MAX_EXTENT
+from tsr_cutlass._gemm.problem import MAX_EXTENT
 
 pytestmark = pytest.mark.gpu
 ROWS = 2**21 + 300  # times 1024 is past 2^31

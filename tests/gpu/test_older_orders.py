@@ -5,7 +5,7 @@ import pytest
 from cases import CASES
 from helpers import operands, run_checked
 
-from tsr_cutlass._engines import bf16, split
+from tsr_cutlass._gemm.recovery import bf16, split
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import Reference, partly_cancelling
 
 from tsr_cutlass import Plan
-from tsr_cutlass._stages import cast
+from tsr_cutlass._gemm.cast import cast
 
 pytestmark = pytest.mark.gpu
 STREAMS, ROUNDS = 24, 12  # more calls than there are counters, so one that is kept would show

@@ -7,12 +7,12 @@ import pytest
 from producers import HOLD
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.target import HOPPER, Target
-from tsr_cutlass._program import abi, builds
-from tsr_cutlass._program.memory import symbol
-from tsr_cutlass._program.steps import Kernel, Program, Step
-from tsr_cutlass._runtime import driver
+from tsr_cutlass._gemm import builds
+from tsr_cutlass._runtime import abi, driver
 from tsr_cutlass._runtime.executable import Executable
+from tsr_cutlass._runtime.program import Kernel, Program, Step
+from tsr_cutlass._runtime.target import HOPPER, Target
+from tsr_cutlass._runtime.workspace import symbol
 from tsr_cutlass.errors import OutOfMemoryError
 from tsr_cutlass.testing import assert_close
 

@@ -13,7 +13,7 @@ from helpers import partly_cancelling
 from producers import HOLD
 
 from tsr_cutlass import Plan
-from tsr_cutlass._backends import programs
+from tsr_cutlass._gemm.backends import programs
 from tsr_cutlass.errors import OutOfMemoryError
 from tsr_cutlass.testing import assert_close
 

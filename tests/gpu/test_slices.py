@@ -6,11 +6,10 @@ from helpers import operands, run_checked
 from planning import launches, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._model import summation
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import costs
+from tsr_cutlass._gemm import bound, costs, summation
+from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._runtime.target import Target
 from tsr_cutlass.testing import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("scored")]
@@ -24,7 +23,9 @@ def target_of(backend):
 @pytest.mark.parametrize(("slices", "piece"), [(1, 1024), (1, 320), (3, 320), (3, 128)])
 def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slices, piece):
     target, k, results = target_of(gpu_backend), 900, []
-    order = summation.Summation(k, target.truncation, summation.even_depth(k, slices), piece, 128)
+    order = summation.Summation(
+        k, bound.truncation(target), summation.even_depth(k, slices), piece, 128
+    )
     a, b = operands(300, 700, k)
     b[:, 256:384] *= 64  # so that squares which went to the wrong tile would show
     for config in first_pass.shipped(target):

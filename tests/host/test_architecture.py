@@ -13,9 +13,10 @@ from helpers import Reference, partly_cancelling
 from planning import H100, launches, planned
 
 import tsr_cutlass
-from tsr_cutlass import Plan, _engines
-from tsr_cutlass._engines.engine import Block, Estimate, Grade, Hazard
-from tsr_cutlass._engines.slicing import undivided
+from tsr_cutlass import Plan
+from tsr_cutlass._gemm import recovery as _engines
+from tsr_cutlass._gemm.mainloops.slicing import undivided
+from tsr_cutlass._gemm.recovery.engine import Block, Estimate, Grade, Hazard
 
 PACKAGE = Path(tsr_cutlass.__file__).parent
 

@@ -6,9 +6,9 @@ import pytest
 from planning import GEFORCE, H100, L40S, launches, planned
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model.problem import Layout
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import preparation
+from tsr_cutlass._gemm import preparation
+from tsr_cutlass._runtime.layout import Layout
+from tsr_cutlass._runtime.target import Target
 
 LARGE = 2048, 2048, 4096
 SIZES = 1, 16, 33, 130, 1000, 4096, 20000

@@ -7,9 +7,10 @@ import pytest
 import tensor_cores
 from tensor_cores import AMPERE, HOPPER
 
-from tsr_cutlass._engines import bf16, ring, split, underflow
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._stages import parts_twin
+from tsr_cutlass._gemm.mainloops import ring
+from tsr_cutlass._gemm.recovery import bf16, split, underflow
+from tsr_cutlass._gemm.reference import parts as parts_twin
+from tsr_cutlass._runtime.target import Target
 
 MOST_SLOPE = 2e-8
 

@@ -13,17 +13,18 @@ from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._arrays import Framework, View
-from tsr_cutlass._backends import programs
-from tsr_cutlass._backends.cuda import Cuda
-from tsr_cutlass._backends.request import Request
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import assembly, routes, tuning
-from tsr_cutlass._program import abi
-from tsr_cutlass._program.arguments import MAP_BYTES
-from tsr_cutlass._program.memory import SLOT_SHIFT
-from tsr_cutlass._runtime import driver, executable, launch
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._gemm import assembly, tuning
+from tsr_cutlass._gemm.backends import programs
+from tsr_cutlass._gemm.backends.cuda import Cuda
+from tsr_cutlass._gemm.backends.request import Request
+from tsr_cutlass._gemm.first_pass import first_pass
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._runtime import abi, driver, executable, launch
+from tsr_cutlass._runtime.layout import Layout
+from tsr_cutlass._runtime.program import MAP_BYTES
+from tsr_cutlass._runtime.target import Target
+from tsr_cutlass._runtime.workspace import SLOT_SHIFT
 
 SUCCESS = (cu.CUresult.CUDA_SUCCESS,)
 APART = 1 << 44  # bytes between arrays that must not overlap

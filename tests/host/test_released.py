@@ -24,7 +24,7 @@ import bench.__main__
 import bench.real
 import tsr_cutlass.__main__
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._model.target import Target
+from tsr_cutlass._runtime.target import Target
 
 RELEASED = Path(__file__).with_name("released")
 PYTHON, COMMANDS = (

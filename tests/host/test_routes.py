@@ -11,14 +11,15 @@ from helpers import Reference, operands, partly_cancelling
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._model import dtypes
-from tsr_cutlass._model.problem import Layout
-from tsr_cutlass._model.target import NUMPY, Target
-from tsr_cutlass._planner import preparation, routes, scored_choice, streamed_pass_choice
-from tsr_cutlass._planner.direct import Direct
-from tsr_cutlass._planner.scored import Scored
-from tsr_cutlass._program import abi
-from tsr_cutlass._program.memory import SLOT_SHIFT
+from tsr_cutlass._gemm import preparation
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._gemm.routes import scored_choice, streamed_pass_choice
+from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._gemm.routes.scored import Scored
+from tsr_cutlass._runtime import abi, dtypes
+from tsr_cutlass._runtime.layout import Layout
+from tsr_cutlass._runtime.target import NUMPY, Target
+from tsr_cutlass._runtime.workspace import SLOT_SHIFT
 
 
 def name_of(target):

@@ -8,10 +8,10 @@ from helpers import operands
 from planning import GEFORCE, H100, TARGETS, planned
 
 from tsr_cutlass import Plan
-from tsr_cutlass._model import bound, summation
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner.scored import Scored
-from tsr_cutlass._scoring import guard
+from tsr_cutlass._gemm import bound, summation
+from tsr_cutlass._gemm.routes.scored import Scored
+from tsr_cutlass._gemm.scoring import guard
+from tsr_cutlass._runtime.target import Target
 
 DEPTHS = (33, 1000, 8192, 16384, 16385, 24000, 50257, 131072, 524288, 2**23)
 every_target = pytest.mark.parametrize(
@@ -22,7 +22,7 @@ every_target = pytest.mark.parametrize(
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_order_covers_k_in_whole_stages_and_leaves_the_guard_a_share(capability):
     for k, slices in itertools.product(DEPTHS, (1, 2, 7)):
-        order = summation.choose(k, Target.of(capability, "auto").truncation, slices)
+        order = summation.choose(k, bound.truncation(Target.of(capability, "auto")), slices)
         assert not any(x % 64 for x in (*order[2:], order.early_segment))
         assert 1 <= order.slices <= slices and order.piece <= order.slice_depth
         assert order.pieces * order.piece >= k

@@ -12,12 +12,13 @@ import pytest
 from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._engines import split
-from tsr_cutlass._jit import build
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._program.builds import Epilogue
-from tsr_cutlass._scoring import score
-from tsr_cutlass._stages import finish, first_pass
+from tsr_cutlass._gemm.builds import Epilogue
+from tsr_cutlass._gemm.finish import finish
+from tsr_cutlass._gemm.first_pass import first_pass
+from tsr_cutlass._gemm.recovery import split
+from tsr_cutlass._gemm.scoring import score
+from tsr_cutlass._runtime.jit import build
+from tsr_cutlass._runtime.target import Target
 from tsr_cutlass.epilogues._reductions import REDUCTIONS
 from tsr_cutlass.errors import BuildError, EpilogueError
 

@@ -10,11 +10,13 @@ import pytest
 from planning import planned, tuned_to
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._backends import tuner
-from tsr_cutlass._model.problem import Layout, analyse
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import costs, routes, tuning
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._gemm import costs, tuning
+from tsr_cutlass._gemm.backends import tuner
+from tsr_cutlass._gemm.first_pass import first_pass
+from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._runtime.layout import Layout
+from tsr_cutlass._runtime.target import Target
 from tsr_cutlass.errors import BuildError
 
 HOPPER = Target.of(90, "auto", 132, "NVIDIA H100 80GB HBM3")

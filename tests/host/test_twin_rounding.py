@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tsr_cutlass._model.tiles import per_panel
-from tsr_cutlass._stages.cast_twin import spacing_of
+from tsr_cutlass._gemm.reference.cast import spacing_of
+from tsr_cutlass._gemm.reference.tiles import per_panel
 
 
 def test_the_spacing_of_every_half_and_of_what_lies_between():

@@ -12,9 +12,9 @@ import pytest
 import tensor_cores
 from tensor_cores import AMPERE, HOPPER, mma
 
-from tsr_cutlass._engines import bf16, split
-from tsr_cutlass._model import bound, summation
-from tsr_cutlass._model.target import Target
+from tsr_cutlass._gemm import bound, summation
+from tsr_cutlass._gemm.recovery import bf16, split
+from tsr_cutlass._runtime.target import Target
 
 FLOOR, ACCEPTED_ENTRY_FLOOR, RECOVERED_ENTRY_FLOOR = 2.0**-20, 2.0**-8, 2.0**-15
 CORES = {"hopper": HOPPER, "ampere": AMPERE}
@@ -104,7 +104,7 @@ def test_one_instruction_loses_nearly_what_the_bound_allows_and_no_more(name):
     for c, k in (0.0, np.s_[:, :16]), (2.0**26, np.s_[:, 1:17]):
         exact = c + (a[k] * b[k]).sum(-1)
         loss = (1 - mma(a[k], b[k], c, CORES[name]) / exact).max()
-        assert 0.8 * target(name).truncation < loss <= target(name).truncation
+        assert 0.8 * bound.truncation(target(name)) < loss <= bound.truncation(target(name))
 
 
 @ON_EACH_CORE
@@ -115,14 +115,14 @@ def test_the_first_pass_keeps_the_entry_floor_over_a_long_chain(name):
     a *= np.arange(1, 5)[:, None]
     a[:, 0] = b[:, 0] = 1
     loss = worst_loss(lambda a, b: mma(a, b, 0.0, CORES[name]), (a, b))
-    assert 0.8 < loss / (k / 16 * target(name).truncation) <= 1
+    assert 0.8 < loss / (k / 16 * bound.truncation(target(name))) <= 1
     assert loss + 3 * 2.0**-10 <= ACCEPTED_ENTRY_FLOOR
 
 
 @ON_EACH_CORE
 def test_pieces_lose_nearly_what_the_guard_allows_and_no_more(name):
     """The first piece has the spike. Each later one is just under half of the total's last bit."""
-    order = summation.Summation(8192, target(name).truncation, 8192, 64, 64)
+    order = summation.Summation(8192, bound.truncation(target(name)), 8192, 64, 64)
     a, b = np.full((4, order.k), 2.0**-18 * (1 - 2.0**-11)), np.full((4, order.k), 2.0**-12)
     a[:, : order.piece] *= 32 * np.arange(1, 5)[:, None]
     a[:, 0] = b[:, 0] = 1

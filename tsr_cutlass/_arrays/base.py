@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model import dtypes
-from .._model.problem import Layout, Shape
+from .._runtime import dtypes
+from .._runtime.layout import Layout, Shape
 
 
 class View(NamedTuple):

@@ -5,9 +5,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._model import dtypes
-from .._model.problem import Layout, Shape
-from .._runtime import lifetimes
+from .._runtime import dtypes, lifetimes
+from .._runtime.layout import Layout, Shape
 from . import numpy
 from .base import Framework, Launched, View, element_strides, misaligned, widened
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.core.utils import StridedMemoryView
 
-from .._model import dtypes
-from .._model.problem import HOST, Layout, Shape
-from .._runtime import driver, lifetimes, memory
+from .._runtime import driver, dtypes, lifetimes, memory
 from .._runtime.driver import LEGACY_STREAM  # both protocols forbid 0
+from .._runtime.layout import HOST, Layout, Shape
 from . import dlpack, host, numpy
 from .base import Launched, View, element_strides, misaligned
 from .poolless import Poolless

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from .._model.problem import HOST, Layout, Shape
 from .._runtime import driver
+from .._runtime.layout import HOST, Layout, Shape
 from .base import Framework, Launched, View
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._model.problem import HOST, Layout, Shape
+from .._runtime.layout import HOST, Layout, Shape
 from .base import Framework, View, element_strides, widened
 
 

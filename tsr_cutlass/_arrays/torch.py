@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._model import dtypes
-from .._model.problem import HOST, Layout, Shape, dense_strides
+from .._runtime import dtypes
+from .._runtime.layout import HOST, Layout, Shape, dense_strides
 from .base import Framework, Glance, Launched, View
 from .torch_tracing import watch
 

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from .. import _engines
-from .._model.bound import TILE
-from .._model.options import FP16_TAU
+from .._gemm import recovery as _engines
+from .._gemm.bound import TILE
+from .._gemm.options import FP16_TAU
 from ..plan import Plan
 from ..report import Report
 from .common import add_backend, print_table
@@ -96,7 +96,7 @@ def execute(arguments: argparse.Namespace) -> None:
         print_table(rows)
         return
 
-    from .._backends.timing import Stopwatch
+    from .._gemm.backends.timing import Stopwatch
 
     watch = Stopwatch(a, b)
     rows[0] += ["ms", "TFLOP/s"]

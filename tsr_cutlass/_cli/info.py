@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator
 
 from .. import __version__
-from .._jit import cache, toolchain
-from .._model.target import Target
-from .._planner import tuning
+from .._gemm import tuning
+from .._runtime.jit import cache, toolchain
+from .._runtime.target import Target
 from ..errors import BuildError, DeviceError
 from .common import print_table
 

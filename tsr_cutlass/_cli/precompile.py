@@ -5,9 +5,9 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from .._jit import build, cache
-from .._model import dtypes
-from .._model.target import Target
+from .._runtime import dtypes
+from .._runtime.jit import build, cache
+from .._runtime.target import Target
 from ..epilogues import _ready
 from ..errors import BuildError
 from ..plan import Plan
@@ -58,7 +58,7 @@ def _builds(
     target: Target, epilogues: list[str], named_types: list[str] | None
 ) -> dict[build.Build, str]:
     """Each build once, with what sets it apart from the default plan's for float32."""
-    from .._planner import catalog
+    from .._gemm import catalog
 
     types = tuple(x for x in _TYPES if not named_types or x in ("float32", *named_types))
     reals = [x for x in _REALS if x in types]
@@ -86,7 +86,7 @@ def _builds(
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    from .._backends import inspection
+    from .._gemm.backends import inspection
 
     targets = [inspection.target_for(arch, arguments.backend) for arch in arguments.arch or [None]]
     named = arguments.epilogue or []

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .. import _plot
-from .._model import dtypes
-from .._model.options import FP16_TAU, RECOVERIES, SCORES
+from .._gemm.options import FP16_TAU, RECOVERIES, SCORES
+from .._runtime import dtypes
 from ..plan import Plan
 from ..report import Report
 from .common import add_backend

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 
-from .._model.options import RECOVERIES
+from .._gemm.options import RECOVERIES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

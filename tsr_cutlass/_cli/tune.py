@@ -5,7 +5,7 @@ import functools
 import re
 import sys
 
-from .._planner import tuning
+from .._gemm import tuning
 from ..errors import DeviceError
 from .common import add_backend, print_table
 
@@ -35,7 +35,7 @@ def _progress(name: str, done: int, total: int) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    from .._backends import tuner
+    from .._gemm.backends import tuner
     from .._runtime import driver
 
     if reason := driver.why_no_gpu():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model.problem import Layout, Shape, dense_strides
+from .._runtime.layout import Layout, Shape, dense_strides
 
 Names = tuple[int, ...]  # one for each axis of an array
 Sizes = Mapping[int, int]

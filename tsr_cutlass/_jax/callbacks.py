@@ -12,8 +12,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .._arrays import Framework, View, host
 from .._arrays.base import Glance
-from .._backends.request import Request
-from .._model.problem import HOST, Layout, Shape
+from .._gemm.backends.request import Request
+from .._runtime.layout import HOST, Layout, Shape
 from ..plan import Plan, _cached_plan
 
 _APART = 1 << 48  # bytes between stand-in addresses, so that no arrays seem to overlap

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from .._model.problem import Layout
+from .._runtime.layout import Layout
 from . import callbacks, sharding
 from .axes import Axes, Names, Sizes, is_in_place, layout, stacks
 from .callbacks import Settings

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
-from .._model import dtypes
+from .._runtime import dtypes
 from . import sharding
 from .axes import Axes
 from .callbacks import Settings

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model.problem import round_up
-from .._program.arguments import MAP_BYTES
-from .._program.memory import SLOT_SHIFT, symbol
+from .layout import round_up
+from .program import MAP_BYTES
+from .workspace import SLOT_SHIFT, symbol
 
 _WORD = 8
 _SHIFT, _HALF_SLOT = np.array(SLOT_SHIFT), np.array(1 << SLOT_SHIFT - 1)

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from .._model.problem import round_up
-from .._program import abi
-from .._program.memory import symbol
-from .._program.steps import Kernel, Program
-from . import launch
+from . import abi, launch
 from .binding import Binding
 from .driver import Gpu, check
+from .layout import round_up
+from .program import Kernel, Program
 from .tensor_maps import Encoded, TensorMaps
+from .workspace import symbol
 
 _WORD = 8
 _Form = tuple[Kernel, Any, int, int]  # of a step: with its job's type, its maps and its cluster

@@ -8,12 +8,12 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core import ObjectCode
 
-from .._jit import build, cache
-from .._model.target import HOPPER
-from .._program import abi
-from .._program.abi import Length, Long, Memory, Unsigned
-from .._program.steps import Kernel
+from . import abi
+from .abi import Length, Long, Memory, Unsigned
 from .driver import Gpu, check, outside_capture
+from .jit import build, cache
+from .program import Kernel
+from .target import HOPPER
 
 _loaded: dict[build.Build, ObjectCode] = {}  # these belong to no context, so any may launch them
 _CLUSTER_X = 2  # its word in a CUlaunchAttribute
@@ -63,8 +63,12 @@ class Attributes:
         ids, listed = cu.CUlaunchAttributeID, []
         if cluster > 1:
             listed.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, (cluster, 1, 1)))
-        if gpu.capability >= HOPPER and (kernel.overlaps_when_first if is_first else kernel.overlaps):
-            listed.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+        if gpu.capability >= HOPPER and (
+            kernel.overlaps_when_first if is_first else kernel.overlaps
+        ):
+            listed.append(
+                _Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
+            )
         self._kernel, self._cluster, self._count = kernel, cluster, len(listed)
         self._memory = np.frombuffer(bytearray(b"".join(map(abi.pack, listed))), np.uint32)
 
@@ -72,7 +76,9 @@ class Attributes:
         """A Config without the grid's x and y, which vary with the shape. `stream` is a symbol."""
         kernel, address = self._kernel, self._memory.ctypes.data if self._count else 0
         block = kernel.threads, 1, 1
-        return abi.pack(Config((0, 0, 1), block, kernel.shared_bytes, stream, address, self._count))[8:]
+        return abi.pack(
+            Config((0, 0, 1), block, kernel.shared_bytes, stream, address, self._count)
+        )[8:]
 
     def fit_cluster(self, function: Any, config: Any) -> None:
         """Shrink the cluster to what the config's stream can run: a green context may hold less."""

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 from cuda.bindings import driver as cu
 
-from .._model import dtypes
-from .._program.arguments import MAP_BYTES, MAPS_PER_KERNEL
-from .._program.steps import TiledMap
+from . import dtypes
 from .binding import aligned_zeros
 from .driver import check
+from .program import MAP_BYTES, MAPS_PER_KERNEL, TiledMap
 
 _Type = cu.CUtensorMapDataType
 _TYPES = {  # TMA only moves bytes, so a one-byte type goes as UINT8

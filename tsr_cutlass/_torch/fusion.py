@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._model.problem import broadcasts
+from .._gemm.problem import broadcasts
 from ..epilogues._graph import PRODUCT, Graph
 from ..errors import EpilogueError
 from ..plan import Plan

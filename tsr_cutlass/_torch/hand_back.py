@@ -9,13 +9,13 @@ import math
 import warnings
 from typing import NamedTuple
 
-from .._engines import split
-from .._model import gpus
-from .._model.bound import SHORT_K, TILE
-from .._model.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
-from .._model.options import FP16_TAU
-from .._model.problem import HOST, VECTOR_BYTES, Shape, ceil_div
-from .._model.target import AMPERE
+from .. import _gpus as gpus
+from .._gemm.bound import SHORT_K, TILE
+from .._gemm.options import FP16_TAU
+from .._gemm.recovery import split
+from .._runtime.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
+from .._runtime.layout import HOST, VECTOR_BYTES, Shape, ceil_div
+from .._runtime.target import AMPERE
 from ..plan import Plan
 
 _KHZ = 1e3

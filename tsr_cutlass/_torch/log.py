@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from .._model.bound import SHORT_K
+from .._gemm.bound import SHORT_K
 from ..report import Report
 from . import internals
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._model import dtypes
-from .._model.problem import broadcasts
+from .._gemm.problem import broadcasts
+from .._runtime import dtypes
 from ..plan import Plan, _cached_plan
 from . import internals, views
 

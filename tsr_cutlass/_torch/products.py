@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.torch_tracing import watch
-from .._model.problem import broadcasts
+from .._gemm.problem import broadcasts
 from ..plan import Plan, _cached_plan
 from . import internals
 

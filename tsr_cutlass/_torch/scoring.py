@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._model.bound import SHORT_K
+from .._gemm.bound import SHORT_K
 from ..plan import Plan
 
 _LEAST_K = SHORT_K + 1  # that any route scores

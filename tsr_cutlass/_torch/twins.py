@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._model import dtypes
+from .._runtime import dtypes
 from ..epilogues._graph import COLUMN, EVEN, ODD, ROW, Function, Graph
 from ..epilogues._types import infer
 from ..epilogues._values import INTEGER

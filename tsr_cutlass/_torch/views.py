@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._arrays.base import Glance
 from .._arrays.torch import FRAMEWORK, PyTorch
-from .._model import dtypes
-from .._model.problem import Layout
+from .._runtime import dtypes
+from .._runtime.layout import Layout
 from ..plan import Plan
 from . import internals
 

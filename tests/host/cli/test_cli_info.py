@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 import tsr_cutlass
-from tsr_cutlass._jit import toolchain
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import tuning
+from tsr_cutlass._gemm import tuning
+from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._runtime.jit import toolchain
+from tsr_cutlass._runtime.target import Target
 
 HOPPER = Target.of(90, "auto", 132, "H100")
 

@@ -10,15 +10,14 @@ from planning import GEFORCE, H100, L40S, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan
-from tsr_cutlass._backends import inspection
-from tsr_cutlass._jit import build
-from tsr_cutlass._model import dtypes
-from tsr_cutlass._model.options import RECOVERIES
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import catalog, tuning
-from tsr_cutlass._program.builds import Epilogue
-from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._gemm import catalog, tuning
+from tsr_cutlass._gemm.backends import inspection
+from tsr_cutlass._gemm.builds import Epilogue
+from tsr_cutlass._gemm.first_pass import first_pass
+from tsr_cutlass._gemm.options import RECOVERIES
+from tsr_cutlass._runtime import driver, dtypes
+from tsr_cutlass._runtime.jit import build
+from tsr_cutlass._runtime.target import Target
 
 HOPPER = Target.of(90, "auto", 132, "H100")
 

@@ -8,11 +8,11 @@ import pytest
 from planning import tuned_to
 
 from tsr_cutlass import Plan
-from tsr_cutlass._backends import tuner
-from tsr_cutlass._model.target import Target
-from tsr_cutlass._planner import tuning
+from tsr_cutlass._gemm import tuning
+from tsr_cutlass._gemm.backends import tuner
+from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._runtime import driver
-from tsr_cutlass._stages import first_pass
+from tsr_cutlass._runtime.target import Target
 from tsr_cutlass.testing import assert_close
 
 HOPPER = Target.of(90, "auto", 132, "H100")

@@ -1,0 +1,1 @@
+"""CUDA headers that any operation may include."""

@@ -1,0 +1,239 @@
+"""Turns a route into a program, for arrays with these layouts.
+
+A program's slots are, in order: the arrays of the call, the extra outputs, the workspace, alpha,
+beta, and those of the epilogue's operands that are numbers.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from .._runtime import dtypes
+from .._runtime.layout import Layout, Shape, round_up
+from .._runtime.program import Program, Step
+from .._runtime.structs import Matrix
+from .._runtime.target import Target
+from .._runtime.workspace import (
+    ALIGNMENT,
+    Matrices,
+    Workspace,
+    batch_struct,
+    merge_batch,
+    merged,
+    symbol,
+)
+from . import stacking
+from .arguments import Call, Gemm, Product
+from .builds import Epilogue
+from .cast import convert
+from .cast.convert import Copier
+from .finish import fold, lowering, mirror
+from .options import Options
+from .problem import Problem
+from .routes import choice as routes
+from .routes.choice import Route
+from .routes.scored import Scored
+from .work import Sides, Work
+
+Arrays = dict[str | int, Matrices]  # extra outputs go by their numbers
+
+
+class Traits(NamedTuple):
+    """What a program depends on, besides its route and the arrays' layouts."""
+
+    reads_c: bool = False
+    wants_report: bool = False
+    complex_alpha: complex = 1  # a factor that is not real goes into its matrix's copy
+    complex_beta: complex = 1
+    endangered: frozenset[str] = frozenset()  # inputs that share memory with out
+
+
+def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
+    """Every array as a stack of matrices, all with the same batch dimensions."""
+    stacks: dict[str | int, Layout] = dict(stacking.as_stacks(problem, layouts).items())
+    for number, output in enumerate(options.epilogue.outputs):
+        per_entry = Layout.dense(problem.shape_of(output.paired), problem.real)
+        stacks[number] = problem.as_matrices(per_entry, output.paired)
+    runs = merge_batch(problem.batch, stacks.values())
+    return {name: merged(symbol(slot), x, runs) for slot, (name, x) in enumerate(stacks.items())}
+
+
+def _as_real(out: Matrices) -> Matrices:
+    (*shape, n), (*strides, across), dtype = out.layout
+    if n > 1 and across != 1:
+        raise ValueError("a complex out must have contiguous rows: pass a dense array")
+    layout = Layout((*shape, 2 * n), (*(2 * s for s in strides), 1), dtypes.REAL_OF[dtype])
+    return Matrices(out.address, layout)
+
+
+class _Copiers(NamedTuple):
+    early: Copier
+    late: Copier  # of an operand that the cast reads in place: only flagged tiles need its copies
+
+
+class _Side(NamedTuple):
+    original: Matrices  # what the cast reads
+    source: Matrices  # in float32, if the route casts it
+    exact: Matrices  # in the type of the arithmetic
+
+
+def _block_reads(route: Route, problem: Problem, x: Matrices) -> bool:
+    return not isinstance(route, Scored) and route.block.reads_in_place(problem, x)
+
+
+def _side(
+    name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
+) -> _Side:
+    real, endangered, casts = (
+        problem.arithmetic,
+        name in traits.endangered,
+        isinstance(route, Scored),
+    )
+    if problem.is_complex:
+        form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
+        x, endangered = copiers.early.copy(f"complex {name}", x, real, form, factor), False
+    readable = None if endangered else x.with_unit_stride()
+    is_usable = x.dtype == real == "float32"
+    if readable and (is_usable or _block_reads(route, problem, readable)):
+        return _Side(readable, readable, readable)
+    in_place = readable if casts else None
+    copier = copiers.late if in_place else copiers.early
+    source = exact = copier.readable(name, x, real, endangered)
+    if casts and real == "float64":
+        source = copier.readable(name, x, "float32", endangered)
+    return _Side(in_place or source, source, exact)
+
+
+def _sides(
+    route: Route, problem: Problem, traits: Traits, arrays: Arrays, copiers: _Copiers
+) -> tuple[Sides, ...]:
+    """Each of a _Side's fields, for both operands."""
+    a = b = _side("A", arrays["A"], route, problem, traits, copiers)
+    if not problem.halved:  # or else B is A
+        b = _side("B", arrays["B"].transposed(), route, problem, traits, copiers)
+    return tuple(map(Sides, a, b))
+
+
+def _addend(problem: Problem, traits: Traits, arrays: Arrays, copier: Copier) -> Matrices | None:
+    if not traits.reads_c:
+        return None
+    if problem.is_complex:
+        return copier.copy("C", arrays["C"], problem.arithmetic, convert.PAIR, traits.complex_beta)
+    return copier.elementwise("C", arrays["C"], problem.arithmetic, "C" in traits.endangered)
+
+
+def _operands(
+    options: Options,
+    real: str,
+    traits: Traits,
+    arrays: Arrays,
+    copier: Copier,
+    numbers: Iterator[int],
+) -> tuple[Matrix, ...]:
+    """The epilogue's."""
+    if not options.epilogue.operands:
+        return ()
+    own_types = lowering.unconverted_operands(options.epilogue, real)
+    return tuple(
+        copier.elementwise(
+            name, arrays[name], own_types.get(name, real), name in traits.endangered
+        ).struct()
+        if name in arrays
+        else Matrix(value=next(numbers))
+        for name in options.epilogue.operands
+    )
+
+
+def _outputs(
+    problem: Problem,
+    computed: Problem,
+    options: Options,
+    target: Target,
+    arrays: Arrays,
+    workspace: Workspace,
+) -> tuple[tuple[Matrix, ...], list[Step]]:
+    """Where the visitors write the extra outputs, and the steps that complete the reductions."""
+    outputs, folds = [], []
+    for number, output in enumerate(options.epilogue.outputs):
+        if output.per == "entry" or not math.prod(problem.layout_of(output).shape):
+            outputs.append(arrays[number].struct())
+        else:
+            seen = computed if output.per == "row" else problem  # stacked rows lie side by side
+            folds.append(fold.step(target, seen, output, arrays[number].address, workspace))
+            outputs.append(Matrix(folds[-1].job.partials))
+    return tuple(outputs), folds
+
+
+def _raw(
+    shape: Shape, real: str, out: Matrices | None, c_copy: Matrices | None, workspace: Workspace
+) -> Matrices:
+    """Engines write straight into out where they can. With no `out` of that shape, it is null."""
+    if not out:
+        return Matrices(0, Layout.dense(shape, real))
+    if out.dtype == real:
+        return out
+    if c_copy and c_copy.layout == Layout.dense(shape, real).broadcast(shape):
+        return c_copy  # each entry of C is read just before it is replaced
+    return workspace.matrices("raw result", shape, real, out.batch)
+
+
+def assemble(
+    route: Route,
+    problem: Problem,
+    options: Options,
+    target: Target,
+    layouts: Mapping[str, Layout],
+    traits: Traits,
+) -> Program:
+    """`layouts` has A, B, and any of out, C and the epilogue's array operands."""
+    arrays = _arrays(problem, options, layouts)
+    slots = map(symbol, itertools.count(len(arrays)))
+    workspace, alpha, beta = Workspace(next(slots)), next(slots), next(slots)
+    stacks = (computed := routes.computed(route, problem, options)) is not problem
+    if stacks:
+        arrays = {x: (stacking.shared if x == "B" else stacking.tall)(y) for x, y in arrays.items()}
+    outputs, steps = _outputs(problem, computed, options, target, arrays, workspace)
+    problem, stacked_rows = computed, problem.m if stacks else 0
+    if problem.tile_count:
+        real, copier = problem.arithmetic, Copier(target, workspace)
+        out = _as_real(arrays["out"]) if problem.is_complex else arrays.get("out")
+        copiers = _Copiers(copier, Copier(target, workspace))
+        originals, sources, exact = _sides(route, problem, traits, arrays, copiers)
+        operands = _operands(options, real, traits, arrays, copier, slots)
+        c = _addend(problem, traits, arrays, copier)
+        batch, graph = arrays["A"].batch, options.epilogue
+        whole_out, c_copy = out if graph.stores_whole else None, None if c is arrays.get("C") else c
+        raw = _raw((*batch, *problem.extents[:2]), real, whole_out, c_copy, workspace)
+
+        product = Product(
+            batch_struct(batch),
+            *problem.extents,
+            *problem.grid,
+            problem.tile_count,
+            problem.halved,
+        )
+        gemm = Gemm(product, alpha, beta, c.struct() if c else Matrix())
+        constants = lowering.constant_words(graph, real)
+        call = Call(gemm, out.struct() if out else Matrix(), operands, outputs, constants=constants)
+        epilogue = Epilogue(graph, real, out.dtype if out else real)
+        prepared = arrays["B"].address + round_up(layouts["B"].nbytes, ALIGNMENT)
+        work = Work(
+            target,
+            options,
+            problem,
+            epilogue,
+            call,
+            sources,
+            exact,
+            raw,
+            prepared,
+            originals,
+            tuple(copiers.late.steps),
+            stacked_rows,
+            problem,
+        )
+        steps = [*copier.steps, *route.steps(work, workspace, traits.wants_report), *steps]
+        if problem.symmetric:
+            steps.append(mirror.step(target, arrays["out"]))
+    return Program(tuple(steps), tuple(workspace.buffers), workspace.size)

@@ -1,0 +1,306 @@
+"""The CUDA backend: allocates, and runs the program of a call's route.
+
+Nothing here waits for the GPU, except to return a report or a host array.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._arrays import Framework, Launched, View, transfer
+from ..._prepared import Prepared
+from ..._runtime import driver, lifetimes, memory
+from ..._runtime.executable import Executable
+from ..._runtime.layout import HOST, Layout
+from ...epilogues._graph import Graph
+from ...errors import OutOfMemoryError
+from ...report import Report
+from .. import preparation, stacking
+from .. import recovery as _engines
+from ..first_pass.first_pass import Config
+from ..options import Options
+from ..problem import Problem
+from ..routes import choice as routes
+from ..routes.direct import Direct
+from .programs import Planned, Programs, Reported, key_of
+from .reports import make_report
+from .request import Outcome, Request
+
+# Unlike the legacy stream, it does not collide with a capture on another thread's blocking stream.
+_HOST_STREAM = driver.PER_THREAD_STREAM
+_NO_STREAM = -1  # that of a pool which reuses memory at once, so that every call must hold it
+_LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e38  # no type refuses a real alpha or beta between these
+
+
+class Cuda:
+    """Runs one plan's calls."""
+
+    def __init__(self, options: Options, forced: Config | None = None) -> None:
+        """`forced` overrides the choice of the first pass, for tuning."""
+        self._options, self._programs = options, Programs(options, forced)
+
+    def repeat(
+        self,
+        framework: Framework,
+        arrays: dict[str, Any],
+        alpha: complex,
+        beta: complex,
+        scalars: dict[str, float],
+    ) -> list[Any] | None:
+        """Run an ordinary call that is like an earlier one, so needs none of that one's checks.
+
+        Returns its new arrays. For any other call it does nothing, and returns None.
+        """
+        weights = arrays["B"] if type(arrays["B"]) is Prepared else None
+        glance = framework.glance((arrays | {"B": weights._view} if weights else arrays).values())
+        if glance is None or not _are_ordinary(alpha, beta):
+            return None
+        device, stream, layouts, addresses = glance
+        if not driver.gpu(device).is_ordinary(stream):
+            return None
+        if weights and weights._stream not in (None, stream):
+            return None
+        key = key_of(device, arrays, scalars, layouts, addresses, beta != 0, weights)
+        planned = self._programs.find(key, addresses)
+        if planned is None:
+            return None
+        lifetimes.sweep()
+        made = framework.allocate(planned.results, planned.workspace_bytes, addresses)
+        if made is None:
+            return None
+        slots = *addresses, alpha, beta, *scalars.values()
+        planned.executable.run(slots, stream)
+        return made[:-1]
+
+    def run(self, request: Request) -> Outcome:
+        device = request.views["A"].device
+        if device == HOST:
+            return self._run_from_host(request)
+        gpu = driver.gpu(device)
+        if gpu.is_current():
+            return self._run(gpu, request)
+        with gpu.current():
+            return self._run(gpu, request)
+
+    def settle(self, request: Request, guests: Mapping[str, Framework], given: object) -> None:
+        """Tell each array's framework where the call ran. `guests` are those that are not A's."""
+        if (device := request.views["A"].device) != HOST:  # or else the call has ended
+            launched = Launched(request.stream or 0, given)
+            with driver.gpu(device).current():
+                for name, view in request.views.items():
+                    if name != "B" or not request.weights:
+                        guests.get(name, request.framework).settle(view, launched)
+
+    def workspace_bytes(self, request: Request) -> int:
+        """What `run` will ask for. It builds and loads the kernels, but touches no array."""
+        gpu = driver.gpu(request.views["A"].device)
+        with gpu.current():
+            addresses = [view.pointer for view in request.views.values()]
+            return self._planned(gpu, request, addresses).workspace_bytes
+
+    def _planned(self, gpu: driver.Gpu, request: Request, addresses: list[int]) -> Planned:
+        views, alpha, beta, weights = request.views, request.alpha, request.beta, request.weights
+        layouts = [part for view in views.values() for part in view.layout]
+        if not _are_ordinary(alpha, beta):
+            request.problem(self._options)  # which may refuse them
+        is_unusual = request.wants_report or alpha.imag or beta.imag
+        unusual = (request.wants_report, request.folded()) if is_unusual else None
+        key = key_of(
+            gpu.number, views, request.scalars, layouts, addresses, beta != 0, weights, unusual
+        )
+        planned = self._programs.find(key, addresses)
+        return planned or self._programs.add(key, gpu, request, addresses)
+
+    def _run(self, gpu: driver.Gpu, request: Request) -> Outcome:
+        framework, views, stream = request.framework, request.views, request.stream
+        alpha, beta, weights = request.alpha, request.beta, request.weights
+        assert stream is not None
+        addresses = [view.pointer for view in views.values()]
+        planned = self._planned(gpu, request, addresses)
+        capture = driver.capture_of(stream)
+        if capture and request.wants_report:
+            raise ValueError("a report waits for the GPU, so it cannot be captured: use plan.run")
+
+        like, size = views["A"], planned.workspace_bytes
+        results, workspace, allocated = _allocate(
+            gpu, framework, planned.results, size, like, stream, capture
+        )
+
+        factors = 1.0 if alpha.imag else alpha.real, 1.0 if beta.imag else beta.real
+        slots = *addresses, *allocated, *factors, *request.scalars.values()
+        planned.executable.run(slots, stream)
+        if weights and weights._stream not in (None, stream):
+            lifetimes.hold(weights, stream)
+        if capture and not framework.pools_for_capture(capture.number, like, stream):
+            lifetimes.hold(
+                [view.owner for view in views.values() if not view.writable], stream
+            )  # copies
+        if workspace is not None and not framework.pools_by_stream:
+            driver.synchronize(stream)
+        report = planned.reported and self._report(gpu, planned.reported, allocated[-1], stream)
+        is_new = "out" not in views and self._options.epilogue.result is not None
+        return results.pop(0) if is_new else None, results, report
+
+    def _report(self, gpu: driver.Gpu, reported: Reported, workspace: int, stream: int) -> Report:
+        problem, route, program = reported
+        shape = (*problem.batch, *problem.grid)
+        computed = routes.computed(route, problem, self._options)
+
+        def download(offset: int, dtype: type, of: Problem) -> np.ndarray:
+            return memory.download(
+                np.empty((*of.batch, *of.grid), dtype), workspace + offset, stream
+            )
+
+        def per_matrix(tiles: np.ndarray, of: Problem) -> np.ndarray:
+            return tiles if of is problem else stacking.per_matrix(tiles, problem)
+
+        def fetch(name: str, dtype: type, of: Problem = computed) -> np.ndarray | None:
+            offset = program.offset_of(name)
+            return None if offset is None else per_matrix(download(offset, dtype, of), of)
+
+        driver.synchronize(stream)
+        scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
+        if isinstance(route, Direct):
+            scores, codes = np.full(shape, np.nan), np.full(shape, _engines.code_of(route.engine))
+            if route.streamed and (offset := program.offset_of("strips")) is not None:
+                strips = download(offset, np.int32, computed)
+                codes = per_matrix(route.streamed.codes(strips), computed)
+        elif not route.first_pass:  # only the tiles that the split engine gave up have a code
+            assert codes is not None
+            scores = np.full(shape, np.nan)
+            codes = np.where(codes, codes, _engines.code_of(route.engines[0]))
+        assert scores is not None and codes is not None
+        if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
+            unmet = codes != _engines.ACCEPTED
+        return make_report(route, problem, self._programs.target(gpu).family, scores, codes, unmet)
+
+    def _run_from_host(self, request: Request) -> Outcome:
+        problem, weights = request.problem(self._options), request.views["B"].device
+        gpu = driver.gpu(driver.current_device() if weights == HOST else weights)
+        self._programs.target(gpu)  # refuses an unsupported GPU before anything is copied
+        stream = _HOST_STREAM if request.stream is None else request.stream
+        inputs = {name: view for name, view in request.views.items() if name != "out"}
+        input_bytes = sum(view.layout.nbytes for view in inputs.values())
+        with gpu.current():
+            _refuse_capture(stream)
+            result_bytes = _result_bytes(request, problem, self._options.epilogue)
+            with _explained(gpu.number, result_bytes, input_bytes):
+                for name, view in inputs.items():
+                    if name == "B" and request.symmetric:
+                        inputs[name] = _transposed(inputs["A"], len(view.layout.shape))
+                    elif view.device == HOST:
+                        inputs[name] = transfer.to_device(view, gpu, stream)
+            staged = dataclasses.replace(
+                request, framework=transfer.STAGED, views=inputs, stream=stream
+            )
+            result, extras, report = self._run(gpu, staged)
+            out, copies = request.results(problem, self._options.epilogue)
+            for source, target in zip([result, *extras], [out, *copies], strict=True):
+                if target:
+                    transfer.copy_back(source, target, stream)
+        return out and out.owner, [view.owner for view in copies], report
+
+    def prepare(
+        self, framework: Framework, view: View, stream: int | None, given: object
+    ) -> Prepared:
+        from_host = view.device == HOST
+        gpu = driver.gpu(driver.current_device() if from_host else view.device)
+        target = self._programs.target(gpu)
+        if stream is None:
+            stream = _HOST_STREAM if from_host else framework.current_stream(gpu.number)
+        with gpu.current():
+            if from_host:
+                _refuse_capture(stream)
+                with _explained(gpu.number, 0, view.layout.nbytes):
+                    framework, view = transfer.STAGED, transfer.to_device(view, gpu, stream)
+            program, layout, nbytes, cast = preparation.plan(target, self._options, view.layout)
+            size = program.workspace_bytes
+            executable = Executable(gpu, program, addresses=3, numbers=0)
+            room, capture = Layout.dense((nbytes,), "int8"), driver.capture_of(stream)
+            (owner,), workspace, allocated = _allocate(
+                gpu, framework, [room], size, view, stream, capture
+            )
+            executable.run((view.pointer, *allocated), stream)
+            framework.settle(view, Launched(stream, given))
+            del workspace
+            if from_host:
+                driver.synchronize(stream)
+        copy = View(allocated[0], gpu.number, layout, owner)
+        pool = None if from_host else stream if framework.pools_by_stream else _NO_STREAM
+        return Prepared(copy, nbytes, cast, from_host, pool)
+
+
+def _are_ordinary(alpha: complex, beta: complex) -> bool:
+    return (
+        type(alpha) is type(beta) is float
+        and (_LEAST_FACTOR < abs(alpha) < _MOST_FACTOR or not alpha)
+        and (not beta or _LEAST_FACTOR < abs(beta) < _MOST_FACTOR)
+    )
+
+
+def _transposed(view: View, rank: int) -> View:
+    """With leading axes of length one, if it has fewer than `rank`."""
+    layout = view.layout.transposed()
+    shape = (1,) * (rank - len(layout.shape)) + layout.shape
+    return view._replace(layout=layout.broadcast(shape))
+
+
+def _refuse_capture(stream: int) -> None:
+    if driver.is_capturing(stream):
+        raise ValueError("a call on host arrays waits for the GPU, so it cannot be captured")
+
+
+def _allocate(
+    gpu: driver.Gpu,
+    framework: Framework,
+    layouts: Sequence[Layout],
+    size: int,
+    like: View,
+    stream: int,
+    capture: driver.Capture | None,
+) -> tuple[list[Any], Any, list[int]]:
+    """The results, the workspace to keep until the call is launched, and the addresses of all."""
+    if not capture:
+        lifetimes.sweep()
+    while True:
+        results, addresses = [], []
+        try:
+            for shape, _, dtype in layouts:
+                result, address = framework.empty(shape, dtype, like, stream)
+                results.append(result)
+                addresses.append(address)
+            if not size:
+                workspace, address = None, 0
+            elif capture and not framework.pools_for_capture(capture.number, like, stream):
+                workspace, address = None, lifetimes.graph_workspace(gpu, size, stream, capture)
+            else:
+                workspace, address = framework.workspace(size, like, stream)
+            return results, workspace, [*addresses, address]
+        except MemoryError as error:
+            results, result = [], None  # or else the traceback would hold them
+            if capture or not lifetimes.sweep(thorough=True):
+                nbytes = sum(layout.nbytes for layout in layouts)
+                raise _out_of_memory(gpu.number, nbytes, size) from error
+
+
+def _result_bytes(request: Request, problem: Problem, epilogue: Graph) -> int:
+    return 0 if "out" in request.views or epilogue.result is None else problem.out.nbytes
+
+
+def _out_of_memory(device: int, result: int, workspace: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"GPU {device} is out of memory: this call needs {result + workspace} bytes "
+        f"({result / 2**20:.1f} MiB for its result and {workspace / 2**20:.1f} MiB of workspace). "
+        "Free some memory, or multiply in pieces"
+    )
+
+
+@contextlib.contextmanager
+def _explained(device: int, result: int, workspace: int) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise _out_of_memory(device, result, workspace) from error

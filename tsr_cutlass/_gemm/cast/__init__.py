@@ -1,0 +1,1 @@
+"""Converts the operands to the forms that the other stages read."""

@@ -1,0 +1,261 @@
+"""The cast: any real type to scaled FP16, with the statistics of the error bound."""
+
+import functools
+import math
+from typing import Annotated, NamedTuple
+
+from ..._runtime import abi, dtypes
+from ..._runtime.abi import Byte, Float, Int, Ints, Length, Long, Memory, Unsigned, pointer
+from ..._runtime.jit.build import Build
+from ..._runtime.layout import Layout, Shape, ceil_div, round_up
+from ..._runtime.program import Kernel, Step
+from ..._runtime.structs import Flags, Matrix
+from ..._runtime.target import HOPPER, Target
+from ..._runtime.workspace import Matrices, Workspace
+from .. import builds
+from ..arguments import Gemm, Panels
+from ..bound import TILE
+from ..work import Sides
+from . import pilot
+from .pilot import Pilots
+
+MODES = ("stochastic", "nearest")
+PITCH = 32  # K is padded to this, so that rows are aligned and no kernel sees part of a stage
+DEPTH = 64  # of K in one step
+THREADS = 256
+BLOCKS_PER_SM = 2
+STATS_BYTES = 8  # per panel and k: see stats.cuh
+PROGRESS_WORDS = 2  # see phases.cuh
+SUMS_BYTES = 4 * 8  # per tile: see Sum, in stats.cuh
+
+DITHER_STEP = 0x915F77F5  # takes a run's dither on to its next value: Steele and Vigna's multiplier
+KEY_ROTATION = 15
+
+LARGEST_TEAM = 8  # the largest cluster that every Hopper GPU can launch
+_STRETCHES = 32  # the bits of a survey's `occupied`
+_STRETCH_SHIFT = 50  # the fraction bits of `per_stretch`: enough to divide any step exactly
+
+# How the steps are divided among blocks. More to a block spread its setup, and fewer keep the
+# blocks that run together on neighbouring memory.
+_MEMBER_STEPS, _MOST_MEMBER_STEPS = 4, 8
+_BUSY_TEAM = 4  # on a busy GPU, larger clusters wait too long for room
+_LEAST_FILL = 2 / 3  # of the GPU's blocks, that teams must take
+_MOST_FILL = 0.91  # that the largest teams can take, since a cluster stays within one GPC
+_FEW_PANELS = 32  # however deep, so few take one wave
+_WAVE_STEPS = 4  # in a share, if one wave then does everything
+_SHARE_STEPS, _NARROW_SHARE_STEPS = 3, 8
+_NARROW_CODES = frozenset(dtypes.CODES[x] for x in dtypes.NARROW)
+
+
+class Sampled(NamedTuple):
+    """What a row's sample says of it. Powers of two are kept as FP32's exponent."""
+
+    guess: Byte  # the root of its scale
+    level: Byte  # a magnitude that most of a dense row reaches
+    filled: Byte  # how many of its samples do
+    rank: Byte  # of its key, in the panel
+
+
+class Survey(NamedTuple):
+    """What the cast learns about one panel. Only the kernels fill it in."""
+
+    rows: Annotated[tuple[Sampled, ...], Length(TILE)]
+    keys: Annotated[tuple[Unsigned, ...], Length(TILE)]  # of each row's dither
+    digests: Annotated[tuple[Unsigned, ...], Length(TILE)]  # added to a key of only zeros
+    maxima: Annotated[tuple[Float, ...], Length(TILE)]
+    commonest: Int  # the most rows that share a key
+    occupied: Unsigned  # a bit for each stretch of K that is not all zero
+    not_finite: Int
+    padding: Int  # to 16 bytes, for vector loads
+
+
+class Operand(NamedTuple):
+    """What the cast reads and writes for A, or for B transposed."""
+
+    base: Panels
+    source: Matrix
+    surveys: Annotated[int, pointer(Survey)]  # per panel
+    tiny: Ints  # per row: how many of its values FP16 holds with an error that is not relative
+    stats: Annotated[int, pointer("uint2")]  # per panel and k. Null if the operand is streamed
+    marks: Ints  # per panel: it must be cast again
+    prepared: Int  # an earlier call has cast it, or the first pass will
+
+    @property
+    def all_panels(self) -> int:
+        return self.base.matrices * self.base.panels
+
+
+class Streamed(NamedTuple):
+    """An operand that the first pass converts by itself."""
+
+    panels: Int = 0  # none, if both operands are cast
+    is_b: Int = False
+    summaries: Memory = 0  # of its panels: see summary.cuh
+
+
+class CastJob(NamedTuple):
+    base: Gemm
+    a: Operand
+    b: Operand
+    padded_k: Int
+    progress: Memory  # of the cast in phases, among the flags
+    flags: Flags
+    pilots: Pilots = Pilots()
+    stacked_rows: Int = 0  # as Work has it
+    streamed: Streamed = Streamed()
+    blocks: Int = 0  # that cast
+    steps: Int = 0  # along K
+    per_stretch: Long = 0  # the inverse of the steps that each bit of `occupied` stands for
+    shares: Int = 0  # the blocks that divide a panel's steps, where they are no team
+
+
+class Storage(NamedTuple):
+    """The addresses of one operand's cast."""
+
+    data: int
+    roots: int
+    surveys: int
+    tiny: int
+    units: int
+    stats: int
+
+
+ABSENT = Operand(Panels(0, 0, 0, (), 0, 0, 0, 0), Matrix(), 0, 0, 0, 0, prepared=True)
+# That stats.cuh and dither.cuh need.
+CONSTANTS = {"STATS_BYTES": STATS_BYTES, "SUMS_BYTES": SUMS_BYTES, "DITHER_STEP": DITHER_STEP}
+_OWN_CONSTANTS = {
+    "CAST_DEPTH": DEPTH,
+    "CAST_THREADS": THREADS,
+    **CONSTANTS,
+    "KEY_ROTATION": KEY_ROTATION,
+    "STRETCH_SHIFT": _STRETCH_SHIFT,
+    "LARGEST_TEAM": LARGEST_TEAM,
+    **pilot.CONSTANTS,
+}
+
+
+def pitch_of(k: int, parts: int) -> int:
+    """FP16 values in a row, when each entry becomes `parts` of them."""
+    return parts * round_up(k, PITCH)
+
+
+def take_rows(workspace: Workspace, name: str, matrices: int, rows: int) -> int:
+    """Four bytes for each row, padded to whole panels."""
+    return workspace.take(name, 4 * matrices * round_up(rows, TILE))
+
+
+def place(
+    workspace: Workspace,
+    name: str,
+    matrices: int,
+    rows: int,
+    k: int,
+    room_for_parts: bool = False,
+) -> Storage:
+    parts = 2 if room_for_parts else 1
+    panels = matrices * ceil_div(rows, TILE)
+    return Storage(
+        workspace.take(f"{name} as FP16", 2 * matrices * rows * pitch_of(k, parts)),
+        take_rows(workspace, f"{name}'s roots", matrices, rows),
+        workspace.take(f"{name}'s surveys", abi.shape_of(Survey).size * panels),
+        take_rows(workspace, f"{name}'s tiny values", matrices, rows),
+        workspace.take(f"{name}'s units", 4 * panels),
+        workspace.take(f"{name}'s statistics", STATS_BYTES * panels * round_up(k, 2)),
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _numbering(own_batch: Shape) -> tuple[Shape, int]:
+    """The strides that number the distinct matrices, innermost first, and how many those are."""
+    return Layout.dense(own_batch, "").broadcast(own_batch).strides[::-1], math.prod(own_batch)
+
+
+def panels_of(source: Matrices, data: int, roots: int, units: int, parts: int) -> Panels:
+    layout = source.layout
+    (rows, k), (numbering, matrices) = layout.shape[-2:], _numbering(layout.own_batch)
+    panels, pitch = ceil_div(rows, TILE), pitch_of(k, parts)
+    return Panels(data, roots, units, numbering, matrices, rows, panels, pitch)
+
+
+def operand(source: Matrices, storage: Storage, marks: int, prepared: bool = False) -> Operand:
+    panels = panels_of(source, storage.data, storage.roots, storage.units, 1)
+    return Operand(
+        panels, source.struct(), storage.surveys, storage.tiny, storage.stats, marks, prepared
+    )
+
+
+@builds.cached
+def build(target: Target, mode: str, any_type: bool) -> Build:
+    """Operands that are not float32 need a larger one."""
+    chosen = f"tsr::casting::Mode::{abi.cpp_name(mode)}"
+    kernels = {"cast_in_phases": f"cast_in_phases<{chosen}>(job)"}
+    if not any_type:  # there it would double the compiler's time, and spill
+        kernels["cast"] = f"cast_by_clusters<{chosen}>(job)"
+    if not any_type and mode == "stochastic":
+        kernels["count_pilots"] = "count_pilots(job)"
+    # After Hopper, the larger build needs a few more registers than two blocks leave.
+    per_sm = 1 if any_type and target.capability > HOPPER else BLOCKS_PER_SM
+    body = "".join(
+        builds.entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}")
+        for name, call in kernels.items()
+    )
+    source = builds.Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
+    return builds.plain(f"cast_{mode}{'_any_type' * any_type}", target, source, body)
+
+
+@builds.cached
+def _kernel(target: Target, mode: str, name: str, any_type: bool) -> Kernel:
+    # It does not start early as a program's first. Behind the last call's engines, whose shared
+    # memory leaves little of L1, it ran a quarter slower.
+    return Kernel(build(target, mode, any_type), name, THREADS)
+
+
+def team_for(target: Target, panels: int, steps: int) -> int | None:
+    """The size of the cluster that casts a panel, or None where the phases are faster."""
+    largest, team = LARGEST_TEAM if target.capability == HOPPER else 1, 1
+    if steps <= largest and panels * steps <= target.sms:  # each step can have an SM
+        while 2 * team <= steps:
+            team *= 2
+        return team
+    room = BLOCKS_PER_SM * target.sms
+    if steps >= largest > 1 and _LEAST_FILL * room <= panels * largest <= _MOST_FILL * room:
+        return largest
+    if 2 * panels <= room:
+        team = 2 if largest > 1 and steps > 1 else 1
+    else:
+        while team < largest and team < _BUSY_TEAM and team * _MEMBER_STEPS < steps:
+            team *= 2
+    suits = steps <= team * _MOST_MEMBER_STEPS and panels * team >= _LEAST_FILL * room
+    return team if suits else None
+
+
+def _shares(target: Target, job: CastJob, panels: int, steps: int) -> int:
+    in_one_wave = ceil_div(steps, max(BLOCKS_PER_SM * target.sms // max(panels, 1), 1))
+    if in_one_wave <= _WAVE_STEPS or panels <= _FEW_PANELS:
+        return ceil_div(steps, in_one_wave)
+    narrow = job.a.source.dtype in _NARROW_CODES
+    return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS)
+
+
+def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = None) -> list[Step]:
+    """It reads `originals`, if they are given, in place of the job's sources."""
+    if originals:
+        a, b = (x.struct() for x in originals)
+        job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
+    panels = sum([x.all_panels for x in (job.a, job.b) if not x.prepared])
+    count, pilots = ceil_div(job.base.base.k, DEPTH), job.pilots.blocks
+    per_stretch = ceil_div(1 << _STRETCH_SHIFT, ceil_div(count, _STRETCHES))
+    any_type = not job.a.source.dtype == job.b.source.dtype == dtypes.CODES["float32"]
+    # With no panels, one operand is prepared and the other is only surveyed.
+    team = None if any_type else team_for(target, panels, count) if panels else 1
+    if team:
+        job = job._replace(steps=count, per_stretch=per_stretch, blocks=panels * team)
+        blocks = pilots + job.blocks + round_up(job.streamed.panels, team)
+        casting = Step(_kernel(target, mode, "cast", False), (blocks, 1), job, cluster=team)
+        if not pilots:
+            return [casting]
+        return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
+    shares = _shares(target, job, panels, count)
+    blocks = min(pilots + job.streamed.panels + panels * shares, BLOCKS_PER_SM * target.sms)
+    job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
+    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)]

@@ -1,0 +1,155 @@
+// The whole cast in one kernel. A team takes a panel, so it learns its rows' true maxima by itself,
+// and casts the panel again if a guess overflowed.
+//
+// Each member casts some of the steps, and keeps the books for some of the rows.
+#pragma once
+
+#include "cast_block.cuh"
+#include "cluster.cuh"
+#include "survey.cuh"
+
+namespace tsr::casting {
+
+// What one member has found in a row, for the row's keeper.
+struct alignas(16) RowNews {
+  unsigned top, tiny, digest, unused;
+};
+
+// What it has found in the panel, for every member.
+struct alignas(8) PanelNews {
+  unsigned occupied;
+  unsigned commonest : 16, misfit : 1, not_finite : 1;
+};
+
+// The messages of one attempt, but for the rows' news.
+struct Round {
+  Rounding roundings[kTile];
+  PanelNews panel[kLargestTeam];
+  Bell before, after;
+};
+
+struct Mail {
+  // [member][kept row]. None can come for a second attempt until every keeper has read its own.
+  RowNews rows[kTile];
+  Round rounds[2];
+};
+
+TSR_DEVICE int kept_rows() { return kTile >> Team::log_size(); }
+
+TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
+  unsigned const t = afresh(threadIdx.x), row = t % kTile, kept = kept_rows();
+  float const top = __uint_as_float(found.maxima[row]);
+  if (t < kTile) {
+    Team::send(row * Team::size() / kTile, mail.rows[Team::member() * kept + (row & (kept - 1))],
+               {found.maxima[row], found.tiny[row], found.digests[row], 0}, round.after);
+  }
+  // Inf and NaN fit no scale.
+  bool const misfit = __syncthreads_or(!fits(top, round.roundings[row].root));
+  bool const not_finite = misfit && __syncthreads_or(!isfinite(top));
+  if (t < Team::size())
+    Team::send(t, round.panel[Team::member()],
+               {found.occupied, found.commonest, misfit, not_finite}, round.after);
+}
+
+TSR_DEVICE PanelNews panel_news(Round const& round) {
+  PanelNews const own = round.panel[threadIdx.x & (Team::size() - 1)];
+  return {__reduce_or_sync(kWholeWarp, own.occupied), __reduce_max_sync(kWholeWarp, own.commonest),
+          bool(__any_sync(kWholeWarp, own.misfit)), bool(__any_sync(kWholeWarp, own.not_finite))};
+}
+
+TSR_DEVICE RowNews row_news(Mail const& mail, int kept) {
+  RowNews all = {};
+#pragma unroll 2
+  for (int i = kept; i < kTile; i += kept_rows()) {
+    RowNews const one = mail.rows[i];
+    all = {max(all.top, one.top), all.tiny + one.tiny, all.digest + one.digest};
+  }
+  return all;
+}
+
+TSR_DEVICE void set_bells(Mail& mail) {
+  if (threadIdx.x == kThreads - 1 && Team::size() > 1) {
+    for (Round& round : mail.rounds) {
+      Team::expect(round.before, sizeof round.roundings);
+      Team::expect(round.after, sizeof mail.rows + Team::size() * sizeof(PanelNews));
+    }
+  }
+  Team::arrive();
+}
+
+// To every `stride`th member from `first` on.
+TSR_DEVICE void send_rounding(Round& round, int row, Rounding rounding, int first, int stride) {
+#pragma unroll 1
+  for (unsigned to = first; to < Team::size(); to += stride)
+    Team::send(to, round.roundings[row], rounding, round.before);
+}
+
+// Each kept row's findings go into the survey. Returns whether the panel must be cast again, for
+// which the rows' new roundings are then sent.
+TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
+  Round const& round = mail.rounds[attempt];
+  PanelNews const news = panel_news(round);
+  bool const again = news.misfit && attempt == 0;
+  Survey& survey = panel.survey();
+  unsigned const t = afresh(threadIdx.x), row = Team::member() * kept_rows() + t;
+  if (t == kThreads - 1 && Team::member() == 0) {
+    survey.commonest = news.commonest;
+    survey.occupied = news.occupied, survey.not_finite = news.not_finite;
+  }
+  if (t < kept_rows()) {
+    RowNews const found = row_news(mail, t);
+    float const top = __uint_as_float(found.top);
+    survey.maxima[row] = top, panel.operand.tiny[panel.slot(row)] = found.tiny;
+    if (auto const [guess, key] = round.roundings[row]; again)
+      send_rounding(mail.rounds[1], row, {own_root(top, guess), key + found.digest}, 0, 1);
+  }
+  return again;
+}
+
+// Returns whether the panel must be cast again.
+template <Mode M, int Attempt>
+TSR_DEVICE bool attempt(Shared& shared, Mail& mail, CastJob const& call, Panel const& panel,
+                        Walk& walk) {
+  Round& round = mail.rounds[Attempt];
+  Team::receive(round.before);
+  if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
+  __syncthreads();
+  if constexpr (Attempt == 0)
+    rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
+  cast_steps<M, (Attempt > 0)>(shared, call, panel, walk);
+  send_findings(mail, round, shared.found);
+  Team::receive(round.after);
+  return keep_books(mail, panel, Attempt);
+}
+
+template <Mode M>
+TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
+  __shared__ Mail mail;
+  // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
+  if (block >> Team::log_size() >= panels_to_cast(call.a) + panels_to_cast(call.b)) {
+    await_previous_kernel();
+    return clear_flags(call.flags);
+  }
+  set_bells(mail);
+  Panel const panel = panel_in_turn(call, block >> Team::log_size());
+  await_previous_kernel();
+  bool const samples = threadIdx.x < kept_rows() * Sample::kLanesPerRow;
+  Sample const sample(call, panel, Team::member() * kept_rows(), samples);
+  Walk first(call, panel, Team::member(), Team::size());
+  shared.found.clear();
+  Team::await_all();
+  if (samples) {
+    Rounding const rounding = sample.rounding<M>(panel);
+    send_rounding(mail.rounds[0], sample.row, rounding, threadIdx.x % Sample::kLanesPerRow,
+                  Sample::kLanesPerRow);
+    sample.record(panel, rounding);
+    sample.record_level(panel);
+  }
+  clear_flags(call.flags);
+  if (!attempt<M, 0>(shared, mail, call, panel, first)) return;
+  Panel const again = panel_in_turn(call, afresh(block) >> Team::log_size());  // spares registers
+  Walk second(call, again, Team::member(), Team::size());
+  attempt<M, 1>(shared, mail, call, again, second);
+}
+
+}  // namespace tsr::casting

@@ -1,0 +1,338 @@
+// Splits each value into a high and a low FP16 part, with a scale and a profile for each row.
+//
+// A block takes a few rows over all of K, or a cluster does. It guesses their scales from a sample,
+// finds their true maxima as it splits them, and splits them again if a guess overflowed.
+#pragma once
+
+#include "cluster.cuh"
+#include "cursor.cuh"
+#include "profile.cuh"
+#include "scales.cuh"
+
+namespace tsr::splitting {
+
+using casting::count;
+using casting::Cursor;
+using casting::Fetched;
+using casting::kRows;
+using casting::kRun;
+
+constexpr float kSumSteps = 16;  // sums are integers, so no order of additions changes their bits
+constexpr unsigned kHasFraction = 1u << 31, kHasModest = 1u << 30, kFraction = (1 << 23) - 1;
+
+// What has been found in a row. All but `top` are of its scaled values.
+struct Found {
+  unsigned long long sum;  // of magnitudes
+  unsigned top;            // the bits of a magnitude, which order as integers do, with NaN last
+  unsigned bits;           // the OR of the fractions, and the two flags above
+  unsigned tiny, tinier, large;
+
+  // other(field) gives that field of another's findings.
+  template <class Other>
+  TSR_DEVICE void merge(Other other) {
+    sum += other(&Found::sum), top = max(top, other(&Found::top)), bits |= other(&Found::bits);
+    tiny += other(&Found::tiny), tinier += other(&Found::tinier), large += other(&Found::large);
+  }
+};
+
+struct Shared {
+  Found found[kTile];
+  float roots[kTile];
+  unsigned occupied[kTile / kRows];
+  unsigned spoiled;  // a guess has overflowed, so the rest of this attempt only finds the maxima
+};
+
+// One thread's part in a block's rows. Lanes lie along the source's contiguous axis.
+struct Place {
+  int group, run;  // of kRows rows, and of kRun values in a step
+  int depth;       // of a step
+  unsigned lanes;  // the bits of a lane's number that do not change its rows
+
+  TSR_DEVICE explicit Place(PartsSide const& x) {
+    constexpr int kLogThreads = 8, kLogLine = 3;
+    static_assert(kPartsThreads == 1 << kLogThreads);
+    int const t = afresh(threadIdx.x), log_runs = kLogThreads - x.log_groups;
+    int const low = x.source.column_stride == 1 ? 0 : min(x.log_groups, kLogLine);
+    group = (t & (1 << low) - 1) | t >> (low + log_runs) << low;
+    run = t >> low & (1 << log_runs) - 1;
+    depth = kRun << log_runs, lanes = ((1 << log_runs) - 1) << low & 31;
+  }
+
+  // Calls merge(other), where other(x) is x in a lane with the same rows, until each has seen all.
+  // Returns whether this lane speaks for them.
+  template <class Merge>
+  TSR_DEVICE bool merge_lanes(Merge merge) const {
+#pragma unroll 1
+    for (unsigned left = lanes; left; left &= left - 1)
+      merge([&](auto x) { return __shfl_xor_sync(kWholeWarp, x, left & -left); });
+    return !(threadIdx.x & lanes);
+  }
+};
+
+TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
+#pragma unroll
+  for (float value : x) top = maximum(top, fabsf(value));
+  return top;
+}
+
+// Runs of kMmaDepth high parts take turns with runs of low ones. `to` is null outside the matrix.
+TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
+                          __half* to) {
+  if (!(found.bits & kHasFraction)) {
+#pragma unroll
+    for (float value : x) {
+      if (value != truncf(value)) found.bits |= kHasFraction;
+      if (value != 0 && fabsf(value) < float(kExactWhole)) found.bits |= kHasModest;
+    }
+  }
+  float y[kRun], sum = 0, least = INFINITY;
+  unsigned bits = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    y[i] = x[i] * inverse * inverse;
+    sum += fabsf(y[i]), least = fminf(least, fabsf(y[i])), bits |= __float_as_uint(y[i]);
+  }
+  found.sum += __float2ull_ru(sum * kSumSteps), found.bits |= bits & kFraction;
+  found.large += count(y, [](float value) { return fabsf(value) >= float(kLargeValue); });
+  if (least < job.tiny) {
+    unsigned const zeros = count(x, [](float value) { return value == 0; });
+    found.tiny += count(y, [&](float value) { return fabsf(value) < job.tiny; }) - zeros;
+    found.tinier += count(y, [&](float value) { return fabsf(value) < job.tinier; }) - zeros;
+  }
+  uint4 const high = casting::pack(y);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i)
+    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * job.lift;
+  if (!to) return;
+  *reinterpret_cast<uint4*>(to) = high;
+  *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
+}
+
+TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root, int k) {
+  float const top = __uint_as_float(found.top), inverse = inverse_root(root);
+  if (top == 0) return {};
+  if (!isfinite(top)) return {0, 0, 0, 0, 0, 0, kNonFinite};
+  float const scaled = top * inverse * inverse;
+  bool const has_one = found.sum == __float2ull_ru(scaled * kSumSteps);
+  bool const is_whole = (found.bits & (kHasFraction | kHasModest)) == kHasModest;
+  bool const is_dense = 2 * found.large >= k + found.tiny;
+  return {
+      occupied,
+      rounded_up(scaled),
+      rounded_up(__ull2float_ru(found.sum) / kSumSteps),
+      rounded_up(__uint2float_ru(found.tiny)),
+      rounded_up(__uint2float_ru(found.tinier)),
+      rounded_down(__uint2float_rd(found.large)),
+      uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole) | (is_dense ? 0 : kUneven))};
+}
+
+// By those of a warp's lanes that are still in the loop over K.
+TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
+  unsigned const lanes = __activemask();
+  bool spoiled = !__all_sync(lanes, fit);
+  if (threadIdx.x % 32 == __ffs(lanes) - 1) spoiled |= atomicOr(&shared.spoiled, spoiled);
+  return __any_sync(lanes, spoiled);
+}
+
+// In place of a Team, in a kernel that has no clusters.
+struct Alone {
+  static constexpr TSR_DEVICE unsigned size() { return 1; }
+  static constexpr TSR_DEVICE unsigned member() { return 0; }
+};
+
+// A block's rows. Each phase works this out anew, so that it takes no registers in between.
+template <class Team>
+struct Rows {
+  PartsJob const& job;
+  PartsSide const& x;
+  Place const place;
+  int matrix, first;
+
+  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number) : job(job), x(x), place(x) {
+    int const in_matrix = x.panels * (kTile / kRows >> x.log_groups);
+    number = afresh(number), matrix = job.batch.rank ? number / in_matrix : 0;
+    first = (number - matrix * in_matrix) * kRows << x.log_groups;
+  }
+
+  TSR_DEVICE int own_row() const { return first + place.group * kRows; }
+
+  TSR_DEVICE Cursor cursor(int k) const {
+    int64_t const origin = casting::origin_of(job.batch, x, x.source, matrix);
+    return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
+  }
+
+  // Leaves each row's `top` as that of kSampledRuns runs spread over K, or of all if it has fewer.
+  TSR_DEVICE void sample(Found* found) const {
+    int const runs = blocks_of(job.k, kRun);
+    float tops[kRows] = {};
+#pragma unroll 1
+    for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
+      int const spread = unsigned(runs - 1) * uint64_t(run) / (kSampledRuns - 1);
+      int const k = kRun * (runs <= kSampledRuns ? run : spread);
+      Cursor const at = cursor(k);
+      Fetched fetched;
+      float values[kRows][kRun];
+      at.fetch(fetched, job.k - k), at.unpack(fetched, values);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], tops[r]);
+    }
+    bool const speaks = place.merge_lanes([&](auto other) {
+#pragma unroll
+      for (float& top : tops) top = maximum(top, other(top));
+    });
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < kRows && speaks; ++r)
+      atomicMax(&found[place.group * kRows + r].top, __float_as_uint(tops[r]));
+    __syncthreads();
+  }
+
+  // The members of a cluster take the steps in turn.
+  TSR_DEVICE int first_k() const { return place.run * kRun + Team::member() * place.depth; }
+
+  TSR_DEVICE void fetch_first(Fetched& fetched) const {
+    cursor(first_k()).fetch(fetched, job.k - first_k());
+  }
+
+  // `fetched` has the first step. Each later one is loaded while the one before it is split, where
+  // the registers allow.
+  TSR_DEVICE void split_steps(Fetched& fetched, Shared& shared, bool is_guess, Found (&own)[kRows],
+                              unsigned& occupied) const {
+    if (first >= x.rows) return;
+    int k = first_k();
+    Cursor at = cursor(k);
+    __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
+                 (k + k / kMmaDepth * kMmaDepth);
+    int const rows = x.rows - own_row(), stride = place.depth * Team::size();
+    float const volatile* const roots = shared.roots + place.group * kRows;
+    auto fetch_next = [&] {
+      if (k += stride; k < x.pitch / 2) at.advance(stride), at.fetch(fetched, job.k - k);
+    };
+#pragma unroll 1
+    for (; k < x.pitch / 2; to += 2 * stride) {
+      float values[kRows][kRun];
+      at.unpack(fetched, values);
+      unsigned any = 0;
+#pragma unroll
+      for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
+      if (any << 1) occupied |= 1u << (k >> job.log_stretch);
+      if (!kAnyType) fetch_next();
+      bool fit = true;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        float const top = top_of(values[r], __uint_as_float(own[r].top));
+        own[r].top = __float_as_uint(top), fit &= fits(top, roots[r]);
+      }
+      if (!is_guess || !is_spoiled(shared, fit)) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          split_run(job, values[r], inverse_root(roots[r]), own[r],
+                    r < rows ? to + int64_t(r) * x.pitch : nullptr);
+        }
+      }
+      if (kAnyType) fetch_next();
+    }
+  }
+};
+
+TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned occupied,
+                             Found* found, unsigned* all_occupied) {
+  bool const speaks = place.merge_lanes([&](auto other) {
+#pragma unroll
+    for (Found& row : own) row.merge([&](auto field) { return other(row.*field); });
+    occupied |= other(occupied);
+  });
+  if (speaks) atomicOr(all_occupied + place.group, occupied);
+#pragma unroll
+  for (int r = 0; r < kRows && speaks; ++r) {
+    Found& all = found[place.group * kRows + r];
+    // In two halves, since shared memory has no 64-bit addition.
+    auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
+    unsigned const low = own[r].sum, carry = atomicAdd(sum, low) + low < low;
+    atomicAdd(sum + 1, unsigned(own[r].sum >> 32) + carry);
+    atomicMax(&all.top, own[r].top), atomicOr(&all.bits, own[r].bits);
+    atomicAdd(&all.large, own[r].large);
+    atomicAdd(&all.tiny, own[r].tiny), atomicAdd(&all.tinier, own[r].tinier);
+  }
+}
+
+// Leaves each member of a cluster with the findings of all. Every thread calls it.
+template <class Team>
+TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
+  __syncthreads();
+#if __CUDA_ARCH__ >= 900
+  if (Team::size() == 1) return;
+  int const t = afresh(threadIdx.x);
+  Found all = {};
+  unsigned occupied = 0;
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  for (int member = 0; keeps && member < Team::size(); ++member) {
+    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, member));
+    all.merge([&](auto field) { return theirs.found[t].*field; });
+    occupied |= theirs.occupied[t / kRows];
+  }
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+  if (keeps) shared.found[t] = all;
+  if (keeps && t % kRows == 0) shared.occupied[t / kRows] = occupied;
+#endif
+}
+
+// Each operand goes from its last rows back, so that the engine finds its first ones in L2.
+// `item()` gives the number of the block's rows among both operands'. Whole warps call it.
+template <class Team, class Item>
+TSR_DEVICE void split_item(PartsJob const& job, Item item) {
+  __shared__ Shared shared;
+  auto& [found, roots, occupied, spoiled] = shared;
+  auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
+  auto number = [&] {
+    int const in_first = job.sides[0].items;
+    return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
+  };
+  auto rows = [&] { return Rows<Team>(job, side(), number()); };
+  // Whether this thread keeps a row's findings.
+  auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
+  if (side().marks && !side().marks[number() / (kTile / kRows >> side().log_groups)]) return;
+
+  if (keeps()) found[threadIdx.x] = {};
+  if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
+  if (threadIdx.x == 0) spoiled = false;
+  Fetched fetched;
+  rows().fetch_first(fetched), rows().sample(found);
+  if (keeps())
+    roots[threadIdx.x] = root_for(__uint_as_float(found[threadIdx.x].top), kScaledExponent);
+#pragma unroll 1
+  for (bool is_guess = true;; is_guess = false) {
+    __syncthreads();
+    Found own[kRows] = {};
+    unsigned own_occupied = 0;
+    rows().split_steps(fetched, shared, is_guess, own, own_occupied);
+    add_findings(Place(side()), own, own_occupied, found, occupied);
+    pool_findings<Team>(shared, keeps());
+    int const t = afresh(threadIdx.x);
+    float const top = keeps() ? __uint_as_float(found[t].top) : 0;
+    bool const overflowed = keeps() && is_guess && !fits(top, roots[t]);
+    if (!__syncthreads_or(overflowed)) break;
+    if (overflowed) roots[t] = root_for(top, kScaledExponent);
+    if (keeps()) found[t] = {};
+    rows().fetch_first(fetched);
+  }
+  int const t = afresh(threadIdx.x);
+  PartsSide const& x = side();
+  int64_t const slot = (int64_t(number()) * kRows << x.log_groups) + t;
+  if (!keeps() || Team::member()) return;
+  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], job.k);
+  uint4 words;
+  memcpy(&words, &profile, sizeof words);
+  x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
+}
+
+// Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
+TSR_DEVICE void split_all(PartsJob const& job) {
+  using casting::Team;
+  begin_kernel();
+  casting::clear_flags(job.flags);
+  auto item = [] { return afresh(blockIdx.x) >> Team::log_size(); };
+  if (item() < job.sides[0].items + job.sides[1].items) split_item<Team>(job, item);
+}
+
+}  // namespace tsr::splitting

@@ -1,0 +1,1 @@
+"""What follows the multiplication: reductions, epilogues and the mirror."""

@@ -1,0 +1,94 @@
+"""Completes an epilogue's reductions from the partial results of its strips."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._runtime import dtypes
+from ..._runtime.abi import Int, Long, Memory
+from ..._runtime.layout import ceil_div
+from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.target import Target
+from ..._runtime.workspace import Workspace
+from ...epilogues._graph import Output
+from ...epilogues._reductions import REDUCTIONS
+from .. import builds
+from ..arguments import STEP_COLUMNS, STEPS_ACROSS, STRIP_ROWS
+from ..bound import TILE
+from ..problem import Problem
+
+_THREADS = 512
+_BLOCKS_PER_SM = 8
+_RUN = 8  # partial results that a thread has in flight
+_MOST_LOG_SHARES = 5  # so that neighbouring threads still read 16 neighbouring values
+
+
+class Fold(NamedTuple):
+    """[matrix][rows][columns] partial results, reduced in blocks."""
+
+    partials: Memory
+    results: Memory
+    result_count: Long
+    rows: Int
+    columns: Int
+    block_rows: Int
+    block_columns: Int
+    down: Int  # blocks in each matrix
+    across: Int
+    log_shares: Int  # of the threads that share a block's rows
+    wide: Int
+
+
+@builds.cached
+def kernel(target: Target, reduction: str = "sum") -> Kernel:
+    """All are in one build."""
+    body = "".join(
+        builds.entry(
+            f"fold_{x}",
+            f"{_THREADS}, 1",
+            Fold,
+            f"tsr::folding::fold<tsr::reductions::{x.capitalize()}>(job)",
+        )
+        for x in REDUCTIONS
+    )
+    source = builds.Source(["fold.cuh"], [Fold], {"FOLD_THREADS": _THREADS, "FOLD_RUN": _RUN})
+    return Kernel(builds.plain("fold", target, source, body), f"fold_{reduction}", _THREADS)
+
+
+def step(
+    target: Target, problem: Problem, output: Output, results: int, workspace: Workspace
+) -> Step:
+    """The visitors must write to its job's `partials`, which Reduce in nodes.cuh lays out."""
+    strips, steps = ceil_div(problem.m, STRIP_ROWS), ceil_div(problem.n, STEP_COLUMNS)
+    if output.per == "tile":
+        rows, columns, block, blocks = (
+            strips,
+            steps,
+            (TILE // STRIP_ROWS, STEPS_ACROSS),
+            problem.grid,
+        )
+    else:
+        along_row = output.per == "row"
+        rows, columns = (steps, problem.m) if along_row else (strips, problem.width(output.paired))
+        block, blocks = (rows, 1), (1, columns)
+    size = dtypes.SIZES[problem.real] * (2 if output.is_index else 1)
+    nbytes = problem.count * rows * columns * size
+    partials = workspace.take(f"partial results of {output.name}", nbytes)
+    # The order of a sum depends on its own length alone.
+    log_shares = min((max(block[0] - 1, 0) // _RUN).bit_length(), _MOST_LOG_SHARES)
+    count, wide = problem.count * math.prod(blocks), problem.real == "float64"
+    job = Fold(partials, results, count, rows, columns, *block, *blocks, log_shares, wide)
+    items = ceil_div(count, _THREADS >> log_shares)
+    return persistent(target, kernel(target, output.reduction), items, _BLOCKS_PER_SM, job)
+
+
+def twin(output: Output, values: np.ndarray) -> np.ndarray:
+    reduce, values = REDUCTIONS[output.reduction], values.astype(np.float64)
+    if output.per != "tile":
+        return reduce(values, -1 if output.per == "row" else -2)
+    for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
+        if length := values.shape[axis]:
+            panels = np.split(values, range(side, length, side), axis)
+            values = np.stack([reduce(panel, axis) for panel in panels], axis)
+    return values

@@ -1,0 +1,1 @@
+"""The loops over K that the first pass and the engines share."""

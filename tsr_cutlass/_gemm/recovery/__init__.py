@@ -1,0 +1,83 @@
+"""The engines: the ways of computing a tile at FP32 grade or better.
+
+To add one, write name.py and name.cuh here, and add its row to TABLE. See docs/architecture.md.
+"""
+
+import functools
+
+from ..._gpus import Peaks
+from ..._runtime import abi
+from ..options import Options
+from . import bf16, fp32, fp64, split
+from .engine import Engine, Hazard
+
+__all__ = [
+    "ACCEPTED",
+    "TABLE",
+    "Engine",
+    "Hazard",
+    "by_cost",
+    "code_of",
+    "header",
+    "names",
+    "serving",
+]
+
+TABLE = (split.ENGINE, bf16.ENGINE, fp32.ENGINE, fp64.ENGINE)
+
+ACCEPTED = 0  # the code of a tile that the first pass keeps, which reports call "fp16"
+
+
+@functools.cache
+def _by_cost(engines: tuple[Engine, ...]) -> tuple[Engine, ...]:
+    return tuple(sorted(engines, key=lambda engine: (engine.cost, engine.name)))
+
+
+def by_cost() -> tuple[Engine, ...]:
+    return _by_cost(TABLE)
+
+
+@functools.cache
+def _unbeaten(peaks: Peaks, *engines: Engine) -> tuple[Engine, ...]:
+    return tuple(x for x in engines if not any(y.outdoes(x, peaks) for y in engines))
+
+
+def serving(options: Options, real: str, peaks: Peaks) -> tuple[Engine, ...]:
+    """Those that take a plan's flagged tiles on a GPU with those peaks, by cost."""
+    return _unbeaten(peaks, *[x for x in by_cost() if x.serves(options, real)])
+
+
+@functools.cache
+def _names(engines: tuple[Engine, ...]) -> list[str]:
+    return ["fp16", *(engine.name for engine in _by_cost(engines))]
+
+
+def names() -> list[str]:
+    """By code. Codes rise with cost, whatever the order of the table."""
+    return _names(TABLE).copy()
+
+
+def code_of(engine: Engine) -> int:
+    return _names(TABLE).index(engine.name)
+
+
+def header() -> str:
+    """The table in C++."""
+    enumerators = [abi.cpp_name(f"{name}_engine") for name in names()]
+    hazards = [f"{abi.cpp_name(str(x.name))} = {x.value}" for x in Hazard]
+    rows = "".join(
+        f"    case {enumerators[code_of(x)]}:\n"
+        f"      return {{{x.grade.base.hex()}, {x.grade.growth.hex()}, {x.grade.every}, "
+        f"{x.copes_with.value}, {str(x.on_fp16_parts).lower()}}};\n"
+        for x in by_cost()
+    )
+    return (
+        "// Written from the table in recovery/__init__.py.\n"
+        '#pragma once\n#include "common.cuh"\nnamespace tsr {\n'
+        f"enum Engine {{ {', '.join(enumerators)}, kEngines }};\n"
+        f"enum Hazard {{ {', '.join(hazards)} }};\n"
+        "struct EngineRow {\n  double grade, growth;\n  int every;\n  unsigned copes_with;\n"
+        "  bool on_fp16_parts;\n};\n"
+        f"TSR_DEVICE EngineRow row_of(int engine) {{\n  switch (engine) {{\n{rows}  }}\n"
+        "  __trap();\n  __builtin_unreachable();\n}\n}\n"
+    )

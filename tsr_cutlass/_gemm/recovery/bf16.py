@@ -1,0 +1,200 @@
+"""The BF16 engine: three BF16 parts and six products on Tensor Cores, with FP32's range."""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._runtime import dtypes
+from ..._runtime.abi import Int
+from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.target import HOPPER, Target
+from ..._runtime.workspace import Matrices
+from .. import builds
+from ..bound import MMA_DEPTH, TILE
+from ..builds import Epilogue
+from ..mainloops import in_place, ring
+from ..options import Options
+from ..problem import Problem
+from ..reference.cast import spacing_of
+from ..work import Sides, Work
+from . import fp32
+from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job, transposed
+
+PARTS, _PRODUCTS = 3, 6
+LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
+SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
+INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
+# Of the last rounding, against the Tensor Cores' drift. Shallower products cannot spare its time.
+TILT, LEAST_TILTED_DEPTH = 2.0**-25, 256
+_LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
+
+_WIDTHS = TILE, TILE // 2, TILE // 4
+_MOST_BLOCKS_IN_TILE = 2 * TILE // min(_WIDTHS)
+_SPEEDS = {  # by a block's height and width
+    "sm90": {
+        (128, 128): ring.Speed(1.42e-6, 1.5e-6, 13e-9),
+        (128, 64): ring.Speed(0.92e-6, 0.75e-6, 10e-9),
+        (128, 32): ring.Speed(0.635e-6, 0.5e-6, 10e-9),
+        (64, 64): ring.Speed(0.64e-6, 0.75e-6, 10e-9),
+        (64, 32): ring.Speed(0.42e-6, 0.5e-6, 10e-9),
+    },
+    "sm80": {
+        (128, 128): ring.Speed(2.75e-6, 7e-6),
+        (128, 64): ring.Speed(1.9e-6, 5e-6),
+        (128, 32): ring.Speed(1.5e-6, 4e-6),
+    },
+}
+
+
+@cache
+def _form(rows: int, columns: int) -> ring.Form:
+    """A block that is wider than tall is a narrow one of the transposed product."""
+    return ring.Form(max(rows, columns), min(rows, columns), rows < columns)
+
+
+def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | None:
+    m, n, _ = problem.extents
+    if form.width < form.height and (m < n) != form.transposed:
+        return None
+    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]], _PRODUCTS)
+
+
+def _can_map(problem: Problem, x: Matrices) -> bool:
+    return bool(ring.tensor_map(problem, x, TILE).map)
+
+
+def _block(family: str, rows: int, columns: int) -> Block:
+    form = _form(rows, columns)
+    block = Block(rows, columns, 1, rate=0, least_k=_LEAST_K, estimate=partial(_estimate, form))
+    if family == "sm90" and form.width < TILE:
+        return block._replace(types=frozenset(dtypes.NARROW), reads=_can_map)
+    return block
+
+
+_BLOCKS = {
+    family: tuple(
+        _block(family, *x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]])
+    )
+    for family, shapes in _SPEEDS.items()
+}
+WHOLE_TILE = _block("sm90", TILE, TILE)
+
+
+class FeedJob(NamedTuple):
+    base: RawJob
+    width: Int
+
+
+def depth(target: Target) -> int:
+    """Of the large products that are summed inside the Tensor Core. Ampere and Ada lose twice as
+    much to each."""
+    return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
+
+
+def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
+    constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
+    constants |= {"TILT": TILT, "LEAST_TILTED_DEPTH": LEAST_TILTED_DEPTH}
+    constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
+    return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
+
+
+@builds.cached
+def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
+    """By width, all in one build. The widest has no registers for other types than float32."""
+    body, shared, maps = "", target.shared_bytes, ring.MAPS_ARGUMENT
+    names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS[any_type:]}
+    slots = {x: ring.slots(x, 2 * PARTS * ring.DEPTH * x, shared) for x in names}
+
+    def kind(width: int, listed: bool) -> str:
+        return f"tsr::bf16::Kernel<{width}, {slots[width]}, {str(listed).lower()}>"
+
+    for width, name in names.items():
+        call = f"{kind(width, False)}::run(job, maps)"
+        if width == TILE:
+            wide, narrow = kind(TILE, True), kind(min(_WIDTHS), True)
+            call = f"tsr::bf16::run_listed<{wide}, {narrow}>(job, maps)"
+        body += builds.fits(kind(width, False), shared)
+        body += builds.entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
+    build = builds.plain(
+        "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body
+    )
+    return {
+        width: Kernel(build, name, ring.THREADS, shared, overlaps_when_first=True)
+        for width, name in names.items()
+    }
+
+
+@builds.cached
+def _on_ampere(target: Target) -> Kernel:
+    threads, shared = in_place.THREADS, in_place.feed_bytes(PARTS)
+    body = builds.fits("tsr::bf16::Kernel", shared)
+    body += builds.entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
+    build = builds.plain("bf16_sm80", target, _source(target, FeedJob), body)
+    return Kernel(build, "bf16", threads, shared)
+
+
+def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
+    if target.family != "sm90":
+        return [_on_ampere(target)]
+    return [*_on_hopper(target, False).values(), *_on_hopper(target, True).values()]
+
+
+def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
+    return _BLOCKS.get(target.family, ()) if options.recovery == "auto" else ()
+
+
+def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Step:
+    """`sides` are the job's operands. See RingJob for `strips`."""
+    target, (height, width, _) = work.target, form
+    items = ring.items(job, height, width)
+    if target.family == "sm80":
+        return persistent(target, _on_ampere(target), items, 1, FeedJob(job, width))
+    if job.list.length:  # it chooses its own blocks, which may be the smallest
+        height, width, items = ring.DEPTH, ring.DEPTH, items * _MOST_BLOCKS_IN_TILE
+    ringed, maps = ring.mapped_job(work.problem, job, sides, height, width, strips)
+    kernel = _on_hopper(target, not sides.a.dtype == sides.b.dtype == "float32")[form.width]
+    return persistent(target, kernel, items, 1, ringed, maps)
+
+
+def _step(work: Work, share: Share) -> Step:
+    job, (a, b) = raw_job(work, share, work.sources), work.sources
+    form = _form(*(share.block or WHOLE_TILE)[:2])
+    if form.transposed:
+        return step_for(work, transposed(job), Sides(b, a), form)
+    return step_for(work, job, work.sources, form)
+
+
+def _parts(rows: np.ndarray) -> list[np.ndarray]:
+    """High, middle and low, in FP64."""
+    rest, parts = rows.astype(np.float64), []
+    for _ in range(PARTS):
+        step = spacing_of(rest, 8, 2.0**-1000)
+        parts.append(np.rint(rest / step) * step)
+        rest = rest - parts[-1]
+    return parts
+
+
+def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The kernel's sums are nearly as good as these in FP64. Its inf and NaN are those of FP32."""
+    (high_a, middle_a, low_a), (high_b, middle_b, low_b) = _parts(a), _parts(b)
+    total = high_a @ (high_b + middle_b + low_b).mT + middle_a @ (high_b + middle_b).mT
+    total += low_a @ high_b.mT
+    finite = np.isfinite(total.astype(np.float32))
+    return total if finite.all() else np.where(finite, total, fp32.ENGINE.twin(a, b))
+
+
+ENGINE = Engine(
+    name="bf16",
+    grade=Grade(2.0**-19),
+    cost=7,
+    peak=lambda peaks: peaks.fp16 / _PRODUCTS,
+    copes_with=EVERY_HAZARD,
+    on_fp16_parts=False,
+    sums="float32",
+    serves=lambda options, real: options.recovery != "fp32" and real == "float32",
+    blocks=_blocks,
+    kernels=_kernels,
+    step=_step,
+    twin=_twin,
+)

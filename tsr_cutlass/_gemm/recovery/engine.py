@@ -1,0 +1,147 @@
+"""What a row of the engine table holds, and what an engine is given."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._gpus import Peaks
+from ..._runtime.abi import Int, Long
+from ..._runtime.layout import ceil_div
+from ..._runtime.program import Kernel, Step
+from ..._runtime.structs import Matrix
+from ..._runtime.target import Target
+from ..._runtime.workspace import Matrices
+from ..arguments import Gemm, Product, TileList
+from ..bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
+from ..builds import Epilogue
+from ..cast.parts import PartsSide
+from ..mainloops.slicing import Slicing
+from ..options import Options
+from ..problem import Problem
+from ..work import Sides, Work
+from .underflow import GivenUp
+
+
+class Hazard(enum.IntFlag):
+    """What scoring can find in a tile's operands that not every engine copes with."""
+
+    WIDE_RANGE = 1  # FP16 would lose too much of its small values
+    NOT_FINITE = 2  # inf or NaN, or a float64 that float32 cannot hold
+
+
+NO_HAZARD = Hazard(0)
+EVERY_HAZARD = ~NO_HAZARD
+
+
+COARSEST_GRADE = 2.0**-17  # that of plain FP32 sums
+
+
+class Grade(NamedTuple):
+    """A bound on an engine's error, relative to |alpha|*|A|*|B| + |beta*C|."""
+
+    base: float
+    growth: float = 0.0  # this much more for `every` so much of K
+    every: int = 1
+
+    def at(self, k: int) -> float:
+        return self.base + ceil_div(k, self.every) * self.growth
+
+
+class Estimate(NamedTuple):
+    seconds: float  # with the gathering of any slices, but not the first launch
+    slicing: Slicing
+
+
+class Block(NamedTuple):
+    """A shape in which an engine can run with no scoring, for the cost model."""
+
+    rows: int
+    columns: int
+    per_sm: int
+    rate: float  # FLOP/s in one SM of an H100, which the planner scales by the engine's `peak`
+    setup: float = 0.0  # seconds for each wave of blocks
+    least_k: int = 0
+    if_recovering: bool = False  # it is on offer only where its engine takes the flagged tiles
+    # Its own model, in place of the numbers above. That gives None for a product that it refuses.
+    estimate: Callable[[Problem, Target], Estimate | None] | None = None
+    types: frozenset[str] = frozenset()  # the narrow ones that it takes with no copy in float32
+    reads: Callable[[Problem, Matrices], bool] | None = None  # if only some layouts of those
+
+    def reads_in_place(self, problem: Problem, x: Matrices) -> bool:
+        """`x` has a unit stride."""
+        return x.dtype in self.types and (not self.reads or self.reads(problem, x))
+
+
+class Share(NamedTuple):
+    """An engine's part of one call."""
+
+    tiles: TileList
+    to: Matrices  # `raw`, or where K is sliced, the first of the slices' sums
+    slicing: Slicing
+    block: Block | None = None  # None where it takes scored tiles
+    parts: tuple[PartsSide, PartsSide] | None = None  # the operands' high and low parts
+    counter: int = 0  # a word of its own, which starts at zero
+    given_up: GivenUp | None = None  # for an engine that checks its own tiles
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    name: str  # in reports
+    grade: Grade
+    cost: float  # of a tile on an H100, in first passes. The cheapest that suits a tile takes it
+    peak: Callable[[Peaks], float]  # the most FLOPs of A*B that it can do, on a GPU with those
+    copes_with: Hazard
+    # It reads the cast's high and low parts, and runs the epilogue itself. Other engines read the
+    # operands as they are and write `raw`, which the finishing kernel then visits.
+    on_fp16_parts: bool
+    sums: str  # the type that it adds in
+    serves: Callable[[Options, str], bool]  # a plan's flagged tiles, for arithmetic of that type
+    blocks: Callable[[Target, Options, str], tuple[Block, ...]]  # that it offers the direct route
+    kernels: Callable[[Target, Epilogue], list[Kernel]]  # all that it may launch
+    step: Callable[[Work, Share], Step]
+    twin: Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows of A by rows of B transposed
+
+    def outdoes(self, other: "Engine", peaks: Peaks) -> bool:
+        """Whether it can take all of the other's tiles, and is faster on that GPU."""
+        faster = self.sums == other.sums and self.peak(peaks) > other.peak(peaks)
+        return faster and other.copes_with in self.copes_with
+
+    def __post_init__(self) -> None:
+        # Any engine may take a tile at tau=0. Past that depth the floor grows with K, as grades do.
+        keeps_floor = self.grade.at(ENTRY_FLOOR_DEPTH) <= RECOVERED_ENTRY_FLOOR
+        if not (self.grade.base <= COARSEST_GRADE and keeps_floor):
+            raise ValueError(f"the {self.name} engine's {self.grade} is not FP32's")
+
+
+class RawJob(NamedTuple):
+    """The job of an engine that reads the operands as they are: see raw.cuh."""
+
+    base: Gemm
+    a: Matrix
+    b: Matrix
+    to: Matrix
+    list: TileList
+    slice_stride: Long  # in `to`
+    slices: Int
+    slice_depth: Int
+
+
+def raw_job(work: Work, share: Share, sides: Sides) -> RawJob:
+    stride = work.product.batch.size * work.product.m * work.product.n
+    a, b, to = sides.a.struct(), sides.b.struct(), share.to.struct()
+    return RawJob(work.gemm, a, b, to, share.tiles, stride, *share.slicing)
+
+
+def transposed(job: RawJob) -> RawJob:
+    """Bᵀ·Aᵀ, into the same memory. It leaves out no tiles for a mirror."""
+
+    def flipped(x: Matrix) -> Matrix:
+        return Matrix(x.data, x.value, x.column_stride, x.row_stride, x.batch_strides, x.dtype)
+
+    x, alpha, beta, c = job.base
+    product = Product(x.batch, x.n, x.m, x.k, x.tiles_across, x.tiles_down, x.tiles)
+    gemm = Gemm(product, alpha, beta, flipped(c))
+    return job._replace(base=gemm, a=job.b, b=job.a, to=flipped(job.to))

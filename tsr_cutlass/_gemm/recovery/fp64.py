@@ -1,0 +1,106 @@
+"""The FP64 engine, on Tensor Cores. It reads the operands' original values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._runtime import dtypes
+from ..._runtime.abi import Int
+from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.target import Target
+from .. import builds
+from ..arguments import UTILITY_THREADS
+from ..bound import FP64_FLOOR, TILE
+from ..options import Options
+from ..work import Work
+from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
+
+# Terms between compensations. Each can lose 2^-53 of the sum, and the grade allows 128 such losses:
+# the others are for adding up slices, and for alpha and C.
+CHAIN = 112
+_DEPTH = 16  # of a stage
+_RATE = 0.33e12  # FLOP/s in one SM of an H100
+
+
+class Fp64Job(NamedTuple):
+    base: RawJob
+    wave: Int  # the blocks that run at once
+
+
+class _Shape(NamedTuple):
+    name: str
+    side: int
+    stages: int
+    per_sm: int
+
+    def shared_bytes(self, real: str) -> int:
+        stage = _DEPTH * self.side * dtypes.SIZES[real]
+        return 2 * self.stages * stage + self.side**2 * dtypes.SIZES["float64"]
+
+
+_WHOLE, _QUARTER = _Shape("Whole", TILE, 3, 1), _Shape("Quarter", TILE // 2, 4, 2)
+
+
+@builds.cached
+def _kernels(target: Target, real: str) -> dict[_Shape, Kernel]:
+    """Those that fit the GPU, in one build."""
+    shapes = [x for x in (_WHOLE, _QUARTER) if x.shared_bytes("float64") <= target.shared_bytes]
+    names = dict(zip(shapes, (f"fp64_{real}", f"fp64_small_{real}"), strict=False))
+    body, element = "", {"float32": "float", "float64": "double"}[real]
+    for x, name in names.items():
+        call = f"tsr::fp64::recover<{element}, {str(x is _WHOLE).lower()}>(job)"
+        body += builds.fits(f"tsr::fp64::{x.name}<{element}>", x.shared_bytes(real))
+        body += builds.entry(name, f"{UTILITY_THREADS}, {x.per_sm}", Fp64Job, call)
+    constants = {
+        "FP64_CHAIN": CHAIN,
+        "WHOLE_STAGES": _WHOLE.stages,
+        "QUARTER_STAGES": _QUARTER.stages,
+    }
+    build = builds.plain("fp64", target, builds.Source(["fp64.cuh"], [Fp64Job], constants), body)
+    return {
+        x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real), overlaps_when_first=True)
+        for x, name in names.items()
+    }
+
+
+def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
+    if not options.may_use_fp64(real):
+        return ()
+    return (Block(_QUARTER.side, _QUARTER.side, _QUARTER.per_sm, _RATE),)
+
+
+def _prefers_whole(work: Work, share: Share) -> bool:
+    product = work.product
+    fills = 2 * product.tiles * share.slicing.slices > work.target.sms
+    return fills and min(product.m, product.n) > _QUARTER.side
+
+
+def _step(work: Work, share: Share) -> Step:
+    target, product = work.target, work.product
+    kernels = _kernels(target, work.problem.arithmetic)
+    shape = _WHOLE if _WHOLE in kernels and _prefers_whole(work, share) else _QUARTER
+    job = Fp64Job(raw_job(work, share, work.exact), shape.per_sm * target.sms)
+    items = product.tiles * share.slicing.slices
+    # Only a short last wave is quartered where there are whole blocks: see recover.
+    quartered = min(items, job.wave // 2) if shape is _WHOLE else items
+    quarters = (1 + (product.m > _QUARTER.side)) * (1 + (product.n > _QUARTER.side))
+    blocks = items + (quarters - 1) * quartered
+    if share.block is None:
+        return persistent(target, kernels[shape], blocks, shape.per_sm, job)
+    return Step(kernels[shape], (blocks, 1), job)  # so that mirrored tiles leave no SM idle
+
+
+ENGINE = Engine(
+    name="fp64",
+    grade=Grade(FP64_FLOOR),
+    cost=30,
+    peak=lambda peaks: peaks.fp64,
+    copes_with=EVERY_HAZARD,
+    on_fp16_parts=False,
+    sums="float64",
+    serves=lambda options, real: options.may_use_fp64(real),
+    blocks=_blocks,
+    kernels=lambda target, epilogue: list(_kernels(target, epilogue.real).values()),
+    step=_step,
+    twin=lambda a, b: a.astype(np.float64) @ b.astype(np.float64).mT,
+)

@@ -1,0 +1,172 @@
+"""The split engine: each value as two FP16 parts, and three products on Tensor Cores."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from ..._runtime.abi import Int, Ints, Length
+from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.target import HOPPER, Target
+from .. import builds
+from ..arguments import TileList
+from ..bound import MMA_DEPTH, NARROWING, TILE
+from ..builds import Epilogue
+from ..cast.parts import Profiles
+from ..first_pass.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
+from ..mainloops import slices
+from ..reference import parts as parts_twin
+from ..work import Work
+from . import underflow
+from .engine import NO_HAZARD, Engine, Grade, Share
+
+PRODUCTS = 3
+_STEP = 2 * MMA_DEPTH  # of K in one stage
+WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
+_MOST_PARTS = TILE // min(WIDTHS)
+SLOT_BYTES = 4 * TILE * TILE + 16 * 32 * slices.WARPS  # per tile and slice: sums, and doubts
+_CHECKED_DEPTH = 16 * _STEP  # between two looks of the underflow check
+_NOTES_BYTES = 2048  # see TileNotes, in split.cuh
+_STAGE_DEPTH = 2 * _STEP
+
+
+class SplitJob(NamedTuple):
+    base: TensorCall
+    list: TileList
+    slices: slices.Slices
+    begun: Ints  # how many turns have been started
+    profiles: Annotated[tuple[Profiles, ...], Length(2)]
+    given_up: underflow.GivenUp
+    unlisted: Int  # the tiles that it takes if it has no list
+    stacked: Int  # its rows are those of several short matrices
+
+
+def counters(tiles: int, slice_count: int) -> int:
+    """The words that it needs, which start at zero."""
+    return 1 + (tiles * _MOST_PARTS * slices.WARPS if slice_count > 1 else 0)
+
+
+def promotion(target: Target) -> int:
+    """The depth that is summed inside the Tensor Core, where Ampere and Ada lose twice as much."""
+    return _STEP if target.capability >= HOPPER else MMA_DEPTH
+
+
+def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
+    widest = Config(TILE, (1, 1), 6)
+    threads, shared = widest.threads(target), widest.shared_bytes(target)
+    recipe = {
+        "name": "emitted",
+        "family": "sm90",
+        "block": [TILE, TILE, _STAGE_DEPTH],
+        "stages": widest.stages,
+        "cluster": [1, 1, 1],
+        "policy": "tsr::sm90::Split",
+    }
+    call = "tsr::sm90::split<emitted::Kernel>(job, maps)"
+    entry = builds.entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
+    return threads, shared, [recipe], builds.fits("emitted::Kernel", shared) + entry
+
+
+def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
+    threads, stages, block = 256, 3, [TILE, TILE, _STAGE_DEPTH]
+    shared = stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
+    recipe = {
+        "name": "emitted",
+        "family": "sm80",
+        "block": block,
+        "stages": stages,
+        "warps": [4, 2, 1],
+    }
+    body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
+    body += builds.fits("Kernel", shared)
+    body += builds.entry("split", f"{threads}, 1", SplitJob, "Kernel::run(job)")
+    return threads, shared, [recipe], body
+
+
+@builds.cached
+def kernel(target: Target, epilogue: Epilogue) -> Kernel:
+    threads, shared, recipes, body = (_on_hopper if target.family == "sm90" else _on_ampere)(target)
+    name = f"split_{target.family}"
+    constants = {
+        "PROMOTION": promotion(target),
+        "MOST_PARTS": _MOST_PARTS,
+        **slices.CONSTANTS,
+        **underflow.CONSTANTS,
+    }
+    source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
+    build = builds.fused(name, target, source, body, epilogue, recipes)
+    return Kernel(build, "split", threads, shared)
+
+
+def _step(work: Work, share: Share) -> Step:
+    assert share.parts and share.given_up
+    (a, b), target, product = share.parts, work.target, work.product
+    side = product.tiles_down
+    tiles = product.batch.size * side * (side + 1) // 2 if product.halved else product.tiles
+    job = SplitJob(
+        TensorCall(work.call, a.base, b.base),
+        share.tiles,
+        slices.Slices(*share.slicing, share.to.address, share.counter + 4),
+        share.counter,
+        (a.profiles, b.profiles),
+        share.given_up,
+        tiles,
+        work.stacked_rows > 0,
+    )
+    split, items = kernel(target, work.epilogue), tiles * share.slicing.slices
+    if target.family == "sm80":
+        return persistent(target, split, items, 1, job)
+    maps = tensor_map(a.base, TILE), *[tensor_map(b.base, width) for width in WIDTHS]
+    return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
+
+
+def _parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    scale = parts_twin.scales(rows)
+    return *parts_twin.split(parts_twin.scaled(rows, scale)), scale
+
+
+def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
+    """Those that the kernels' sums give the underflow check, for scaled rows."""
+    for start in range(0, k := a.shape[-1], _CHECKED_DEPTH):
+        end = min(start + _CHECKED_DEPTH, k)
+        runs = slice(start, end), slice((end - 1) // _STEP * _STEP, end)
+        yield np.maximum(*(np.abs(a[..., x] @ b[..., x].mT) for x in runs))
+    yield np.abs(a @ b.mT)
+
+
+def gives_up(a: np.ndarray, b: np.ndarray, context: underflow.Context) -> np.ndarray:
+    """In NumPy: per tile, whether it fails the underflow check."""
+    of_a, of_b = parts_twin.profile(a), parts_twin.profile(b)
+    sizes = _sizes(parts_twin.scaled(a, of_a.scale), parts_twin.scaled(b, of_b.scale))
+    return underflow.per_tile(underflow.fails(of_a, of_b, a.shape[-1], context, sizes))
+
+
+def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The kernels' compensated sum is as good as the FP64 one here."""
+    (high_a, low_a, scale_a), (high_b, low_b, scale_b) = (
+        _parts(x.astype(np.float32)) for x in (a, b)
+    )
+    total = np.zeros((len(a), len(b)))
+    for row, start in itertools.product(range(0, len(a), TILE), range(0, a.shape[1], _STEP)):
+        rows, k = slice(row, row + TILE), slice(start, start + _STEP)
+        stage = low_a[rows, k] @ high_b[:, k].T
+        stage += high_a[rows, k] @ low_b[:, k].T
+        total[rows] += stage + high_a[rows, k].astype(float) @ high_b[:, k].T
+    return total.astype(np.float32) * scale_a * scale_b.T
+
+
+ENGINE = Engine(
+    name="split",
+    grade=Grade(2.0**-19 + NARROWING),
+    cost=PRODUCTS,
+    peak=lambda peaks: peaks.fp16 / PRODUCTS,
+    copes_with=NO_HAZARD,
+    on_fp16_parts=True,
+    sums="float32",
+    serves=lambda options, real: options.recovery != "fp32",
+    blocks=lambda target, options, real: (),
+    kernels=lambda target, epilogue: [kernel(target, epilogue)],
+    step=_step,
+    twin=_twin,
+)

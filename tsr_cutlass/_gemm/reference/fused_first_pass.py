@@ -1,0 +1,56 @@
+"""What the streamed first pass sums for the bound, in NumPy and in true units."""
+
+import numpy as np
+
+from ..._runtime.layout import ceil_div
+from .. import bound
+from ..arguments import STRIP_ROWS
+from ..bound import TILE
+from ..first_pass import streamed_pass
+from . import cast as cast_twin
+from .cast import Cast
+from .scoring import Sums, commonest
+from .tiles import per_panel
+
+_RUN = 4  # of a row's values in one thread. Where one is tiny, all count as tiny
+
+
+def _largest_groups(keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Per panel: the sum over its strips of the largest joint size of rows that share a key."""
+    strips = np.arange(0, keys.shape[-2], STRIP_ROWS)
+    groups = (np.s_[..., first : first + STRIP_ROWS, :] for first in strips)
+    largest = np.stack([((keys[x] == keys[x].mT) @ sizes[x]).max(-2) for x in groups], -2)
+    return np.add.reduceat(largest, np.arange(0, len(strips), TILE // STRIP_ROWS), -2)
+
+
+def _counted_as_tiny(size: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    k = size.shape[-1]
+    thread = np.arange(k) // bound.MMA_DEPTH * _RUN + np.arange(k) % bound.SAMPLE_RUN // 2
+    *rows, columns = np.nonzero((size > 0) & (size < bound.FP16_TINY * grid))
+    found = np.zeros((*size.shape[:-1], _RUN * ceil_div(k, bound.MMA_DEPTH)), bool)
+    found[*rows, thread[columns]] = True
+    return found[..., thread]
+
+
+def sums(rows: np.ndarray, long: Cast, short: Cast) -> Sums:
+    """Per tile of `long`, whose values are `rows`, by `short` transposed."""
+    size, k = np.abs(rows, dtype=float), rows.shape[-1]
+    grid = cast_twin.sampled_scales(size, may_recast=False) * bound.SHARED_ROOT**2
+    in_range = (grid >= streamed_pass.LARGEST_ROOT**-2) & (grid <= streamed_pass.LARGEST_ROOT**2)
+    top, tiny = size.max(-1, keepdims=True), _counted_as_tiny(size, grid)
+    misfit = per_panel(np.logical_or, ~(top <= bound.HALF_MAX * grid * in_range))
+
+    squares = streamed_pass.SQUARES_MARGIN * (size**2 + tiny * streamed_pass.TINY_SQUARE * grid**2)
+    by_row, x = squares @ short.x.mT, per_panel(np.add, squares)
+    total = per_panel(np.add, by_row)
+    variance = streamed_pass.MOST_VARIANCE * total + x @ short.v.mT
+    peak = streamed_pass.MOST_VARIANCE * _largest_groups(long.keys, by_row)
+    peak = peak + x @ (commonest(short) * short.w).mT
+
+    lost = streamed_pass.LOST_PER_TINY * np.sqrt(tiny.sum(-1, keepdims=True) * by_row)
+    units = per_panel(np.maximum, short.scale).mT
+    lost += (by_row > 0) * streamed_pass.LOST_PER_TERM * k * top * units
+    strips = np.sqrt(np.add.reduceat(lost**2, np.arange(0, lost.shape[-2], STRIP_ROWS), -2))
+    lost = np.add.reduceat(strips, np.arange(0, strips.shape[-2], TILE // STRIP_ROWS), -2)
+    whole = np.sqrt(k * total)
+    return Sums(np.where(misfit, np.inf, variance), peak, whole, bound.WORST_REACH * whole, lost)

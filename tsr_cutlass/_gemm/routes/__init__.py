@@ -1,0 +1,1 @@
+"""The ways of computing a product, and the choice among them."""

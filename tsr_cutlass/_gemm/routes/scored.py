@@ -1,0 +1,307 @@
+"""The scored route: cast, first pass, score, and an engine for each tile that is not accepted."""
+
+import itertools
+from typing import NamedTuple
+
+from ..._runtime.layout import ceil_div, round_up
+from ..._runtime.program import Step
+from ..._runtime.structs import Flags
+from ..._runtime.workspace import ALIGNMENT, Workspace
+from .. import bound
+from .. import recovery as _engines
+from ..arguments import NORM_BYTES, Lists
+from ..cast import cast, convert, parts, pilot
+from ..first_pass import first_pass, streamed_pass, sums
+from ..first_pass.first_pass import Schedule
+from ..problem import Problem
+from ..recovery import Engine, split
+from ..recovery.engine import Slicing
+from ..scoring import audit, guard, score
+from ..summation import even_depth
+from ..work import Work
+from . import recovery, unscored
+
+FirstPass = Schedule | streamed_pass.Schedule
+
+_NO_PARTS = parts.Storage(0, 0, 0, 0)
+
+
+class _Side(NamedTuple):
+    """One operand's buffers."""
+
+    first: cast.Storage  # what the cast writes
+    parts: parts.Storage  # where the high and low parts are, once they have been made
+    redo: int  # per panel: a guessed scale was wrong
+    needed: int  # per panel: the split engine reads its parts
+    prepared: bool = False
+
+
+class _Counters(NamedTuple):
+    """One word each, as the jobs describe them."""
+
+    hopeless: int
+    finished: int
+    flagged: int
+
+
+class _Buffers(NamedTuple):
+    a: _Side
+    b: _Side
+    recovery: recovery.Buffers
+    flags: Flags  # the scoring's progress and the cast's, and then marks, counts and counters
+    counters: _Counters
+    first_pass_counters: int
+    first_pass_slots: int
+    norms: int
+    sums: sums.TileSums
+    scores: int
+    fallbacks: int
+    doubted: int
+    missed: int  # per pilot
+
+
+class Scored(NamedTuple):
+    cast: str  # its mode
+    first_pass: FirstPass | None  # None when no tile can be accepted
+    split_slicing: Slicing
+    piloted: bool
+    engines: tuple[Engine, ...]  # by cost
+    recovers: bool
+    guards_accepted: bool  # accepted tiles keep the floor per entry
+    insists: bool  # a tile goes to the first engine that meets the tolerance, not only copes
+
+    @property
+    def makes_parts(self) -> bool:
+        return self.recovers and split.ENGINE in self.engines
+
+    @property
+    def streaming(self) -> streamed_pass.Schedule | None:
+        return self.first_pass if isinstance(self.first_pass, streamed_pass.Schedule) else None
+
+    @property
+    def divides_k(self) -> bool:
+        pieces = self.first_pass.summation.pieces if self.first_pass else 1
+        return pieces > 1 or self.split_slicing.slices > 1
+
+    @property
+    def need_per_tiny(self) -> float:
+        return guard.need_per_tiny(self.first_pass.summation) if self.first_pass else 0.0
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        workspace = Workspace(0)
+        if self.first_pass:
+            _lay_out(self, self.first_pass, problem, workspace, Workspace(0))
+        else:
+            unscored.lay_out(problem, self.split_slicing.slices, workspace, Workspace(0))
+        return workspace.size
+
+    def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
+        if not self.first_pass:
+            return unscored.steps(work, workspace, self.split_slicing, self.engines)
+        unmet = audit.place(work, workspace, wants_report)
+        buffers = _lay_out(self, self.first_pass, work.problem, workspace, Workspace(work.prepared))
+        work = work._replace(call=work.call._replace(norms=buffers.norms))
+        return _steps(self, self.first_pass, work, buffers, workspace, wants_report, unmet)
+
+
+def _storage(
+    route: Scored, name: str, sizes: tuple[int, int, int], workspace: Workspace, home: Workspace
+) -> tuple[cast.Storage, parts.Storage]:
+    """The cast goes into `home`. The parts overwrite it, unless it belongs to prepared weights."""
+    overwrites = route.makes_parts and home is workspace
+    first = cast.place(home, name, *sizes, room_for_parts=overwrites)
+    if overwrites:
+        profiles = parts.take_profiles(workspace, name, *sizes[:2])
+        return first, parts.Storage(first.data, first.roots, profiles, first.units)
+    if route.makes_parts:
+        return first, parts.place(workspace, name, *sizes)._replace(units=first.units)
+    return first, _NO_PARTS
+
+
+def _streamed(side: _Side) -> _Side:
+    """The first pass converts it, so it has no statistics."""
+    return side._replace(first=side.first._replace(stats=0), prepared=True)
+
+
+def _slots(
+    route: Scored, chosen: FirstPass, problem: Problem, a: _Side, b: _Side, workspace: Workspace
+) -> tuple[int, int]:
+    """Where the sums of the first pass wait, and those of the split engine."""
+    slices, room = route.split_slicing.slices, recovery.room_of_low_parts(problem)
+    of_split = problem.tile_count * slices * split.SLOT_BYTES if slices > 1 else 0
+    borrows = route.streaming or (route.makes_parts and chosen.slot_bytes <= room - ALIGNMENT)
+    nbytes = of_split if borrows else max(chosen.slot_bytes, of_split)
+    own = workspace.take("partial sums", nbytes) if nbytes else 0
+    if route.streaming:  # which leaves one cast unwritten
+        return (b if route.streaming.transposed else a).first.data, own
+    return a.first.data + round_up(room, ALIGNMENT) if borrows else own, own
+
+
+def _lay_out(
+    route: Scored, chosen: FirstPass, problem: Problem, workspace: Workspace, weights: Workspace
+) -> _Buffers:
+    (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
+    panels_a, panels_b = in_a * ceil_div(m, bound.TILE), in_b * ceil_div(n, bound.TILE)
+    lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles]
+    lengths += [
+        chosen.counters,
+        split.counters(tiles, route.split_slicing.slices),
+        len(_engines.TABLE) + 1,
+    ]
+    lengths += [1] * len(_Counters._fields)
+    start = workspace.mark
+    flags = Flags(workspace.take("flags", 4 * sum(lengths)), sum(lengths))
+    starts = [flags.words + 4 * words for words in itertools.accumulate(lengths[:-1])]
+    redo_a, needed_a, redo_b, needed_b, strips, *starts = starts
+    first_pass_counters, split_counters, listed, *counters = starts
+    lists = Lists(workspace.take("lists", 4 * len(_engines.TABLE) * tiles), listed)
+    scores, engines = workspace.take("scores", 8 * tiles), workspace.take("engines", tiles)
+    spent = workspace.mark
+
+    a = _Side(*_storage(route, "A", (in_a, m, k), workspace, workspace), redo_a, needed_a)
+    if problem.halved:  # B is A, which is cast once
+        b = a._replace(redo=redo_b, prepared=True)
+    else:
+        prepared = problem.prepared == route.cast and not problem.is_complex
+        home = weights if prepared else workspace
+        b = _Side(*_storage(route, "B", (in_b, n, k), workspace, home), redo_b, needed_b, prepared)
+    if route.streaming:
+        a, b = (a, _streamed(b)) if route.streaming.transposed else (_streamed(a), b)
+    first_pass_slots, split_slots = _slots(route, chosen, problem, a, b, workspace)
+    chunks = streamed_pass.CHUNKS if route.streaming else 0
+    summarised = panels_a + panels_b if route.guards_accepted else 0
+    return _Buffers(
+        a,
+        b,
+        recovery.Buffers(
+            lists, engines, strips, split_counters, split_slots, a.first.data, spent, spent - start
+        ),
+        flags,
+        _Counters(*counters),
+        first_pass_counters,
+        first_pass_slots,
+        workspace.take("norms", NORM_BYTES * tiles),
+        sums.place(workspace, problem, summarised, chunks),
+        scores,
+        workspace.take("fallbacks", tiles),
+        workspace.take("doubted", tiles) if route.guards_accepted else 0,
+        workspace.take("missed", pilot.COUNT) if route.piloted else 0,
+    )
+
+
+def _first_steps(
+    route: Scored,
+    chosen: FirstPass,
+    work: Work,
+    buffers: _Buffers,
+    casts: tuple[cast.Operand, cast.Operand],
+    scores: bool,
+) -> list[Step]:
+    """The cast and the first pass."""
+    pilots, counters, options = pilot.Pilots(), buffers.counters, work.options
+    if route.piloted:
+        tolerance = options.tau, options.atol_for(work.problem)
+        truncation = pilot.Truncation.of(chosen.summation)
+        pilots = pilot.Pilots(
+            pilot.COUNT, counters.hopeless, buffers.missed, *tolerance, truncation
+        )
+    padded_k, progress = (
+        cast.pitch_of(work.product.k, 1),
+        buffers.flags.words + 4 * cast.PROGRESS_WORDS,
+    )
+    job = cast.CastJob(
+        work.gemm, *casts, padded_k, progress, buffers.flags, pilots, work.stacked_rows
+    )
+    summing = sums.SumsJob(
+        work.product,
+        *casts,
+        buffers.sums if scores else sums.TileSums(),
+        sums.squares(work.problem),
+        even_depth(work.product.k, buffers.sums.chunks),
+        route.need_per_tiny,
+    )
+    waiting = buffers.first_pass_slots, buffers.first_pass_counters
+    if isinstance(chosen, Schedule):
+        multiplying = first_pass.step(work, chosen, summing, pilots.hopeless, *waiting)
+    else:
+        job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
+        multiplying = streamed_pass.step(work, chosen, summing, *waiting)
+    originals = None if work.originals == work.sources else work.originals
+    return [*cast.steps(work.target, route.cast, job, originals), multiplying]
+
+
+def _score_steps(
+    route: Scored,
+    chosen: FirstPass,
+    work: Work,
+    buffers: _Buffers,
+    judged: score.Judged,
+    to_split: list[parts.PartsSide],
+) -> list[Step]:
+    counters, order, product = buffers.counters, chosen.summation, work.product
+    job = score.ScoreJob(
+        judged,
+        score.Ladder.of(route.engines, route.insists),
+        buffers.sums,
+        buffers.scores,
+        buffers.fallbacks,
+        counters.hopeless if route.piloted else 0,
+        buffers.doubted,
+        counters.flagged,
+        buffers.flags.words,
+        counters.finished,
+        buffers.recovery.lists,
+        parts.job(work.target, product.batch, product.k, to_split, Flags()),
+        order.loss,
+        order.drift,
+        order.pieces,
+        guard.may_accept(work.options, order),
+        route.need_per_tiny,
+        guard.most_stages(work.problem, work.target),
+        work.problem.is_complex,
+        work.stacked_rows,
+        route.recovers,
+    )
+    if not (route.recovers and work.widening):
+        return [score.step(work, job)]
+    # What follows the scores reads float32, and its copies are made only if some tile is flagged.
+    return [
+        score.step(work, job._replace(recovers=False)),
+        *convert.when(counters.flagged, work.widening),
+        score.step(work, job._replace(progress=0)),
+    ]
+
+
+def _steps(
+    route: Scored,
+    chosen: FirstPass,
+    work: Work,
+    buffers: _Buffers,
+    workspace: Workspace,
+    wants_report: bool,
+    unmet: int,
+) -> list[Step]:
+    sides = (work.sources.a, buffers.a), (work.sources.b, buffers.b)
+    a, b = [cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides]
+    steps = _first_steps(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
+    if not (route.recovers or wants_report):
+        return steps
+
+    a, b, own = (
+        a._replace(marks=buffers.a.needed),
+        b._replace(marks=buffers.b.needed),
+        buffers.recovery,
+    )
+    judged = score.Judged(work.gemm, score.tolerance(work), a, b, buffers.norms, own.engines)
+    of_a, of_b = [parts.side(x, side.parts, side.needed) for x, side in sides]
+    to_split = [] if not route.makes_parts else [of_a] if work.problem.halved else [of_a, of_b]
+    steps += _score_steps(route, chosen, work, buffers, judged, to_split)
+    if route.makes_parts:
+        tiles = own.lists.of(_engines.code_of(split.ENGINE), work.product.tiles)
+        steps.append(
+            recovery.split_step(
+                work, own, tiles, route.split_slicing, (of_a, of_b), fallbacks=buffers.fallbacks
+            )
+        )
+    engines = route.engines if route.recovers else ()
+    return steps + recovery.raw_steps(work, own, workspace, engines, judged, unmet)

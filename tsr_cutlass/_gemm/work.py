@@ -1,0 +1,55 @@
+"""One call, as the stages and engines see it while they plan their launches."""
+
+from typing import NamedTuple
+
+from .._runtime.program import Step
+from .._runtime.target import Target
+from .._runtime.workspace import Matrices, slot_of, symbol
+from .arguments import Call, Gemm, Product
+from .builds import Epilogue
+from .options import Options
+from .problem import Problem
+
+
+class Sides(NamedTuple):
+    """Both operands as stacks of rows of length K, with contiguous rows or columns."""
+
+    a: Matrices
+    b: Matrices  # transposed
+
+
+class Work(NamedTuple):
+    target: Target
+    options: Options
+    problem: Problem
+    epilogue: Epilogue
+    call: Call
+    sources: Sides  # float32, unless a direct block reads a narrow type as it is
+    exact: Sides  # in the type of the arithmetic, with the same exception
+    raw: Matrices  # where an engine that has no visitor tree puts alpha*A*B + beta*C. See is_banded
+    prepared: int  # the address of the cast that follows prepared weights
+    originals: Sides  # what the cast reads, in any real type
+    widening: tuple[Step, ...]  # fill `sources` and `exact` from those, if some tile is flagged
+    stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
+    whole: Problem  # `problem`, unless this is one band of it
+
+    @property
+    def is_banded(self) -> bool:
+        """Whether `raw` has no address, and bands.py must give each of its parts one."""
+        return not self.raw.address
+
+    @property
+    def gemm(self) -> Gemm:
+        return self.call.base
+
+    @property
+    def product(self) -> Product:
+        return self.call.base.base
+
+
+def is_misaligned(address: int, problem: Problem) -> bool:
+    """Whether it lies in the caller's own A or B, and that is misaligned. A copy never is."""
+    return False in problem.aligned and any(
+        not aligned and slot_of(address) == slot_of(symbol(slot))
+        for slot, aligned in enumerate(problem.aligned)
+    )

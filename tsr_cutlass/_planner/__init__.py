@@ -1,1 +1,0 @@
-"""Chooses a route, and turns it into a program. It needs no driver and no arrays."""

@@ -1,1 +1,0 @@
-"""What a GPU program is made of: argument structs, named buffers, steps and kernel builds."""

@@ -1,0 +1,66 @@
+"""A program: frozen steps, and the named buffers of its workspace."""
+
+from typing import Any, NamedTuple
+
+from .jit.build import Build
+from .target import Target
+from .workspace import Buffer
+
+MAP_BYTES = 128  # of a tensor map
+MAPS_PER_KERNEL = 4  # in a Hopper kernel's second argument: see sm90.cuh
+
+
+class Kernel(NamedTuple):
+    build: Build
+    name: str
+    threads: int
+    shared_bytes: int = 0
+    overlaps: bool = True  # may start before the kernel in front of it ends, since it awaits it
+    # So may it as a program's first, behind any kernel at all. Then neither it, nor any that may
+    # start while it waits, touches memory before awaiting.
+    overlaps_when_first: bool = False
+
+
+class TiledMap(NamedTuple):
+    """An array that TMA reads in boxes, with zeros past its edges. Axes are innermost first."""
+
+    address: int  # a multiple of 16 in every call
+    dtype: str
+    dims: tuple[int, ...]  # two to five. The first is contiguous
+    strides: tuple[int, ...]  # in bytes, of every axis but the first: multiples of 16
+    box: tuple[int, ...]
+    swizzle: int = 128  # bytes: 0, 32, 64 or 128. A row of the box must fit in it
+    promotion: int = 128  # bytes that L2 fetches at once: 0, 64, 128 or 256
+
+
+class Step(NamedTuple):
+    """One launch."""
+
+    kernel: Kernel
+    grid: tuple[int, int]
+    job: Any  # its first argument: a struct, as abi.py defines them
+    maps: tuple[TiledMap | None, ...] = ()  # its second. None leaves a map as zeros
+    # Blocks along x, on Hopper: a power of two. The kernel must also work with any smaller one.
+    cluster: int = 1
+
+
+class Program(NamedTuple):
+    steps: tuple[Step, ...]
+    buffers: tuple[Buffer, ...]
+    workspace_bytes: int
+
+    def offset_of(self, name: str) -> int | None:
+        """Where in the workspace that buffer lies, if the program has it."""
+        return next((buffer.offset for buffer in self.buffers if buffer.name == name), None)
+
+
+def persistent(
+    target: Target,
+    kernel: Kernel,
+    items: int,
+    per_sm: int,
+    job: object,
+    maps: tuple[TiledMap | None, ...] = (),
+) -> Step:
+    """A launch whose blocks take turns at the items."""
+    return Step(kernel, (min(items, per_sm * target.sms), 1), job, maps)

@@ -1,1 +1,0 @@
-"""The stages around the engines. Each name.py plans the launches of name.cuh."""
