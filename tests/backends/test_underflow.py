@@ -176,6 +176,7 @@ def test_few_tiles_that_are_given_up_have_the_bits_of_many(
     from places import Torch
 
     place, (a, b) = Torch(gpu_backend, torch), wide_range(196, 164, 300)
+    a, b = a / 1000, b / 1000  # beside huge values, a NaN would send its block to FP64
     a[150, 7], b[9, 163] = np.inf, np.nan
     results = []
     for count in 1, 40:

@@ -13,6 +13,7 @@ SHORT_K = 32  # up to this depth a product is bound by memory, so FP32 costs not
 SAMPLES, SAMPLE_RUN = 64, 8  # a row's scale is guessed from this many values, in runs spread over K
 GUESS_EXPONENT = 9  # the sample's maximum lands in [2^7, 2^9), which leaves room for outliers
 WIDE_BINADES = 14  # if its level is this far below that maximum, the guess leaves no such room
+UNEVEN_BINADES = 9  # and if this far, the first pass checks its own sums for underflow
 SCALED_EXPONENT = 15  # where a guess overflows, the row's maximum lands in [2^13, 2^15)
 HALF_MAX = 65504.0
 # First pass: rows this close to the panel's largest root are stored with that root. Every row is

@@ -19,14 +19,18 @@ TSR_DEVICE void cast_by_clusters(CastJob const& call) {
   __shared__ Shared shared;
   admit_next_kernel();
   int const block = int(blockIdx.x) - call.pilots.blocks;
-  if (M != Mode::kStochastic || (block >= 0 && block < call.blocks))
-    return cast_whole<M>(shared, call, block);
+  // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
+  bool const casts =
+      unsigned(block) >> Team::log_size() < panels_to_cast(call.a) + panels_to_cast(call.b);
+  if (__builtin_expect(casts, true)) cast_whole<M>(shared, call, block);
+  // As a second test, so that this code lies behind the other. The start of a kernel is fetched
+  // first, and waiting for instructions can cost 10 us.
+  if (afresh(casts)) return;
   await_previous_kernel();
   clear_flags(call.flags);
-  if (block < 0) {
-    fly_pilot(call, blockIdx.x, &shared.stats[0][0].squares);
-  } else {
-    survey_streamed<M>(shared, call, block - call.blocks);
+  if constexpr (M == Mode::kStochastic) {
+    if (block < 0) fly_pilot(call, blockIdx.x, &shared.stats[0][0].squares);
+    if (block >= call.blocks) survey_streamed<M>(shared, call, block - call.blocks);
   }
 }
 
@@ -40,8 +44,8 @@ TSR_DEVICE void count_pilots(CastJob const& call) {
 template <Mode M, class Await>
 TSR_DEVICE void take_item(Shared& shared, CastJob const& call, int item, Await await_guesses) {
   int const share = item - call.pilots.blocks - call.streamed.panels;
-  if (M != Mode::kStochastic || share >= 0)
-    return cast_share<M>(shared, call, share, await_guesses);
+  if (share >= 0) cast_share<M>(shared, call, share, await_guesses);
+  if (M != Mode::kStochastic || afresh(share) >= 0) return;
   if (item < call.pilots.blocks) {
     fly_pilot(call, item, &shared.stats[0][0].squares);
   } else {
@@ -97,7 +101,7 @@ TSR_DEVICE void cast_in_phases(CastJob const& call) {
   while (overflowed) {
     if (threadIdx.x == 0) next = progress.take();
     __syncthreads();
-    if (next >= panels * call.shares) return;
+    if (next >= panels * call.recast_shares) return;
     recast_share<M>(shared, call, next);
     __syncthreads();
   }

@@ -66,7 +66,7 @@ class Survey(NamedTuple):
     commonest: Int  # the most rows that share a key
     occupied: Unsigned  # a bit for each stretch of K that is not all zero
     not_finite: Int
-    padding: Int  # to 16 bytes, for vector loads
+    uneven: Int  # some row is, or has overflowed its guess: see survey.cuh
 
 
 class Operand(NamedTuple):
@@ -107,6 +107,7 @@ class CastJob(NamedTuple):
     steps: Int = 0  # along K
     per_stretch: Long = 0  # the inverse of the steps that each bit of `occupied` stands for
     shares: Int = 0  # the blocks that divide a panel's steps, where they are no team
+    recast_shares: Int = 0  # more of them, since few panels may be cast again
 
 
 class Storage(NamedTuple):
@@ -257,5 +258,8 @@ def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = Non
         return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
     shares = _shares(target, job, panels, count)
     blocks = min(pilots + job.streamed.panels + panels * shares, BLOCKS_PER_SM * target.sms)
-    job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
+    again = max(shares, ceil_div(count, _SHARE_STEPS))
+    job = job._replace(
+        steps=count, per_stretch=per_stretch, shares=shares, recast_shares=again, blocks=blocks
+    )
     return [Step(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)]

@@ -81,10 +81,15 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
     Values values;
     walk.cursor.unpack(walk.fetched, values.x);
     bool const more = kAhead && walk.fetch_next(call);
-    inspect(shared, values, walk.place.group, k);
+    bool const overflowed = inspect(shared, values, walk.place.group, k);
     if (__any_sync(kWholeWarp, values.nonzero) && threadIdx.x % 32 == 0)
       atomicOr(&shared.found.occupied, 1u << (step * call.per_stretch >> kStretchShift));
-    __syncthreads();  // the last step's statistics have been read
+    // After this barrier, the last step's statistics have been read. If the panel is to be cast
+    // again, only its maxima matter.
+    if (__syncthreads_or(overflowed && !Again)) {
+      if (kAhead ? more : walk.fetch_next(call)) continue;
+      break;
+    }
     if (is_narrow(panel.operand.source) && !values.some_tiny) {
       scale_values(shared, values, walk.place);
     } else {

@@ -20,11 +20,11 @@ struct Findings {
   unsigned maxima[kTile];  // not negative, so their bits order as integers do
   unsigned tiny[kTile];    // the non-zero values whose error is no longer relative to them
   unsigned digests[kTile];
-  unsigned occupied, commonest;
+  unsigned occupied, commonest, uneven;
 
   TSR_DEVICE void clear() {
     if (int const t = threadIdx.x; t < kTile)
-      maxima[t] = tiny[t] = digests[t] = occupied = commonest = 0;
+      maxima[t] = tiny[t] = digests[t] = occupied = commonest = uneven = 0;
   }
 };
 

@@ -20,7 +20,7 @@ TSR_DEVICE void guess(Shared& shared, CastJob const& call, int turn, int panels,
   Survey& survey = panel.survey();
   if (int const t = threadIdx.x; t < kTile) {
     panel.operand.tiny[panel.slot(t)] = survey.digests[t] = 0, survey.maxima[t] = 0;
-    if (t == 0) survey.occupied = survey.not_finite = 0;
+    if (t == 0) survey.occupied = survey.not_finite = survey.uneven = 0;
   }
   Rounding const rounding = sample.rounding<M>(panel);
   sample.record(panel, rounding);
@@ -28,7 +28,7 @@ TSR_DEVICE void guess(Shared& shared, CastJob const& call, int turn, int panels,
   shared.keys[sample.row] = rounding.key;
   __syncthreads();
   if (threadIdx.x < 32) report();
-  sample.record_level(panel);
+  if (sample.record_level(panel)) survey.uneven = 1;
   rank_keys<M>(shared, panel, 0, 0);
   __syncthreads();
   if (threadIdx.x == 0) survey.commonest = shared.found.commonest;
@@ -40,7 +40,7 @@ TSR_DEVICE void cast_as_surveyed(Shared& shared, CastJob const& call, Panel cons
                                  Read&& rounding_of) {
   __shared__ Rounding roundings[kTile];
   int const t = afresh(threadIdx.x);
-  Walk walk(call, panel, share, call.shares);
+  Walk walk(call, panel, share, Again ? call.recast_shares : call.shares);
   if (t < kTile) {
     shared.found.clear();
     roundings[t] = rounding_of(t);
@@ -71,7 +71,7 @@ TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item, Await 
   atomicMax(reinterpret_cast<unsigned*>(survey.maxima + t), found.maxima[t]);
   if (t == 0) atomicOr(&survey.occupied, found.occupied);
   if (fits(top, guess_of(survey.rows[t]))) return;
-  panel.operand.marks[panel.number] = 1;
+  panel.operand.marks[panel.number] = survey.uneven = 1;
   if (t % 32 == __ffs(__activemask()) - 1) static_cast<Progress*>(call.progress)->raise_flag();
   if (found.digests[t]) atomicAdd(survey.digests + t, found.digests[t]);
   if (!isfinite(top)) survey.not_finite = 1;
@@ -79,9 +79,9 @@ TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item, Await 
 
 template <Mode M>
 TSR_DEVICE void recast_share(Shared& shared, CastJob const& call, int item) {
-  Panel const panel = panel_in_turn(call, item / call.shares);
+  Panel const panel = panel_in_turn(call, item / call.recast_shares);
   if (!panel.operand.marks[panel.number]) return;
-  cast_as_surveyed<M, true>(shared, call, panel, item % call.shares, [&](int row) {
+  cast_as_surveyed<M, true>(shared, call, panel, item % call.recast_shares, [&](int row) {
     Survey const& survey = panel.survey();
     return Rounding{own_root(survey.maxima[row], guess_of(survey.rows[row])),
                     survey.keys[row] + survey.digests[row]};

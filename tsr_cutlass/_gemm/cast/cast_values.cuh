@@ -46,10 +46,12 @@ TSR_DEVICE void look_closer(Shared& shared, Values& values, int first_row, unsig
   for (int i = 0; i < kRun; ++i) values.nonzero |= columns[i] ? 1 << i : 0;
 }
 
-TSR_DEVICE void inspect(Shared& shared, Values& values, int group, unsigned k) {
+// Returns whether one of the thread's rows has by now overflowed its scale for certain.
+TSR_DEVICE bool inspect(Shared& shared, Values& values, int group, unsigned k) {
   PerRow tops = shared.tops[threadIdx.x];
   auto const limits = reinterpret_cast<PerRow const*>(shared.plain_from)[group];
-  bool plain = true;
+  constexpr unsigned kRange = 26 << 24;  // from the least plain magnitude to 2^16, when scaled
+  bool plain = true, overflowed = false;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     unsigned least = ~0u;
@@ -57,10 +59,12 @@ TSR_DEVICE void inspect(Shared& shared, Values& values, int group, unsigned k) {
     for (float value : values.x[r])
       tops.values[r] = max(tops.values[r], magnitude(value)), least = min(least, magnitude(value));
     plain &= least >= limits.values[r];
+    overflowed |= max(tops.values[r], kRange) - kRange >= limits.values[r];
   }
   shared.tops[threadIdx.x] = tops;
   values.nonzero = ~0u, values.some_tiny = false;
   if (__builtin_expect(!plain, false)) look_closer(shared, values, group * kRows, k);
+  return overflowed;
 }
 
 // Rounds a value for the first pass, and gives its part in its column's statistics.

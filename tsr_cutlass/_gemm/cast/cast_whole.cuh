@@ -18,7 +18,7 @@ struct alignas(16) RowNews {
 // What it has found in the panel, for every member.
 struct alignas(8) PanelNews {
   unsigned occupied;
-  unsigned commonest : 16, misfit : 1, not_finite : 1;
+  unsigned commonest : 16, misfit : 1, not_finite : 1, uneven : 1;
 };
 
 // The messages of one attempt, but for the rows' news.
@@ -48,13 +48,15 @@ TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
   bool const not_finite = misfit && __syncthreads_or(!isfinite(top));
   if (t < Team::size())
     Team::send(t, round.panel[Team::member()],
-               {found.occupied, found.commonest, misfit, not_finite}, round.after);
+               {found.occupied, found.commonest, misfit, not_finite, found.uneven || misfit},
+               round.after);
 }
 
 TSR_DEVICE PanelNews panel_news(Round const& round) {
   PanelNews const own = round.panel[threadIdx.x & (Team::size() - 1)];
   return {__reduce_or_sync(kWholeWarp, own.occupied), __reduce_max_sync(kWholeWarp, own.commonest),
-          bool(__any_sync(kWholeWarp, own.misfit)), bool(__any_sync(kWholeWarp, own.not_finite))};
+          bool(__any_sync(kWholeWarp, own.misfit)), bool(__any_sync(kWholeWarp, own.not_finite)),
+          bool(__any_sync(kWholeWarp, own.uneven))};
 }
 
 TSR_DEVICE RowNews row_news(Mail const& mail, int kept) {
@@ -93,7 +95,7 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
   Survey& survey = panel.survey();
   unsigned const t = afresh(threadIdx.x), row = Team::member() * kept_rows() + t;
   if (t == kThreads - 1 && Team::member() == 0) {
-    survey.commonest = news.commonest;
+    survey.commonest = news.commonest, survey.uneven = news.uneven || attempt;
     survey.occupied = news.occupied, survey.not_finite = news.not_finite;
   }
   if (t < kept_rows()) {
@@ -109,11 +111,11 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
 // Returns whether the panel must be cast again.
 template <Mode M, int Attempt>
 TSR_DEVICE bool attempt(Shared& shared, Mail& mail, CastJob const& call, Panel const& panel,
-                        Walk& walk) {
+                        Walk& walk, bool is_uneven = false) {
   Round& round = mail.rounds[Attempt];
   Team::receive(round.before);
   if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
-  __syncthreads();
+  if (__syncthreads_or(is_uneven) && threadIdx.x == 0) shared.found.uneven = 1;
   if constexpr (Attempt == 0)
     rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
   cast_steps<M, (Attempt > 0)>(shared, call, panel, walk);
@@ -125,11 +127,6 @@ TSR_DEVICE bool attempt(Shared& shared, Mail& mail, CastJob const& call, Panel c
 template <Mode M>
 TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   __shared__ Mail mail;
-  // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
-  if (block >> Team::log_size() >= panels_to_cast(call.a) + panels_to_cast(call.b)) {
-    await_previous_kernel();
-    return clear_flags(call.flags);
-  }
   set_bells(mail);
   Panel const panel = panel_in_turn(call, block >> Team::log_size());
   await_previous_kernel();
@@ -138,15 +135,16 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   Walk first(call, panel, Team::member(), Team::size());
   shared.found.clear();
   Team::await_all();
+  bool is_uneven = false;
   if (samples) {
     Rounding const rounding = sample.rounding<M>(panel);
     send_rounding(mail.rounds[0], sample.row, rounding, threadIdx.x % Sample::kLanesPerRow,
                   Sample::kLanesPerRow);
     sample.record(panel, rounding);
-    sample.record_level(panel);
+    is_uneven = sample.record_level(panel);
   }
   clear_flags(call.flags);
-  if (!attempt<M, 0>(shared, mail, call, panel, first)) return;
+  if (!attempt<M, 0>(shared, mail, call, panel, first, is_uneven)) return;
   Panel const again = panel_in_turn(call, afresh(block) >> Team::log_size());  // spares registers
   Walk second(call, again, Team::member(), Team::size());
   attempt<M, 1>(shared, mail, call, again, second);

@@ -167,7 +167,10 @@ struct Rows {
     float tops[kRows] = {};
 #pragma unroll 1
     for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
-      int const spread = unsigned(runs - 1) * uint64_t(run) / (kSampledRuns - 1);
+      // It has the last two, since programs append columns of other sizes, such as norms.
+      int const spread = run + 1 < kSampledRuns
+                             ? unsigned(runs - 2) * uint64_t(run) / (kSampledRuns - 2)
+                             : runs - 1;
       int const k = kRun * (runs <= kSampledRuns ? run : spread);
       Cursor const at = cursor(k);
       Fetched fetched;

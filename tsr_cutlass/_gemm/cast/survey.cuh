@@ -57,14 +57,10 @@ class Sample {
   // its small values, so it is given none if it `MayRecast`.
   template <Mode M, bool MayRecast = true>
   TSR_DEVICE Rounding rounding(Panel const& panel) const {
-    unsigned tops[kRows] = {}, keys[kRows];
+    unsigned keys[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      keys[r] = key_of(x[r], threadIdx.x % kRuns);
-#pragma unroll
-      for (float value : x[r]) tops[r] = max(tops[r], magnitude(value));
-    }
-    unsigned const top = over_runs(tops, [](unsigned a, unsigned b) { return max(a, b); });
+    for (int r = 0; r < kRows; ++r) keys[r] = key_of(x[r], threadIdx.x % kRuns);
+    unsigned const top = this->top();
     unsigned const key = M == Mode::kStochastic ? sum_over_runs(keys) : kNoKey;
     bool const is_wide = MayRecast && (top >> 24) >= level() + kWideBinades;
     return {root_for(__uint_as_float(top / 2), is_wide ? kScaledExponent : kGuessExponent),
@@ -77,8 +73,9 @@ class Sample {
     panel.survey().keys[row] = rounding.key;
   }
 
-  // What the guard asks of a row's sample.
-  TSR_DEVICE void record_level(Panel const& panel) const {
+  // What the guard asks of a row's sample. Returns whether the row is uneven, so that its sample is
+  // unlikely to clear it: see summary.cuh.
+  TSR_DEVICE bool record_level(Panel const& panel) const {
     unsigned const own_level = level();
     unsigned filled[kRows] = {};
 #pragma unroll
@@ -88,14 +85,25 @@ class Sample {
       filled[r] = count(x[r], [&](float value) { return fabsf(value) >= least; });
     }
     unsigned const own_filled = sum_over_runs(filled);
-    if (threadIdx.x % kLanesPerRow) return;
+    unsigned const top = this->top();
+    if (threadIdx.x % kLanesPerRow) return false;
     Sampled& sampled = panel.survey().rows[row];
     sampled.level = own_level, sampled.filled = own_filled;
+    return top && (top >> 24 >= own_level + kUnevenBinades || 8 * own_filled < 5 * kSamples);
   }
 
   int const row;  // that this thread answers for
 
  private:
+  // The largest `magnitude`.
+  TSR_DEVICE unsigned top() const {
+    unsigned tops[kRows] = {};
+#pragma unroll
+    for (int i = 0; i < kRows * kRun; ++i)
+      tops[i / kRun] = max(tops[i / kRun], magnitude(x[i / kRun][i % kRun]));
+    return over_runs(tops, [](unsigned a, unsigned b) { return max(a, b); });
+  }
+
   // The exponent of a power of two somewhat below the geometric mean of the non-zero samples.
   TSR_DEVICE unsigned level() const {
     constexpr unsigned kCountShift = 16, kTopByte = 1 << 24;

@@ -53,7 +53,11 @@ struct Pieces {
   // A slice's slot also holds its earlier pieces. With one slice, each block of the grid has a
   // slot.
   TSR_DEVICE Slot<Threads> slot(int number) const {
-    return {job.slices, int64_t(number) * (kSquareQuads + Count / 4)};
+    return {job.slices, int64_t(number) * (kSquareQuads + 1 + Count / 4)};
+  }
+
+  TSR_DEVICE Slot<Threads> last_quad(int number) const {
+    return {job.slices, int64_t(number + 1) * (kSquareQuads + 1 + Count / 4) - 1};
   }
 
   TSR_DEVICE void keep(int number) const {
@@ -72,9 +76,9 @@ struct Pieces {
 
   // Calls multiply(begin, depth) for each piece of the turn that `turn()` gives, which must replace
   // `sums`. Returns whether they then hold all of K. The block is number `rank` of `Blocks` in its
-  // patch.
-  template <int Blocks, class Turn, class Multiply>
-  TSR_DEVICE bool sum(Turn turn, int rank, Multiply multiply) const {
+  // patch. Any `doubts` are merged over the slices: see checkpoints.cuh.
+  template <int Blocks, class Turn, class Multiply, class... Doubts>
+  TSR_DEVICE bool sum(Turn turn, int rank, Multiply multiply, Doubts&... doubts) const {
     bool const sliced = job.slices.slices > 1;
     auto block = [&] { return turn().patch * Blocks + rank; };
     auto own = [&] {
@@ -94,6 +98,7 @@ struct Pieces {
       if (ends) break;
     }
     slot(own()).template store<Squares>(squares);
+    (doubts.keep(last_quad(own())), ...);
     if (!arrives_last<Threads>(job.slices, block())) return false;
 #pragma unroll
     for (float& square : squares) square = 0;
@@ -103,6 +108,7 @@ struct Pieces {
     for (int slice = 0; slice < job.slices.slices; ++slice) {
       int const number = slice * job.patches * Blocks + block();
       slot(number).template load<Squares>([&](int i, float kept) { squares[i] += kept; });
+      (doubts.merge(last_quad(number)), ...);
       add(number);
     }
     return true;

@@ -46,6 +46,7 @@ class FirstPassJob(NamedTuple):
     summing: sums.SumsJob
     slices: slices.Slices
     hopeless: Ints  # the pilots' count, or null
+    cleared: Ints  # per tile, or null: see checkpoints.cuh. Starts at zero
     piece: Int  # these four are the Summation's
     segment: Int
     early_segment: Int
@@ -131,7 +132,7 @@ class Schedule(NamedTuple):
 
 
 def slot_bytes(width: int) -> int:
-    return 4 * TILE * width + 16 * _SQUARE_QUADS * 32 * slices.WARPS
+    return 4 * TILE * width + 16 * (_SQUARE_QUADS + 1) * 32 * slices.WARPS
 
 
 def schedule(
@@ -216,7 +217,7 @@ def tensor_map(x: Panels, box_rows: int) -> TiledMap:
 
 
 def step(
-    work: Work, chosen: Schedule, summing: sums.SumsJob, hopeless: int, slots: int, counters: int
+    work: Work, chosen: Schedule, summing: sums.SumsJob, hopeless: int, cleared: int, slots: int, counters: int
 ) -> Step:
     """The sums are left out if their address is null."""
     config, width, order, patches, clusters = chosen
@@ -227,6 +228,7 @@ def step(
         summing,
         slices.Slices(order.slices, order.slice_depth, slots, counters),
         hopeless,
+        cleared,
         order.piece,
         order.segment,
         order.early_segment,

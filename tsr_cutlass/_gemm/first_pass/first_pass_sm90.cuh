@@ -1,6 +1,7 @@
 // The first pass on Hopper.
 #pragma once
 
+#include "checkpoints.cuh"
 #include "first_pass.cuh"
 #include "sm90.cuh"
 
@@ -61,41 +62,36 @@ struct FirstPass {
   // its last stages until the upper half is done, and then each multiplies while the other stores.
   // The pipeline has more stages than `lead`, so the upper half can finish, but not a second such
   // piece.
+  // This takes `length` of the piece's `left` stages, and then a checkpoint.
   template <int Width, class Feed, class Accumulator, int Squares>
-  static TSR_DEVICE void multiply_piece(Job const& job, Feed& feed, Accumulator& sums,
-                                        float (&squares)[Squares], int stages) {
+  static TSR_DEVICE void multiply_segment(Feed& feed, Accumulator& sums, float (&squares)[Squares],
+                                          int length, int left, int held) {
     constexpr int kLeadBarrier = 14;  // which CUTLASS leaves free
-    int const half = own_half(), held = stages > job.lead ? job.lead : 0;
+    int const half = own_half();
     auto release = feed.read;
+    warpgroup_fence_operand(sums);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int length = first_segment(job, half) / kDepth; stages > 0;
-         stages -= length, length = job.segment / kDepth) {
-      warpgroup_fence_operand(sums);
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < min(stages, length); ++i, ++feed.read) {
-        if (half && stages - i == held) synchronize<kConsumers>(kLeadBarrier);
-        feed.pipeline.consumer_wait(feed.read);
-        warpgroup_arrive();
-        CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < kDepth / kMmaDepth; ++k)
-          feed.template multiply<Width>(sums, k, k, true);
-        warpgroup_commit_batch();
-        if (!half && held && stages - i == 1)
-          asm volatile("bar.arrive %0, %1;" ::"n"(kLeadBarrier), "n"(kConsumers) : "memory");
-        if (i > 0) {
-          warpgroup_wait<1>();
-          feed.pipeline.consumer_release(release);
-          ++release;
-        }
-      }
-      warpgroup_wait<0>();
-      warpgroup_fence_operand(sums);
-      feed.pipeline.consumer_release(release);
-      ++release;
+    for (int i = 0; i < length; ++i, ++feed.read) {
+      if (half && left - i == held) synchronize<kConsumers>(kLeadBarrier);
+      feed.pipeline.consumer_wait(feed.read);
+      warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < Width / 2; ++i)
-        squares[SquarePlace::of(i)] = fmaf(sums(i), sums(i), squares[SquarePlace::of(i)]);
+      for (int k = 0; k < kDepth / kMmaDepth; ++k) feed.template multiply<Width>(sums, k, k, true);
+      warpgroup_commit_batch();
+      if (!half && held && left - i == 1)
+        asm volatile("bar.arrive %0, %1;" ::"n"(kLeadBarrier), "n"(kConsumers) : "memory");
+      if (i > 0) {
+        warpgroup_wait<1>();
+        feed.pipeline.consumer_release(release);
+        ++release;
+      }
     }
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(sums);
+    feed.pipeline.consumer_release(release);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Width / 2; ++i)
+      squares[SquarePlace::of(i)] = fmaf(sums(i), sums(i), squares[SquarePlace::of(i)]);
   }
 
   template <class Cluster, class Feed, class Accumulator>
@@ -105,13 +101,22 @@ struct FirstPass {
     Pieces<kConsumers, kWidest / 2, 2 * kSteps, Accumulator, SquarePlace> const pieces{job, sums,
                                                                                        squares};
     auto own = [&] { return SliceOfPatch{turn.order->slice, turn.order->number}; };
-    turn.complete =
-        pieces.template sum<size(Cluster{})>(own, block_rank_in_cluster(), [&](int, int depth) {
-          clear(sums);
-          with_width(job.width, FirstPassWidths{}, [&](auto width) {
-            multiply_piece<width>(job, feed, sums, squares, blocks_of(depth, kDepth));
-          });
+    Doubts<kWidest> doubts(job, own_corner(turn));
+    auto multiply_piece = [&](int, int depth) {
+      clear(sums);
+      int left = blocks_of(depth, kDepth), length = first_segment(job, own_half()) / kDepth;
+      int const held = left > job.lead ? job.lead : 0;
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (; left > 0; left -= length, length = job.segment / kDepth) {
+        with_width(job.width, FirstPassWidths{}, [&](auto width) {
+          multiply_segment<width>(feed, sums, squares, min(left, length), left, held);
         });
+        if (__builtin_expect(doubts.matter(), false)) doubts.clear(job, own_corner(turn), sums);
+      }
+    };
+    turn.complete =
+        pieces.template sum<size(Cluster{})>(own, block_rank_in_cluster(), multiply_piece, doubts);
+    if (turn.complete && doubts.matter()) doubts.record(job, own_corner(turn));
     int const in_first = steps_to_next_tile(turn.order->corner.column);
     turn.squares[0] = turn.squares[1] = {};
     CUTLASS_PRAGMA_UNROLL

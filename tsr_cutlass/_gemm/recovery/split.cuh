@@ -148,32 +148,17 @@ TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part,
                            Sums& total, Check& check) {
   constexpr int kCount = Check::Doubts::kSums, kQuads = kCount / 4;
   auto slot = [&](int slice, int quad) {
-    return Slot<Threads>(job.slices, (listed * job.slices.slices + slice) * (kQuads + 1) + quad);
+    return Slot<Threads>(job.slices,
+                         (listed * job.slices.slices + slice) * (kQuads + kMostParts / 2) + quad);
   };
-  // The slot's last quad has 16 bits of doubts for each four quads of sums.
+  // The slot's last quads have the doubts of each part.
   auto doubts_of = [&](int slice) {
-    return reinterpret_cast<uint16_t*>(slot(slice, kQuads).own) + part * quads / 4;
+    return reinterpret_cast<unsigned long long*>(slot(slice, kQuads + part / 2).own) + part % 2;
   };
   slot(slice, part * quads).template store<kCount>(total, quads);
-  for (int i = 0; i < quads / 4; ++i)
-    __stcg(doubts_of(slice) + i, uint16_t(check.doubts.entries >> 16 * i));
+  __stcg(doubts_of(slice), check.doubts.entries);
   if (!arrives_last<Threads>(job.slices, listed * kMostParts + part)) return false;
   float rest[kCount];
-  check.begin();  // so that nothing depends on which slice came last
-  if (check.doubts.remain()) {
-#pragma unroll
-    for (float& size : rest) size = 0;
-#pragma unroll 1
-    for (int slice = 0; slice < job.slices.slices; ++slice) {
-      uint64_t entries = 0;
-      for (int i = 0; i < quads / 4; ++i)
-        entries |= uint64_t(__ldcg(doubts_of(slice) + i)) << 16 * i;
-      check.doubts.entries &= entries;
-      slot(slice, part * quads)
-          .template load<kCount>([&](int i, float kept) { rest[i] += fabsf(kept); }, quads);
-    }
-    check.template clear<kCount>([&](int i) { return rest[i]; });
-  }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) total[i] = rest[i] = 0;
 #pragma unroll 1
@@ -188,6 +173,23 @@ TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part,
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) total[i] += rest[i];
+
+  check.begin();  // so that nothing depends on which slice came last
+  if (!check.doubts.remain()) return true;
+  uint64_t entries = check.doubts.entries;
+#pragma unroll 4
+  for (int slice = 0; slice < job.slices.slices; ++slice) entries &= __ldcg(doubts_of(slice));
+  check.doubts.entries = entries;
+  check.template clear<kCount>([&](int i) { return fabsf(total[i]); });
+  if (!check.doubts.remain()) return true;
+#pragma unroll
+  for (float& size : rest) size = 0;
+#pragma unroll 1
+  for (int slice = 0; slice < job.slices.slices; ++slice) {
+    slot(slice, part * quads)
+        .template load<kCount>([&](int i, float kept) { rest[i] += fabsf(kept); }, quads);
+  }
+  check.template clear<kCount>([&](int i) { return rest[i]; });
   return true;
 }
 

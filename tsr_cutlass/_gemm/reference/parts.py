@@ -30,7 +30,8 @@ class Profile(NamedTuple):
 def scales(rows: np.ndarray) -> np.ndarray:
     """From each row's sample, unless its true maximum would then overflow."""
     k, count = rows.shape[-1], parts.SAMPLED_RUNS
-    runs = (ceil_div(k, bound.SAMPLE_RUN) - 1) * np.arange(count) // (count - 1)
+    last = ceil_div(k, bound.SAMPLE_RUN) - 1
+    runs = np.append((last - 1) * np.arange(count - 1) // (count - 2), last)
     guess = row_scales(rows[..., np.isin(np.arange(k) // bound.SAMPLE_RUN, runs)])
     fits = np.abs(rows).max(-1, keepdims=True) <= guess * bound.HALF_MAX
     return np.where(fits, guess, row_scales(rows))

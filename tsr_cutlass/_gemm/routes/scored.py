@@ -56,6 +56,7 @@ class _Buffers(NamedTuple):
     sums: sums.TileSums
     scores: int
     fallbacks: int
+    cleared: int
     doubted: int
     missed: int  # per pilot
 
@@ -148,12 +149,12 @@ def _lay_out(
         split.counters(tiles, route.split_slicing.slices),
         len(_engines.TABLE) + 1,
     ]
-    lengths += [1] * len(_Counters._fields)
+    lengths += [tiles] + [1] * len(_Counters._fields)
     start = workspace.mark
     flags = Flags(workspace.take("flags", 4 * sum(lengths)), sum(lengths))
     starts = [flags.words + 4 * words for words in itertools.accumulate(lengths[:-1])]
     redo_a, needed_a, redo_b, needed_b, strips, *starts = starts
-    first_pass_counters, split_counters, listed, *counters = starts
+    first_pass_counters, split_counters, listed, cleared, *counters = starts
     lists = Lists(workspace.take("lists", 4 * len(_engines.TABLE) * tiles), listed)
     scores, engines = workspace.take("scores", 8 * tiles), workspace.take("engines", tiles)
     spent = workspace.mark
@@ -184,6 +185,7 @@ def _lay_out(
         sums.place(workspace, problem, summarised, chunks),
         scores,
         workspace.take("fallbacks", tiles),
+        cleared if route.guards_accepted else 0,
         workspace.take("doubted", tiles) if route.guards_accepted else 0,
         workspace.take("missed", pilot.COUNT) if route.piloted else 0,
     )
@@ -222,7 +224,7 @@ def _first_steps(
     )
     waiting = buffers.first_pass_slots, buffers.first_pass_counters
     if isinstance(chosen, Schedule):
-        multiplying = first_pass.step(work, chosen, summing, pilots.hopeless, *waiting)
+        multiplying = first_pass.step(work, chosen, summing, pilots.hopeless, buffers.cleared, *waiting)
     else:
         job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
         multiplying = streamed_pass.step(work, chosen, summing, *waiting)
@@ -246,6 +248,7 @@ def _score_steps(
         buffers.scores,
         buffers.fallbacks,
         counters.hopeless if route.piloted else 0,
+        buffers.cleared,
         buffers.doubted,
         counters.flagged,
         buffers.flags.words,

@@ -65,6 +65,7 @@ struct Recorded {
     if (auto const* summaries = static_cast<Summary const*>(call.sums.summaries);
         summaries && reads)
       of_a = summaries[a.number], of_b = summaries[call.a.matrices * call.a.panels + b.number];
+    unsigned const cleared = reads && call.cleared ? call.cleared[index] : 0;
     if (reads) share_a_key = call.sums.share_a_key[index];
     Chunk const* chunks =
         reinterpret_cast<Chunk const*>(call.sums.data) + int64_t(index) * call.sums.chunks;
@@ -90,7 +91,10 @@ struct Recorded {
 #pragma unroll
     for (float& sum : total.sums) gather(sum);
     if (streamed) squares = {total.sums[kResultSquares], total.sums[kCheckpointSquares]};
-    doubted = !samples_clear(of_a, of_b, call.k);
+    unsigned const strips = (1 << blocks_of(extent(call.m, tile.row), kStripRows)) - 1;
+    unsigned const steps =
+        0x01010101 >> 8 * (kStepsAcross - blocks_of(extent(call.n, tile.column), kStepColumns));
+    doubted = !samples_clear(of_a, of_b, call.k) && cleared != strips * steps;
     largest = squares.x;
     if (call.stacked_rows) take_worst_matrix(call, tile, reads);
   }

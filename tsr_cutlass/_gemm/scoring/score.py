@@ -65,6 +65,7 @@ class ScoreJob(NamedTuple):
     scores: Doubles
     fallbacks: Bytes  # per tile: its engine if it fails an underflow check
     hopeless: Ints  # the pilots' verdict, or null
+    cleared: Ints  # per tile, a bit for each step of a strip: see checkpoints.cuh. May be null
     doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
     flagged: Ints  # some tile is not accepted, or is doubted
     progress: Memory  # of the scoring. Null if an earlier launch has done that

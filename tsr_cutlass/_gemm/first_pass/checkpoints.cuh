@@ -1,0 +1,114 @@
+// The first pass's own part in its underflow check. No running sum is larger than its entry's
+// |A|*|B|, so a sum that reaches the entry's need at any checkpoint clears it. The scoring kernel
+// looks only at the tiles that remain in doubt.
+#pragma once
+
+#include "scales.cuh"
+#include "slices.cuh"
+
+namespace tsr {
+
+// Of one warp's 16 rows by up to Width columns. Everything is in the cast's stored units.
+template <int Width>
+struct Doubts {
+  static constexpr int kInStep = kStepColumns / 2, kWords = Width / 2 / 32;
+
+  unsigned sums[4] = {};  // a bit for each of the thread's sums that is not cleared yet
+  float needs[2] = {};    // of its two rows
+  int uneven;             // in some lane, if one of its panels is. Or else nothing is checked
+  bool begun = false;
+
+  TSR_DEVICE Doubts(FirstPassJob const& job, Tile corner) {
+    int const lane = own_lane(), is_b = lane > 0;
+    Operand const& x = is_b ? job.summing.b : job.summing.a;
+    int const panel = is_b ? corner.column / kTile + lane - 1 : corner.row / kTile;
+    bool const reads = job.cleared && lane < 3 && panel < x.panels;
+    uneven = reads ? x.surveys[panel_of(job, x, corner.batch, panel)].uneven : 0;
+  }
+
+  TSR_DEVICE bool matter() const { return __any_sync(kWholeWarp, uneven); }
+
+  template <class Sums>
+  TSR_DEVICE void clear(FirstPassJob const& job, Tile corner, Sums const& running) {
+    if (!__any_sync(kWholeWarp, begun)) begin(job, corner);
+    if (!__any_sync(kWholeWarp, sums[0] | sums[1] | sums[2] | sums[3])) return;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      unsigned lacking = 0;  // the signs of the differences
+#pragma unroll
+      for (int i = 32 * word + 31; i >= 32 * word; --i)
+        lacking =
+            __funnelshift_l(__float_as_uint(fabsf(running(i)) - needs[i / 2 % 2]), lacking, 1);
+      sums[word] &= lacking;
+    }
+  }
+
+  // An entry is cleared if any slice of K clears it.
+  template <int Threads>
+  TSR_DEVICE void keep(Slot<Threads> slot) const {
+    if (matter()) __stcg(reinterpret_cast<uint4*>(slot.own), {sums[0], sums[1], sums[2], sums[3]});
+  }
+  template <int Threads>
+  TSR_DEVICE void merge(Slot<Threads> slot) {
+    if (!matter()) return;
+    uint4 const kept = __ldcg(reinterpret_cast<uint4 const*>(slot.own));
+    sums[0] &= kept.x, sums[1] &= kept.y, sums[2] &= kept.z, sums[3] &= kept.w;
+  }
+
+  // Sets a tile's bit for each of the strip's steps that has no doubts left.
+  TSR_DEVICE void record(FirstPassJob const& job, Tile corner) const {
+    unsigned doubted = 0;
+#pragma unroll
+    for (int step = 0; step < Width / kStepColumns; ++step)
+      doubted |= (sums[step / 2] >> step % 2 * kInStep & 0xffff) ? 1 << step : 0;
+    doubted = __reduce_or_sync(kWholeWarp, doubted);
+    int const step = own_lane(), column = corner.column + step * kStepColumns;
+    if (step * kStepColumns >= job.width || column >= job.n || corner.row >= job.m) return;
+    int const bit =
+        column % kTile / kStepColumns * (kTile / kStripRows) + corner.row % kTile / kStripRows;
+    int const tile = index_of(job, {corner.batch, corner.row / kTile, column / kTile});
+    if (!(doubted >> step & 1)) atomicOr(job.cleared + tile, 1 << bit);
+  }
+
+ private:
+  // The largest stored magnitude among some rows, and the most tiny values.
+  struct Worst {
+    float top = 0;
+    int tiny = 0;
+
+    TSR_DEVICE void see(Operand const& x, int64_t slot) {
+      float const inverse = inverse_root(x.roots[slot]);
+      top = fmaxf(top, x.surveys[slot / kTile].maxima[slot % kTile] * inverse * inverse);
+      tiny = max(tiny, x.tiny[slot]);
+    }
+  };
+
+  TSR_DEVICE void begin(FirstPassJob const& job, Tile corner) {
+    Operand const &a = job.summing.a, &b = job.summing.b;
+    int const lane = own_lane(), width = min(job.width, job.n - corner.column);
+    begun = true;
+    if (corner.row >= job.m || width <= 0) return;
+    Worst rows[2], columns;
+    int64_t const of_a = int64_t(panel_of(job, a, corner.batch, 0)) * kTile + corner.row;
+    int64_t const of_b = int64_t(panel_of(job, b, corner.batch, 0)) * kTile + corner.column;
+    rows[0].see(a, of_a + lane / 4), rows[1].see(a, of_a + lane / 4 + 8);
+#pragma unroll
+    for (int i = 0; i < Width; i += 32) columns.see(b, of_b + min(i + lane, width - 1));
+    columns = {warp_max(columns.top), __reduce_max_sync(kWholeWarp, columns.tiny)};
+    // A row is rounded in a scale that is up to kSharedRoot squared times its stored one.
+    float const per_tiny = job.summing.need_per_tiny * float(kSharedRoot * kSharedRoot);
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      needs[r] = per_tiny * (rows[r].tiny * columns.top + columns.tiny * rows[r].top);
+
+    // Each block of eight columns has four of the thread's sums: two columns in each row.
+    int const first = blocks_of(width - lane % 4 * 2, 8),
+              second = blocks_of(width - lane % 4 * 2 - 1, 8);
+    auto below = [](int blocks) { return __funnelshift_lc(~0u, 0, max(4 * blocks, 0)); };
+#pragma unroll
+    for (int word = 0; word < kWords; ++word)
+      sums[word] = (below(first - 8 * word) & 0x55555555) | (below(second - 8 * word) & 0xaaaaaaaa);
+  }
+};
+
+}  // namespace tsr
