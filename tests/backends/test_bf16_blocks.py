@@ -148,3 +148,23 @@ def test_tma_reads_what_is_aligned(shape, strides, expected):
     problem = analyse({"A": square, "B": square}, None)
     found = ring.tensor_map(problem, Matrices(symbol(0), Layout(shape, strides, "float32")), 128)
     assert (found.map and (found.map.dims, found.map.strides, found.strides)) == expected
+
+
+@pytest.mark.parametrize("sizes", [(1e35, 1), (1, 1e35), (1e15, 1e15), (1e35, 1e-20)], ids=str)
+def test_operands_whose_raised_sums_would_overflow(backend, every_block, sizes):
+    """They are lowered instead, and so one row, or all of an operand, is too small for that."""
+    a, b = (x * np.float32(size) for x, size in zip(operands(150, 140, 300), sizes, strict=True))
+    a[3, 5:], a[77, 1], b[2, 9] = 1e-30, np.inf, np.nan
+    a[3, :5] = 0
+    run_checked(backend, a, b, tau=0)
+
+
+def test_lowering_changes_no_bit_and_overflows_to_inf(backend, every_block):
+    a, b = operands(150, 140, 300)
+    plan = Plan(0, backend=backend)
+    with np.errstate(over="ignore"):
+        expected = np.ldexp(plan.run(a, b), 124)
+    assert np.isinf(expected).any() and np.isfinite(expected).any()
+    if backend != "numpy":  # which takes such entries from plain FP32
+        np.testing.assert_array_equal(plan.run(np.ldexp(a, 124), b), expected)
+    np.testing.assert_array_equal(plan.run(np.ldexp(a, 110), b), np.ldexp(plan.run(a, b), 110))

@@ -257,9 +257,10 @@ def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = Non
             return [casting]
         return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
     shares = _shares(target, job, panels, count)
-    blocks = min(pilots + job.streamed.panels + panels * shares, BLOCKS_PER_SM * target.sms)
+    blocks = min(pilots + panels * shares, BLOCKS_PER_SM * target.sms)
     again = max(shares, ceil_div(count, _SHARE_STEPS))
     job = job._replace(
         steps=count, per_stretch=per_stretch, shares=shares, recast_shares=again, blocks=blocks
     )
-    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)]
+    grid = 1 + panels + job.streamed.panels + blocks, 1
+    return [Step(_kernel(target, mode, "cast_in_phases", any_type), grid, job)]

@@ -23,7 +23,7 @@ struct Findings {
   unsigned occupied, commonest, uneven;
 
   TSR_DEVICE void clear() {
-    if (int const t = threadIdx.x; t < kTile)
+    if (int const t = afresh(threadIdx.x); t < kTile)
       maxima[t] = tiny[t] = digests[t] = occupied = commonest = uneven = 0;
   }
 };

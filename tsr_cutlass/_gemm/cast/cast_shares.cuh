@@ -55,15 +55,17 @@ TSR_DEVICE void cast_as_surveyed(Shared& shared, CastJob const& call, Panel cons
 }
 
 // Its first loads are under way while one thread calls await_guesses().
-template <Mode M, class Await>
-TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, int item, Await await_guesses) {
-  Panel const panel = panel_in_turn(call, item / call.shares);
-  Survey& survey = panel.survey();
-  cast_as_surveyed<M, false>(shared, call, panel, item % call.shares, [&](int row) {
+template <Mode M, class Item, class Await>
+TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, Item item, Await await_guesses) {
+  auto own_panel = [&] { return panel_in_turn(call, item() / call.shares); };
+  Panel const first = own_panel();
+  cast_as_surveyed<M, false>(shared, call, first, item() % call.shares, [&](int row) {
     if (row == 0) await_guesses();
     __syncwarp(), synchronize<kTile>();
-    return Rounding{guess_of(survey.rows[row]), survey.keys[row]};
+    return Rounding{guess_of(first.survey().rows[row]), first.survey().keys[row]};
   });
+  Panel const panel = own_panel();  // anew, to spare registers
+  Survey& survey = panel.survey();
   int const t = afresh(threadIdx.x);
   if (t >= kTile) return;
   Findings const& found = shared.found;

@@ -21,7 +21,7 @@ TSR_DEVICE void survey_streamed(Shared& shared, CastJob const& call, int number)
   __syncthreads();
   rank_keys<M>(shared, panel, 0, 0);
   __syncthreads();
-  int const t = threadIdx.x;
+  int const t = afresh(threadIdx.x);
   if (t >= kTile) return;
   float const unit = unit_of([&](int row) { return roots[row]; });
   Survey& survey = panel.survey();

@@ -52,7 +52,7 @@ struct Place {
     constexpr int kLogThreads = 8, kLogLine = 3;
     static_assert(kPartsThreads == 1 << kLogThreads);
     int const t = afresh(threadIdx.x), log_runs = kLogThreads - x.log_groups;
-    int const low = x.source.column_stride == 1 ? 0 : min(x.log_groups, kLogLine);
+    int const low = min(x.log_groups, (x.source.column_stride != 1) * kLogLine);
     group = (t & (1 << low) - 1) | t >> (low + log_runs) << low;
     run = t >> low & (1 << log_runs) - 1;
     depth = kRun << log_runs, lanes = ((1 << log_runs) - 1) << low & 31;
@@ -197,8 +197,7 @@ struct Rows {
     cursor(first_k()).fetch(fetched, job.k - first_k());
   }
 
-  // `fetched` has the first step. Each later one is loaded while the one before it is split, where
-  // the registers allow.
+  // `fetched` has the first step. Each later one is loaded while the one before it is split.
   TSR_DEVICE void split_steps(Fetched& fetched, Shared& shared, bool is_guess, Found (&own)[kRows],
                               unsigned& occupied) const {
     if (first >= x.rows) return;
@@ -208,9 +207,6 @@ struct Rows {
                  (k + k / kMmaDepth * kMmaDepth);
     int const rows = x.rows - own_row(), stride = place.depth * Team::size();
     float const volatile* const roots = shared.roots + place.group * kRows;
-    auto fetch_next = [&] {
-      if (k += stride; k < x.pitch / 2) at.advance(stride), at.fetch(fetched, job.k - k);
-    };
 #pragma unroll 1
     for (; k < x.pitch / 2; to += 2 * stride) {
       float values[kRows][kRun];
@@ -219,7 +215,7 @@ struct Rows {
 #pragma unroll
       for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
       if (any << 1) occupied |= 1u << (k >> job.log_stretch);
-      if (!kAnyType) fetch_next();
+      if (k += stride; k < x.pitch / 2) at.advance(stride), at.fetch(fetched, job.k - k);
       bool fit = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -233,7 +229,6 @@ struct Rows {
                     r < rows ? to + int64_t(r) * x.pitch : nullptr);
         }
       }
-      if (kAnyType) fetch_next();
     }
   }
 };

@@ -165,8 +165,7 @@ def job(
 @builds.cached
 def kernel(target: Target, any_type: bool) -> Kernel:
     """Operands that are not float32 need a larger one."""
-    # After Hopper, the larger build needs a few more registers than two blocks leave.
-    per_sm = 1 if any_type and target.capability > HOPPER else _BLOCKS_PER_SM
+    per_sm = 1 if any_type else _BLOCKS_PER_SM  # which would leave it too few registers
     body = builds.entry("parts", f"{THREADS}, {per_sm}", PartsJob, "tsr::splitting::split_all(job)")
     source = builds.Source(["parts.cuh"], [PartsJob], {**CONSTANTS, "ANY_TYPE": int(any_type)})
     build = builds.plain(f"parts{'_any_type' * any_type}", target, source, body)

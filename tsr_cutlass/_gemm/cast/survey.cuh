@@ -44,7 +44,7 @@ class Sample {
   static constexpr int kLanesPerRow = kRuns / kRows;
 
   TSR_DEVICE Sample(CastJob const& call, Panel const& panel, int first_row, bool takes_part = true)
-      : row(first_row + threadIdx.x / kLanesPerRow) {
+      : row(first_row + unsigned(afresh(threadIdx.x)) / kLanesPerRow) {
     if (!takes_part) return;
     int const k = unsigned(call.k - 1) / kRun * (threadIdx.x % kRuns) / (kRuns - 1) * kRun;
     Cursor const cursor = panel.cursor(row & -kRows, k);

@@ -217,7 +217,13 @@ def tensor_map(x: Panels, box_rows: int) -> TiledMap:
 
 
 def step(
-    work: Work, chosen: Schedule, summing: sums.SumsJob, hopeless: int, cleared: int, slots: int, counters: int
+    work: Work,
+    chosen: Schedule,
+    summing: sums.SumsJob,
+    hopeless: int,
+    cleared: int,
+    slots: int,
+    counters: int,
 ) -> Step:
     """The sums are left out if their address is null."""
     config, width, order, patches, clusters = chosen

@@ -15,8 +15,49 @@ using Fragments = unsigned[kParts][4];
 // What splitting finds among the values.
 enum : unsigned { kHuge = 1, kInfinite = 2 };
 
-constexpr float kLower = 1 / (kLift * kLift);
-constexpr float kUnraisable = 0x1p127 / kLift;  // from here on, a value needs `split_any`
+TSR_DEVICE float value_at(Matrix const& x, int64_t offset) {
+  float value;
+  with_real_type(kAnyType ? x.dtype : kFloat32, [&](auto type) {
+    value = as_float32(static_cast<decltype(type) const*>(x.data)[offset]);
+  });
+  return value;
+}
+
+// Both operands are multiplied by a power of two before they are split. Usually that raises them,
+// so that even a subnormal's parts are exact, and its high part normal. Where a sample shows that
+// sums would then overflow, it lowers them instead. Values that do not suit the choice need
+// `split_any`, and their strips are computed again in FP64.
+struct Scaling {
+  bool lowers = false;
+
+  // By a whole warp. Every warp of a launch comes to the same choice.
+  static TSR_DEVICE Scaling of(RawJob const& job) {
+    auto sample = [&](Matrix const& x, int rows) {
+      unsigned const lane = threadIdx.x % 32;
+      int const row = __umulhi(lane << 27, rows), k = __umulhi(lane * 0x9e3779b9, job.k);
+      float const size = fabsf(value_at(x, row * x.row_stride + k * x.column_stride));
+      return warp_max(size <= FLT_MAX ? size : 0);
+    };
+    float const a = sample(job.a, job.m), b = sample(job.b, job.n);
+    constexpr float kMargin = 16, kLargestSum = 0x1p128 / (kLift * kLift);
+    return {bool(__any_sync(kWholeWarp, a * b >= kLargestSum / kMargin * rsqrtf(job.k) ||
+                                            fmaxf(a, b) >= kUnraisable / kMargin))};
+  }
+
+  TSR_DEVICE float factor() const { return lowers ? float(kDrop) : float(kLift); }
+  TSR_DEVICE float undo() const {
+    return lowers ? float(1 / (kDrop * kDrop)) : float(1 / (kLift * kLift));
+  }
+  TSR_DEVICE float safe() const { return lowers ? 0 : float(kSafe); }
+
+  // A lowered value's parts must have normal products with any other's.
+  TSR_DEVICE bool suits(float size) const {
+    return lowers ? size != INFINITY && !(size != 0 && size < float(0x1p-50 / kDrop))
+                  : !(size >= kUnraisable);
+  }
+
+  static constexpr float kUnraisable = 0x1p127 / kLift;
+};
 
 // Calls multiply(of A, of B) for all but high times high. The smallest come first, since each
 // addition to a larger sum truncates.
@@ -26,11 +67,10 @@ TSR_DEVICE void for_small_products(Multiply multiply) {
   multiply(kHigh, kMiddle), multiply(kMiddle, kHigh);
 }
 
-// Values are raised first, so that even a subnormal's parts are exact, and its high part normal.
-TSR_DEVICE void split_ordinary(float const (&values)[8], Fragments& parts) {
+TSR_DEVICE void split_ordinary(float const (&values)[8], Fragments& parts, Scaling scaling) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    float x = values[2 * i] * float(kLift), y = values[2 * i + 1] * float(kLift);
+    float x = values[2 * i] * scaling.factor(), y = values[2 * i + 1] * scaling.factor();
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       unsigned& pair = parts[part][i];
@@ -44,15 +84,15 @@ TSR_DEVICE void split_ordinary(float const (&values)[8], Fragments& parts) {
 //
 // An inf goes into the low part alone, under a high part of its sign. A low part meets only
 // high ones, which are zero only for a zero. So each product is inf or NaN just as in FP32.
-TSR_DEVICE unsigned split_any(float (&values)[8], Fragments& parts) {
+TSR_DEVICE unsigned split_any(float (&values)[8], Fragments& parts, Scaling scaling) {
   unsigned found = 0, lost = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     float const size = fabsf(values[i]);
-    found |= size == INFINITY ? kInfinite : size >= float(kSafe) ? kHuge : 0;
-    if (size >= kUnraisable) lost |= 1 << i, values[i] = copysignf(float(1 / kLift), values[i]);
+    found |= size == INFINITY ? kInfinite : size >= scaling.safe() ? kHuge : 0;
+    if (!scaling.suits(size)) lost |= 1 << i, values[i] = copysignf(1, values[i]);
   }
-  split_ordinary(values, parts);
+  split_ordinary(values, parts, scaling);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     unsigned const half = 0xffffu << i % 2 * 16, infinite = parts[kHigh][i / 2] | 0x7f807f80;
@@ -71,7 +111,7 @@ struct Largest {
       pair = __hmax2(pair, __habs2(reinterpret_cast<__nv_bfloat162 const&>(high)));
   }
 
-  // In any lane of the warp.
+  // In any lane of the warp, of values that were raised.
   TSR_DEVICE bool reaches(float size) const {
     float const limit = size * float(kLift);
     return __any_sync(kWholeWarp, __low2float(pair) >= limit || __high2float(pair) >= limit);
@@ -80,7 +120,7 @@ struct Largest {
 
 // Run by a whole warp, on some steps at once.
 template <int Steps>
-TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps]) {
+TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps], Scaling scaling) {
   float top = 0;
 #pragma unroll
   for (int step = 0; step < Steps; ++step) {
@@ -91,22 +131,30 @@ TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps]) 
   }
   auto split_all = [&] {
 #pragma unroll
-    for (int i = 0; i < Steps; ++i) split_ordinary(values[i], parts[i]);
+    for (int i = 0; i < Steps; ++i) split_ordinary(values[i], parts[i], scaling);
+  };
+  auto all_suit = [&] {
+    bool suit = scaling.suits(top);
+#pragma unroll
+    for (int i = 0; i < 8 * Steps && scaling.lowers; ++i)
+      suit &= scaling.suits(fabsf(values[i / 8][i % 8]));
+    return __all_sync(kWholeWarp, suit);
   };
   unsigned found = 0;
-  if (__builtin_expect(!__any_sync(kWholeWarp, top >= float(kSafe)), true)) {
+  if (__builtin_expect(!__any_sync(kWholeWarp, top >= scaling.safe()), true)) {
     split_all();
-  } else if (!__any_sync(kWholeWarp, top >= kUnraisable)) {
+  } else if (all_suit()) {
     split_all(), found = kHuge;
   } else {
 #pragma unroll
-    for (int i = 0; i < Steps; ++i) found |= split_any(values[i], parts[i]);
+    for (int i = 0; i < Steps; ++i) found |= split_any(values[i], parts[i], scaling);
   }
   return found;
 }
 
-TSR_DEVICE unsigned split(float (&values)[8], Fragments& parts) {
-  return split(reinterpret_cast<float (&)[1][8]>(values), reinterpret_cast<Fragments(&)[1]>(parts));
+TSR_DEVICE unsigned split(float (&values)[8], Fragments& parts, Scaling scaling) {
+  return split(reinterpret_cast<float (&)[1][8]>(values), reinterpret_cast<Fragments(&)[1]>(parts),
+               scaling);
 }
 
 // Moves the inner sums into the totals, but for what that would round away. Unlike `promote` it
@@ -153,14 +201,6 @@ TSR_DEVICE bool complete(float (&totals)[N], float const (&inner)[N], int k, boo
 #pragma unroll
   for (float total : totals) finite &= isfinite(total);
   return !__all_sync(kWholeWarp, finite);
-}
-
-TSR_DEVICE float value_at(Matrix const& x, int64_t offset) {
-  float value;
-  with_real_type(kAnyType ? x.dtype : kFloat32, [&](auto type) {
-    value = as_float32(static_cast<decltype(type) const*>(x.data)[offset]);
-  });
-  return value;
 }
 
 // One warp computes 16 rows again, in FP64, where raised values may have overflowed.

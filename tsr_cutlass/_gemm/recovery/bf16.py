@@ -23,6 +23,7 @@ from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share,
 
 PARTS, _PRODUCTS = 3, 6
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
+DROP = 2.0**-8  # or lowered by this, where their sums would overflow
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
 # Of the last rounding, against the Tensor Cores' drift. Shallower products cannot spare its time.
@@ -93,7 +94,13 @@ def depth(target: Target) -> int:
 
 
 def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
-    constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
+    constants = {
+        "LIFT": LIFT,
+        "DROP": DROP,
+        "SAFE": SAFE,
+        "RUN_DEPTH": depth(target),
+        **ring.CONSTANTS,
+    }
     constants |= {"TILT": TILT, "LEAST_TILTED_DEPTH": LEAST_TILTED_DEPTH}
     constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
     return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)

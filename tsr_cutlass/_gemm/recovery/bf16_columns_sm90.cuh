@@ -88,7 +88,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
   };
 
   // Each converter has a run of its own in every box, and they take the boxes' last runs in turn.
-  template <bool AlongK>
+  template <bool AlongK, bool Lowers>
   TSR_DEVICE void convert(Matrix const& b, unsigned warp) {
     constexpr unsigned kTurns = kBoxes + (kBoxes + kConverters - 1) / kConverters;
     Task<AlongK> const own(warp);
@@ -102,24 +102,26 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
       Fragments parts;
       Largest largest;
       float values[2][8];
-      if (!ends) {
+      if (!ends && !Lowers) {
         // With no test in the way, each task's loads hide behind the one before.
         own.read(b, stage, 0, values[0]);
 #pragma unroll
         for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
           if (turn + 1 < kTurns && exists(turn + 1))
             task(turn + 1).read(b, stage, later(turn + 1), values[~turn & 1]);
-          split_ordinary(values[turn & 1], parts), largest.see(parts);
+          split_ordinary(values[turn & 1], parts, {}), largest.see(parts);
           task(turn).write(stage, later(turn), parts);
         }
       }
       unsigned found = largest.reaches(kSafe) ? kHuge : 0;
-      if (__builtin_expect(found && largest.reaches(kUnraisable), false)) {
+      if (__builtin_expect(Lowers ? !ends : found && largest.reaches(Scaling::kUnraisable),
+                           false)) {
         found = 0;
 #pragma unroll 1
         for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
           task(turn).read(b, stage, later(turn), values[0]);
-          found |= split_any(values[0], parts), task(turn).write(stage, later(turn), parts);
+          found |= Lowers ? split(values[0], parts, {true}) : split_any(values[0], parts, {});
+          task(turn).write(stage, later(turn), parts);
         }
       }
       cutlass::arch::fence_view_async_shared();

@@ -57,20 +57,23 @@ struct Kernel {
     return {at.batch, at.row * kTile, at.column * job.width};
   }
 
-  static TSR_DEVICE void write(FeedJob const& job, Tile at, Slice slice, Sums const& totals) {
+  static TSR_DEVICE void write(FeedJob const& job, Tile at, Slice slice, Sums const& totals,
+                               Scaling scaling) {
     int const t = afresh(threadIdx.x);
     write_block(job, at, slice, [&](auto const& writer) {
 #pragma unroll
       for (int i = 0; i < kSums; i += 2) {
         if (2 * i >= job.width) return;
         // In FP64, so that a subnormal result rounds once.
-        double const pair[] = {double(totals[i]) * kLower, double(totals[i + 1]) * kLower};
+        double const pair[] = {double(totals[i]) * scaling.undo(),
+                               double(totals[i + 1]) * scaling.undo()};
         writer.write(row_of_sum(i, t), column_of_sum(i, t), pair);
       }
     });
   }
 
-  static TSR_DEVICE void multiply(FeedJob const& job, SharedStorage& shared, int turn) {
+  static TSR_DEVICE void multiply(FeedJob const& job, SharedStorage& shared, int turn,
+                                  Scaling scaling) {
     Tile at = corner(job, turn, count_blocks(job, kTile, job.width));
     Slice slice(job, turn / count_blocks(job, kTile, job.width));
     if (is_mirrored(job, at.row / kTile, at.column / kTile)) return;
@@ -85,14 +88,15 @@ struct Kernel {
 #pragma unroll 1
     for (int k = kDepth; k - kDepth < feed.end; k += kDepth) {
       Stage const& of_a = feed.advance(
-          k, [&](float (&values)[8], Fragments& b) { has_huge |= split(values, b) & kHuge; },
+          k,
+          [&](float (&values)[8], Fragments& b) { has_huge |= split(values, b, scaling) & kHuge; },
           job.width);
 #pragma unroll 1
       for (int step = 0; step < kSteps; ++step) {
         Fragments a;
         float values[8];
         read_fragment(job.a, of_a, step, values);
-        has_huge |= split(values, a) & kHuge;
+        has_huge |= split(values, a, scaling) & kHuge;
         add_step(inner, a, shared.parts, step, job.width);
       }
       if (k % kInnerDepth == 0) compensate(totals, inner, true);
@@ -105,16 +109,18 @@ struct Kernel {
       at.row += afresh(threadIdx.x) / 32 * 16;
       multiply_carefully(job, at, job.width, slice);
     } else {
-      write(job, at, slice, totals);
+      write(job, at, slice, totals, scaling);
     }
   }
 
   static TSR_DEVICE void run(FeedJob const& job) {
     extern __shared__ __align__(128) char memory[];
     begin_kernel();
+    if (length_of(job, job.list) == 0) return;
+    Scaling const scaling = Scaling::of(job);
     for (int turn = blockIdx.x; turn < count_blocks(job, kTile, job.width) * job.slices;
          turn = afresh(turn + gridDim.x))
-      multiply(job, *reinterpret_cast<SharedStorage*>(memory), turn);
+      multiply(job, *reinterpret_cast<SharedStorage*>(memory), turn, scaling);
   }
 };
 

@@ -44,7 +44,7 @@ struct Kernel {
   // group of steps is on the Tensor Cores, the next one of A is split.
   template <bool AlongK>
   static TSR_DEVICE unsigned sum_item(RingJob const& job, SharedStorage& shared, Cursor& at,
-                                      int stages, Sums& totals, Sums& inner) {
+                                      int stages, Scaling scaling, Sums& totals, Sums& inner) {
     unsigned const first = SharedStorage::template first_of_a<AlongK>();
     unsigned found = 0;
     Group a[2];
@@ -54,7 +54,7 @@ struct Kernel {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i)
         shared.template read_a<AlongK>(job.a, first, stage.slot, group * kGroup + i, values[i]);
-      found |= split(values, parts);
+      found |= split(values, parts, scaling);
     };
     prepare(at, 0, a[0]);
     bool begun = false;
@@ -86,13 +86,14 @@ struct Kernel {
   }
 
   static TSR_DEVICE void multiply(RingJob const& job, SharedStorage& shared, int warp) {
+    Scaling const scaling = Scaling::of(job);
     shared.for_each_item(
         job, shared.converted, warp,
         [&](Item const& item, int stages, Cursor& at) __attribute__((always_inline)) {
           Sums totals = {}, inner = {};
-          unsigned const found = along_k(job.a)
-                                     ? sum_item<true>(job, shared, at, stages, totals, inner)
-                                     : sum_item<false>(job, shared, at, stages, totals, inner);
+          unsigned const found =
+              along_k(job.a) ? sum_item<true>(job, shared, at, stages, scaling, totals, inner)
+                             : sum_item<false>(job, shared, at, stages, scaling, totals, inner);
           Item const done = item;
           if (Listed && job.strips &&
               !(job.strips[done.tile] >> (done.at.row % kTile / 16 + warp) & 1))
@@ -101,13 +102,13 @@ struct Kernel {
             Tile const own = {done.at.batch, done.at.row + 16 * warp, done.at.column};
             return multiply_carefully(job, own, Width, Slice(job, done.slice));
           }
-          // The lowering joins alpha, so that a subnormal result rounds once.
+          // The scaling is undone along with alpha, so that a subnormal result rounds once.
           float const alpha = job.slices > 1 ? 1 : job.alpha;
-          float factor = alpha * kLower;
-          if (fabsf(factor) < 0x1p-126f) {  // then no subnormal sum can matter
+          float factor = alpha * scaling.undo();
+          if (fabsf(factor) < FLT_MIN || isinf(factor)) {  // then no subnormal sum can matter
             factor = alpha;
 #pragma unroll
-            for (float& total : totals) total *= kLower;
+            for (float& total : totals) total *= scaling.undo();
           }
           store<4>(job, done, totals, [&](int) { return factor; });
         });
@@ -126,11 +127,13 @@ struct Kernel {
     cutlass::arch::warpgroup_reg_dealloc<Width == kTile ? 40 : 72>();
     if (warp == kLoader) {
       shared.template load<kInnerDepth / kRingDepth, (Width < kTile)>(job, maps);
-    } else if (along_k(job.b)) {
-      shared.template convert<true>(job.b, warp - kMultipliers);
-    } else {
-      shared.template convert<false>(job.b, warp - kMultipliers);
+      return;
     }
+    auto convert = [&](auto lowers) {
+      along_k(job.b) ? shared.template convert<true, lowers>(job.b, warp - kMultipliers)
+                     : shared.template convert<false, lowers>(job.b, warp - kMultipliers);
+    };
+    Scaling::of(job).lowers ? convert(std::true_type()) : convert(std::false_type());
   }
 };
 
@@ -142,7 +145,8 @@ TSR_DEVICE void run_listed(RingJob const& job, Maps const& maps) {
   int const tiles = __shfl_sync(kWholeWarp, length_of(job, job.list), 0);
   if (tiles == 0) return;
   // A narrow block takes a quarter of the columns, in under half of the time.
-  bool const is_few = job.list.length && tiles * job.slices * 2 <= gridDim.x;
+  // Without TMA it takes nearly as long, since it copies all of A's rows.
+  bool const is_few = job.list.length && tiles * job.slices * (job.mapped[0] ? 2 : 4) <= gridDim.x;
   is_few ? Narrow::run(job, maps) : Wide::run(job, maps);
 }
 

@@ -25,7 +25,9 @@ PRODUCTS = 3
 _STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
 _MOST_PARTS = TILE // min(WIDTHS)
-SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_PARTS * 32 * slices.WARPS  # per tile and slice: sums, and doubts
+SLOT_BYTES = (
+    4 * TILE * TILE + 8 * _MOST_PARTS * 32 * slices.WARPS
+)  # per tile and slice: sums, and doubts
 _CHECKED_DEPTH = 16 * _STEP  # between two looks of the underflow check
 _NOTES_BYTES = 2048  # see TileNotes, in split.cuh
 _STAGE_DEPTH = 2 * _STEP

@@ -224,7 +224,9 @@ def _first_steps(
     )
     waiting = buffers.first_pass_slots, buffers.first_pass_counters
     if isinstance(chosen, Schedule):
-        multiplying = first_pass.step(work, chosen, summing, pilots.hopeless, buffers.cleared, *waiting)
+        multiplying = first_pass.step(
+            work, chosen, summing, pilots.hopeless, buffers.cleared, *waiting
+        )
     else:
         job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
         multiplying = streamed_pass.step(work, chosen, summing, *waiting)
