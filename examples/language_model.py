@@ -1,6 +1,7 @@
 """An unmodified language model's logits against FP64, in FP32, TF32 and this library.
 
-It needs transformers, and downloads distilgpt2 (350 MB) on first use.
+It needs transformers. Its argument is a model's name or folder. With none, it downloads distilgpt2
+(350 MB) on first use.
 """
 
 import sys
@@ -20,17 +21,17 @@ TEXT = (  # the opening of Lincoln's Gettysburg Address
 
 
 @torch.no_grad()
-def main() -> None:
+def main(source: str = MODEL) -> None:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+        tokens = AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids
         # A fused attention kernel would keep its two products out of reach.
         model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
-            MODEL, attn_implementation="eager"
+            source, attn_implementation="eager"
         )
     except (ImportError, OSError) as error:
-        sys.exit(f"Cannot load {MODEL}: {error}")
+        sys.exit(f"Cannot load {source}: {error}")
     model, tokens = model.to(DEVICE, torch.float32).eval(), tokens.to(DEVICE)
 
     logits = {"FP32": model(tokens).logits}
@@ -48,4 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

@@ -1,6 +1,6 @@
-"""The examples, run as scripts, and the real operands of the benchmarks."""
+"""The examples, at small sizes, and the real operands of the benchmarks."""
 
-import subprocess
+import importlib
 import sys
 from pathlib import Path
 
@@ -10,46 +10,56 @@ import pytest
 from bench import real
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.filterwarnings("ignore:no GPU:RuntimeWarning")
 
 
-def output_of(name):
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    """Gives a function that runs an example, with other values for its constants."""
     pytest.importorskip("torch")
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples" / name],
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    if done.returncode and (at := done.stderr.find("Cannot load")) >= 0:
-        pytest.skip(done.stderr[at:].splitlines()[0])
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(name, *arguments, **constants):
+        example = importlib.import_module(name)
+        for key, value in constants.items():
+            monkeypatch.setattr(example, key, value)
+        example.main(*arguments)
+        return capsys.readouterr().out
+
+    return run
 
 
-def run(name):
-    """The example's output, and the table in it as {first column: last column}."""
-    output = output_of(name)
+def table_in(output):
+    """As {first column: last column}."""
     lines = output.replace("(emulated by rounding)", "").splitlines()
     rows = (line.strip().rsplit(None, 1) for line in lines if line.startswith("  "))
-    return output, {name: float(value.rstrip("%")) for name, value in rows}
+    return {name: float(value.rstrip("%")) for name, value in rows}
 
 
-def test_pairwise_distances():
-    output, percent_wrong = run("pairwise_distances.py")
+def test_pairwise_distances(output_of):
+    output = output_of("pairwise_distances", CLUSTERS=4)  # any fewer may take a short path
+    percent_wrong = table_in(output)
     assert percent_wrong["TF32"] > 25
     assert percent_wrong["tsr_cutlass"] < percent_wrong["FP32"] + 3 < percent_wrong["TF32"]
-    assert "Tiles recovered: 12.5%" in output
+    assert "Tiles recovered: 25.0%" in output
 
 
-def test_cholesky():
-    _, fp32, tf32, ours = output_of("cholesky.py").splitlines()
+def test_cholesky(output_of):
+    _, fp32, tf32, ours = output_of("cholesky").splitlines()
     assert "not positive definite" in tf32
     assert float(ours.split()[-1]) <= float(fp32.split()[-1]) < 1e-5
 
 
-def test_language_model():
-    pytest.importorskip("transformers")
-    output, errors = run("language_model.py")
+def test_language_model(output_of, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    torch.manual_seed(0)
+    tokenizer = transformers.ByT5Tokenizer()  # it needs no files
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=128, n_layer=1, n_head=2)
+    for part in tokenizer, transformers.GPT2LMHeadModel(config):
+        part.save_pretrained(tmp_path)
+
+    output = output_of("language_model", str(tmp_path))
+    errors = table_in(output)
     assert errors["tsr_cutlass, tau=2e-3"] < 2e-3
     assert errors["tsr_cutlass, tau=1e-5"] < min(1e-5, errors["TF32"] / 10)
     assert errors["FP32"] < errors["TF32"] / 10
