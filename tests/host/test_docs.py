@@ -1,6 +1,5 @@
-"""The links and Python examples in the README and the guides. With a GPU, examples run on it."""
+"""The links and Python examples in the docs. With a GPU, examples run on it."""
 
-import glob
 import re
 from pathlib import Path
 
@@ -9,12 +8,11 @@ import pytest
 from tsr_cutlass import epilogues
 
 ROOT = Path(__file__).parents[2]
-# docs/pytorch.md shows fragments. Its whole programs are in examples/, which test_examples.py runs.
-PATTERNS = "README.md", "docs/accuracy.md", "docs/api.md", "docs/epilogues.md", "docs/jax.md"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def examples(page):
-    """Each ```python block, padded so that a traceback gives its line in the page."""
+    """Each ```python block, padded so that a traceback gives its line. Fragments use ```py."""
     text = page.read_text(encoding="utf-8")
     blocks = re.finditer(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
     found = ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
@@ -23,7 +21,7 @@ def examples(page):
 
 
 def pages():
-    for page in (page for pattern in PATTERNS for page in ROOT.glob(pattern)):
+    for page in PAGES:
         if blocks := examples(page):
             compiles = any(".inspect(" in block for block in blocks)
             yield pytest.param(page, id=page.name, marks=[pytest.mark.nvcc] * compiles)
@@ -32,8 +30,8 @@ def pages():
 @pytest.mark.filterwarnings("ignore:no GPU:RuntimeWarning")
 @pytest.mark.parametrize("page", list(pages()))
 def test_examples_run(page, tmp_path, monkeypatch):
-    if page.name == "jax.md":
-        pytest.importorskip("flax")
+    for name in re.findall(r"^(?:import|from) (torch|jax|flax)", "".join(examples(page)), re.M):
+        pytest.importorskip(name)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in examples(page):
@@ -45,9 +43,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
 
 
-@pytest.mark.parametrize("name", ["README.md", *sorted(glob.glob("docs/*.md", root_dir=ROOT))])
-def test_links_lead_somewhere(name):
-    page = ROOT / name
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
     text, broken = page.read_text(encoding="utf-8"), []
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         target = page.parent / path if path else page
@@ -57,7 +54,7 @@ def test_links_lead_somewhere(name):
     assert broken == []
 
 
-def test_the_epilogue_guide_names_everything_public():
-    text = (ROOT / "docs/epilogues.md").read_text(encoding="utf-8")
+def test_the_epilogue_reference_names_everything_public():
+    text = (ROOT / "docs/reference/epilogues.md").read_text(encoding="utf-8")
     names = *epilogues.__all__, *epilogues.TileStats._fields
     assert [name for name in names if not re.search(rf"`(epilogues\.)?{name}\b", text)] == []
