@@ -84,7 +84,7 @@ TSR_DEVICE void take_items(Shared& shared, CastJob const& call) {
   __syncthreads();
   if (M == Mode::kStochastic && call.pilots.blocks && is_last) judge_pilots(call);
   while (overflowed) {
-    if (threadIdx.x == 0) next = progress.take();
+    if (afresh(threadIdx.x) == 0) next = progress.take();
     __syncthreads();
     if (item() >= panels_to_cast(call) * call.recast_shares) return;
     recast_share<M>(shared, call, item());

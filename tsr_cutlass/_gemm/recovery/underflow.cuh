@@ -138,14 +138,14 @@ struct Doubts {
     }
     entries = norm = 0;
     if (__all_sync(kWholeWarp, cleared)) return;
-    norm = __any_sync(kWholeWarp, has_norm);
-    if (!__any_sync(kWholeWarp, rows)) return;
+    unsigned any_live = 0;  // a warp with only zero columns has nothing to check
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       float2 const w = block < blocks ? weights(block) : float2{};
       unsigned const live = (w.x != 0 ? kEvenSums : 0) | (w.y != 0 ? 2 * kEvenSums : 0);
-      entries |= uint64_t(rows & live) << block * kInBlock;
+      entries |= uint64_t(rows & live) << block * kInBlock, any_live |= live;
     }
+    norm = __any_sync(kWholeWarp, has_norm) && __any_sync(kWholeWarp, any_live);
   }
 
   // size(i) is at most the S of sum i, for each of the first Count.
@@ -172,11 +172,11 @@ struct Doubts {
   template <int Count, class Size, class NeedsOf, class Weights>
   TSR_DEVICE bool norm_suffices(Size size, NeedsOf needs, Weights weights, int blocks) const {
     constexpr float kLeast = 0x1p-30f;  // of a factor in a need, whose square must not underflow
-    float squares[kRows] = {}, columns = 0, live = 0;
+    float squares[kRows] = {}, columns = 0;
 #pragma unroll
     for (int block = 0; block < Count / kInBlock; ++block) {
       float2 const w = block < blocks ? weights(block) : float2{};
-      columns = fmaf(w.x, w.x, fmaf(w.y, w.y, columns)), live += w.x + w.y;
+      columns = fmaf(w.x, w.x, fmaf(w.y, w.y, columns));
 #pragma unroll
       for (int i = block * kInBlock; i < (block + 1) * kInBlock; ++i) {
         float const weighted = size(i) * (i % 2 ? w.y : w.x);
@@ -193,7 +193,7 @@ struct Doubts {
       float const w = weight_of(own.root, unit), need = own.norm ? fmaxf(w * own.norm, kLeast) : 0;
       surplus += squares[r] * w * w - need * need * columns;
     }
-    return __all_sync(kWholeWarp, warp_sum(surplus) >= 0) || __all_sync(kWholeWarp, live == 0);
+    return __all_sync(kWholeWarp, warp_sum(surplus) >= 0);
   }
 };
 
