@@ -13,7 +13,7 @@
 namespace tsr::casting {
 
 TSR_DEVICE int panels_to_cast(CastJob const& call) {
-  return afresh(panels_to_cast(call.a)) + panels_to_cast(call.b);
+  return panels_to_cast(call.a) + panels_to_cast(call.b);
 }
 
 // A cluster takes each panel. The first blocks are the pilots, so that the cast hides their
@@ -25,10 +25,7 @@ TSR_DEVICE void cast_by_clusters(CastJob const& call) {
   int const block = int(blockIdx.x) - call.pilots.blocks;
   // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
   bool const casts = unsigned(block) >> Team::log_size() < panels_to_cast(call);
-  if (__builtin_expect(casts, true)) cast_whole<M>(shared, call, block);
-  // As a second test, so that this code lies behind the other. The start of a kernel is fetched
-  // first, and waiting for instructions can cost 10 us.
-  if (afresh(casts)) return;
+  if (casts) return cast_whole<M>(shared, call, block);
   await_previous_kernel();
   clear_flags(call.flags);
   if constexpr (M == Mode::kStochastic) {
@@ -47,49 +44,47 @@ TSR_DEVICE void count_pilots(CastJob const& call) {
 template <Mode M>
 TSR_DEVICE void take_items(Shared& shared, CastJob const& call) {
   __shared__ int place, next, after, done;
-  auto items = [&] { return call.pilots.blocks + panels_to_cast(call) * call.shares; };
+  __shared__ bool is_last;
+  auto& progress = *static_cast<Progress*>(call.progress);  // which the guesses zero
+  auto shares = [&] { return shared.again ? call.recast_shares : call.shares; };
+  auto items = [&] { return call.pilots.blocks + panels_to_cast(call) * shares(); };
   // The shuffle tells the compiler that lanes agree, so what follows can use uniform registers.
   auto item = [&] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(next), 0); };
   auto share = [&] { return item() - call.pilots.blocks; };
+  auto take = [&] {
+    return shared.again ? call.pilots.blocks + progress.take() : borrowed[place].take();
+  };
   auto await_guesses = [&] {
     if (!done) borrowed[place].await(panels_to_cast(call));
   };
+  // By one thread, once the second phase has no item left for it.
+  auto end_phase = [&] {
+    if (next == items() + call.blocks - 1) await_guesses(), give_back(place);  // the last ticket
+    if (!done) return;
+    is_last = Progress::done(progress.report(done)) == items();
+    if (progress.await(items())) shared.again = true, next = take();
+  };
   if (threadIdx.x < 32) {
     int const own = find_borrowed(call.progress);
-    if (threadIdx.x == 0) place = own, done = 0, next = borrowed[own].take();
+    if (threadIdx.x == 0) place = own, done = is_last = shared.again = 0, next = take();
   }
-  while (__syncthreads(), item() < items()) {
+  for (;;) {
+    if (afresh(threadIdx.x) == 0 && !shared.again && next >= items()) end_phase();
+    __syncthreads();
+    if (__all_sync(kWholeWarp, next >= items())) break;
     // While many items are left, the next ticket's latency can hide behind this item.
-    if (threadIdx.x == kThreads - 1)
-      after = done && next + 2 * call.blocks < items() ? borrowed[place].take() : -1;
-    if (share() >= 0) cast_share<M>(shared, call, share, await_guesses);
-    if (M == Mode::kStochastic && share() < 0) {
+    if (threadIdx.x == kThreads - 1) after = done && next + 2 * call.blocks < items() ? take() : -1;
+    if (M != Mode::kStochastic || share() >= 0) {
+      cast_share<M>(shared, call, share, await_guesses);
+    } else {
       fly_pilot(call, item(), &shared.stats[0][0].squares);
       if (threadIdx.x == 0) await_guesses();
     }
     __syncthreads();
-    if (threadIdx.x == 0) next = after < 0 ? borrowed[place].take() : after, ++done;
+    if (threadIdx.x == 0) next = after < 0 ? take() : after, ++done;
   }
-  if (threadIdx.x == 32 && next == items() + call.blocks - 1)  // the last ticket
-    borrowed[place].await(panels_to_cast(call)), give_back(place);
-  if (!done) return;
-
-  // The guesses have zeroed the workspace's own counter.
-  auto& progress = *static_cast<Progress*>(call.progress);
-  __shared__ bool is_last, overflowed;
-  if (threadIdx.x == 0) {
-    is_last = Progress::done(progress.report(done)) == items();
-    overflowed = progress.await(items());
-  }
-  __syncthreads();
-  if (M == Mode::kStochastic && call.pilots.blocks && is_last) judge_pilots(call);
-  while (overflowed) {
-    if (afresh(threadIdx.x) == 0) next = progress.take();
-    __syncthreads();
-    if (item() >= panels_to_cast(call) * call.recast_shares) return;
-    recast_share<M>(shared, call, item());
-    __syncthreads();
-  }
+  if (M == Mode::kStochastic && call.pilots.blocks && __all_sync(kWholeWarp, is_last))
+    judge_pilots(call);
 }
 
 // The first block borrows a counter. The next ones each guess one panel's scales, or survey one of
@@ -99,16 +94,19 @@ template <Mode M>
 TSR_DEVICE void cast_in_phases(CastJob const& call) {
   __shared__ Shared shared;
   begin_kernel();
-  auto streamed = [&] { return int(blockIdx.x) - 1 - panels_to_cast(call); };
-  if (blockIdx.x == 0 && threadIdx.x == 0) borrow(call.progress);
-  if (blockIdx.x > 0 && streamed() < 0) {
-    guess<M>(shared, call, blockIdx.x - 1, panels_to_cast(call), [&] {
+  int const panels = panels_to_cast(call), streamed = int(blockIdx.x) - 1 - panels;
+  if (blockIdx.x == 0) {
+    if (threadIdx.x == 0) borrow(call.progress);
+  } else if (streamed < 0) {
+    guess<M>(shared, call, blockIdx.x - 1, panels, [&] {
       int const own = find_borrowed(call.progress);
       if (threadIdx.x == 0) borrowed[own].report(1);
     });
+  } else if (M == Mode::kStochastic && streamed < call.streamed.panels) {
+    survey_streamed<M>(shared, call, streamed);
+  } else {
+    take_items<M>(shared, call);
   }
-  if (streamed() >= call.streamed.panels) take_items<M>(shared, call);
-  if (M == Mode::kStochastic && streamed() >= 0) survey_streamed<M>(shared, call, streamed());
 }
 
 }  // namespace tsr::casting

@@ -66,10 +66,10 @@ struct Walk {
 };
 
 // Casts a walk's steps with the scales that are set, and adds to the block's findings.
-template <Mode M, bool Again>
+template <Mode M>
 TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& panel, Walk& walk) {
   // A step is loaded while the one before it is cast, where the registers allow.
-  constexpr bool kAhead = M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900 && !Again;
+  constexpr bool kAhead = M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900;
   constexpr unsigned kHalfNan = 0x7fff;
   int const row = walk.place.group * kRows;
   int64_t const pitch = call.padded_k;
@@ -86,7 +86,7 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
       atomicOr(&shared.found.occupied, 1u << (step * call.per_stretch >> kStretchShift));
     // After this barrier, the last step's statistics have been read. If the panel is to be cast
     // again, only its maxima matter.
-    if (__syncthreads_or(overflowed && !Again)) {
+    if (__syncthreads_or(overflowed && !shared.again)) {
       if (kAhead ? more : walk.fetch_next(call)) continue;
       break;
     }

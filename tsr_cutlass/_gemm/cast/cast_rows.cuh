@@ -60,6 +60,7 @@ struct Shared {
   float boosts[kTile];    // a first factor, where the others would lie outside FP32's range
   PerRow tops[kThreads];  // each thread's largest `magnitude`s, for which it has no registers
   Findings found;
+  bool again;  // the scales are no longer guesses
 };
 
 // Twice the bits of |x|. These order as the magnitudes do, with NaN last.

@@ -1,7 +1,7 @@
 // The cast in three phases, for panels that more blocks must share than a cluster has.
 //
-// `guess` samples the rows. `cast_share` uses its scales while it finds the true maxima, and
-// `recast_share` redoes the panels where a guess overflowed.
+// `guess` samples the rows. `cast_share` uses its scales while it finds the true maxima, and then
+// casts the panels again where a guess overflowed.
 #pragma once
 
 #include "cast_block.cuh"
@@ -34,60 +34,48 @@ TSR_DEVICE void guess(Shared& shared, CastJob const& call, int turn, int panels,
   if (threadIdx.x == 0) survey.commonest = shared.found.commonest;
 }
 
-// Casts one share of a panel's steps. The first kTile threads call rounding_of(row).
-template <Mode M, bool Again, class Read>
-TSR_DEVICE void cast_as_surveyed(Shared& shared, CastJob const& call, Panel const& panel, int share,
-                                 Read&& rounding_of) {
-  __shared__ Rounding roundings[kTile];
-  int const t = afresh(threadIdx.x);
-  Walk walk(call, panel, share, Again ? call.recast_shares : call.shares);
-  if (t < kTile) {
-    shared.found.clear();
-    roundings[t] = rounding_of(t);
-  }
-  __syncthreads();
-  if (t < kTile) set_scales<M>(shared, roundings, panel, share == 0);
-  __syncthreads();
-  cast_steps<M, Again>(shared, call, panel, walk);
-  // A second cast adds to the first count. That is no larger than its own, so the sum is a bound.
-  if (t < kTile && shared.found.tiny[t])
-    atomicAdd(panel.operand.tiny + panel.slot(t), shared.found.tiny[t]);
-}
-
-// Its first loads are under way while one thread calls await_guesses().
+// Casts one share of a panel's steps. Its first loads are under way while one thread calls
+// await_guesses().
 template <Mode M, class Item, class Await>
 TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, Item item, Await await_guesses) {
-  auto own_panel = [&] { return panel_in_turn(call, item() / call.shares); };
-  Panel const first = own_panel();
-  cast_as_surveyed<M, false>(shared, call, first, item() % call.shares, [&](int row) {
-    if (row == 0) await_guesses();
-    __syncwarp(), synchronize<kTile>();
-    return Rounding{guess_of(first.survey().rows[row]), first.survey().keys[row]};
-  });
+  __shared__ Rounding roundings[kTile];
+  auto again = [&] { return __any_sync(kWholeWarp, shared.again); };
+  auto shares = [&] { return again() ? call.recast_shares : call.shares; };
+  auto own_panel = [&] { return panel_in_turn(call, item() / shares()); };
+  {
+    Panel const panel = own_panel();
+    if (again() && __all_sync(kWholeWarp, !panel.operand.marks[panel.number])) return;
+    int const t = afresh(threadIdx.x), share = item() % shares();
+    Walk walk(call, panel, share, shares());
+    if (t < kTile) {
+      if (t == 0) await_guesses();
+      __syncwarp(), synchronize<kTile>();
+      Survey const& survey = panel.survey();
+      Rounding own = {guess_of(survey.rows[t]), survey.keys[t]};
+      if (shared.again) own = {own_root(survey.maxima[t], own.root), own.key + survey.digests[t]};
+      roundings[t] = own, shared.found.clear();
+    }
+    __syncthreads();
+    if (t < kTile) set_scales<M>(shared, roundings, panel, share == 0);
+    __syncthreads();
+    cast_steps<M>(shared, call, panel, walk);
+  }
   Panel const panel = own_panel();  // anew, to spare registers
   Survey& survey = panel.survey();
+  Findings const& found = shared.found;
   int const t = afresh(threadIdx.x);
   if (t >= kTile) return;
-  Findings const& found = shared.found;
+  // A second cast adds to the first count. That is no larger than its own, so the sum is a bound.
+  if (found.tiny[t]) atomicAdd(panel.operand.tiny + panel.slot(t), found.tiny[t]);
+  if (shared.again) return;
   float const top = __uint_as_float(found.maxima[t]);
   atomicMax(reinterpret_cast<unsigned*>(survey.maxima + t), found.maxima[t]);
   if (t == 0) atomicOr(&survey.occupied, found.occupied);
-  if (fits(top, guess_of(survey.rows[t]))) return;
+  if (fits(top, roundings[t].root)) return;
   panel.operand.marks[panel.number] = survey.uneven = 1;
   if (t % 32 == __ffs(__activemask()) - 1) static_cast<Progress*>(call.progress)->raise_flag();
   if (found.digests[t]) atomicAdd(survey.digests + t, found.digests[t]);
   if (!isfinite(top)) survey.not_finite = 1;
-}
-
-template <Mode M>
-TSR_DEVICE void recast_share(Shared& shared, CastJob const& call, int item) {
-  Panel const panel = panel_in_turn(call, item / call.recast_shares);
-  if (!panel.operand.marks[panel.number]) return;
-  cast_as_surveyed<M, true>(shared, call, panel, item % call.recast_shares, [&](int row) {
-    Survey const& survey = panel.survey();
-    return Rounding{own_root(survey.maxima[row], guess_of(survey.rows[row])),
-                    survey.keys[row] + survey.digests[row]};
-  });
 }
 
 }  // namespace tsr::casting

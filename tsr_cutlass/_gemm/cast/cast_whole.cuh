@@ -48,7 +48,7 @@ TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
   bool const not_finite = misfit && __syncthreads_or(!isfinite(top));
   if (t < Team::size())
     Team::send(t, round.panel[Team::member()],
-               {found.occupied, found.commonest, misfit, not_finite, found.uneven || misfit},
+               {found.occupied, found.commonest, misfit, not_finite, found.uneven != 0},
                round.after);
 }
 
@@ -95,7 +95,7 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
   Survey& survey = panel.survey();
   unsigned const t = afresh(threadIdx.x), row = Team::member() * kept_rows() + t;
   if (t == kThreads - 1 && Team::member() == 0) {
-    survey.commonest = news.commonest, survey.uneven = news.uneven || attempt;
+    survey.commonest = news.commonest, survey.uneven = news.uneven;
     survey.occupied = news.occupied, survey.not_finite = news.not_finite;
   }
   if (t < kept_rows()) {
@@ -108,46 +108,39 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
   return again;
 }
 
-// Returns whether the panel must be cast again.
-template <Mode M, int Attempt>
-TSR_DEVICE bool attempt(Shared& shared, Mail& mail, CastJob const& call, Panel const& panel,
-                        Walk& walk, bool is_uneven = false) {
-  Round& round = mail.rounds[Attempt];
-  Team::receive(round.before);
-  if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
-  if (__syncthreads_or(is_uneven) && threadIdx.x == 0) shared.found.uneven = 1;
-  if constexpr (Attempt == 0)
-    rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
-  cast_steps<M, (Attempt > 0)>(shared, call, panel, walk);
-  send_findings(mail, round, shared.found);
-  Team::receive(round.after);
-  return keep_books(mail, panel, Attempt);
-}
-
 template <Mode M>
 TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   __shared__ Mail mail;
+  auto own_panel = [&] { return panel_in_turn(call, afresh(block) >> Team::log_size()); };
   set_bells(mail);
-  Panel const panel = panel_in_turn(call, block >> Team::log_size());
   await_previous_kernel();
-  bool const samples = threadIdx.x < kept_rows() * Sample::kLanesPerRow;
-  Sample const sample(call, panel, Team::member() * kept_rows(), samples);
-  Walk first(call, panel, Team::member(), Team::size());
-  shared.found.clear();
-  Team::await_all();
-  bool is_uneven = false;
-  if (samples) {
-    Rounding const rounding = sample.rounding<M>(panel);
-    send_rounding(mail.rounds[0], sample.row, rounding, threadIdx.x % Sample::kLanesPerRow,
-                  Sample::kLanesPerRow);
-    sample.record(panel, rounding);
-    is_uneven = sample.record_level(panel);
+#pragma unroll 1
+  for (int attempt = 0;; ++attempt) {
+    Panel const panel = own_panel();
+    Round& round = mail.rounds[attempt];
+    bool const samples = attempt == 0 && threadIdx.x < kept_rows() * Sample::kLanesPerRow;
+    Sample const sample(call, panel, Team::member() * kept_rows(), samples);
+    Walk walk(call, panel, Team::member(), Team::size());
+    bool is_uneven = attempt;
+    if (attempt == 0) shared.found.clear(), Team::await_all();
+    if (__any_sync(kWholeWarp, samples)) {
+      Rounding const rounding = sample.rounding<M>(panel);
+      send_rounding(round, sample.row, rounding, threadIdx.x % Sample::kLanesPerRow,
+                    Sample::kLanesPerRow);
+      sample.record(panel, rounding);
+      is_uneven = sample.record_level(panel);
+    }
+    if (attempt == 0) clear_flags(call.flags);
+    Team::receive(round.before);
+    if (threadIdx.x == 0) shared.again = attempt;
+    if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
+    if (__syncthreads_or(is_uneven) && threadIdx.x == 0) shared.found.uneven = 1;
+    if (attempt == 0) rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
+    cast_steps<M>(shared, call, panel, walk);
+    send_findings(mail, round, shared.found);
+    Team::receive(round.after);
+    if (!keep_books(mail, own_panel(), attempt)) return;
   }
-  clear_flags(call.flags);
-  if (!attempt<M, 0>(shared, mail, call, panel, first, is_uneven)) return;
-  Panel const again = panel_in_turn(call, afresh(block) >> Team::log_size());  // spares registers
-  Walk second(call, again, Team::member(), Team::size());
-  attempt<M, 1>(shared, mail, call, again, second);
 }
 
 }  // namespace tsr::casting

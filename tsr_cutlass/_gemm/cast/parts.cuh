@@ -36,6 +36,8 @@ struct Found {
 };
 
 struct Shared {
+  int64_t origin;  // in a batch: the offset of the block's matrix, and its number
+  int matrix;
   Found found[kTile];
   float roots[kTile];
   unsigned occupied[kTile / kRows];
@@ -140,24 +142,29 @@ struct Alone {
   static constexpr TSR_DEVICE unsigned member() { return 0; }
 };
 
+TSR_DEVICE int items_in_matrix(PartsSide const& x) {
+  return x.panels * (kTile / kRows >> x.log_groups);
+}
+
 // A block's rows. Each phase works this out anew, so that it takes no registers in between.
 template <class Team>
 struct Rows {
   PartsJob const& job;
   PartsSide const& x;
   Place const place;
+  Shared const& shared;
   int matrix, first;
 
-  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number) : job(job), x(x), place(x) {
-    int const in_matrix = x.panels * (kTile / kRows >> x.log_groups);
-    number = afresh(number), matrix = job.batch.rank ? number / in_matrix : 0;
-    first = (number - matrix * in_matrix) * kRows << x.log_groups;
+  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number, Shared const& shared)
+      : job(job), x(x), place(x), shared(shared) {
+    matrix = job.batch.rank ? shared.matrix : 0;
+    first = (afresh(number) - matrix * items_in_matrix(x)) * kRows << x.log_groups;
   }
 
   TSR_DEVICE int own_row() const { return first + place.group * kRows; }
 
   TSR_DEVICE Cursor cursor(int k) const {
-    int64_t const origin = casting::origin_of(job.batch, x, x.source, matrix);
+    int64_t const origin = job.batch.rank ? shared.origin : 0;
     return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
   }
 
@@ -280,26 +287,37 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 template <class Team, class Item>
 TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   __shared__ Shared shared;
-  auto& [found, roots, occupied, spoiled] = shared;
+  auto& [origin, matrix, found, roots, occupied, spoiled] = shared;
   auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
   auto number = [&] {
     int const in_first = job.sides[0].items;
     return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
   };
-  auto rows = [&] { return Rows<Team>(job, side(), number()); };
+  auto rows = [&] { return Rows<Team>(job, side(), number(), shared); };
   // Whether this thread keeps a row's findings.
   auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
-  if (side().marks && !side().marks[number() / (kTile / kRows >> side().log_groups)]) return;
+  int const* const marks = side().marks;
+  if (marks && __all_sync(kWholeWarp, !marks[number() / (kTile / kRows >> side().log_groups)]))
+    return;
 
   if (keeps()) found[threadIdx.x] = {};
   if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
   if (threadIdx.x == 0) spoiled = false;
-  Fetched fetched;
-  rows().fetch_first(fetched), rows().sample(found);
-  if (keeps())
-    roots[threadIdx.x] = root_for(__uint_as_float(found[threadIdx.x].top), kScaledExponent);
+  if (job.batch.rank) {
+    int const own = number() / items_in_matrix(side());
+    int64_t const offset = casting::origin_of(job.batch, side(), side().source, own);
+    if (threadIdx.x == 0) matrix = own, origin = offset;
+    __syncthreads();
+  }
 #pragma unroll 1
   for (bool is_guess = true;; is_guess = false) {
+    Fetched fetched;
+    rows().fetch_first(fetched);
+    if (is_guess) {
+      rows().sample(found);
+      if (keeps())
+        roots[threadIdx.x] = root_for(__uint_as_float(found[threadIdx.x].top), kScaledExponent);
+    }
     __syncthreads();
     Found own[kRows] = {};
     unsigned own_occupied = 0;
@@ -312,7 +330,6 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     if (!__syncthreads_or(overflowed)) break;
     if (overflowed) roots[t] = root_for(top, kScaledExponent);
     if (keeps()) found[t] = {};
-    rows().fetch_first(fetched);
   }
   int const t = afresh(threadIdx.x);
   PartsSide const& x = side();

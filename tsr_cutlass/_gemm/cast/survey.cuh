@@ -120,7 +120,7 @@ class Sample {
     return max(int(mean) - kLevelBinades, 0);
   }
 
-  float x[kRows][kRun];
+  float x[kRows][kRun] = {};
 };
 
 // By a carry, which takes half the instructions of a comparison and a choice.

@@ -76,9 +76,11 @@ struct Doubts {
     float top = 0;
     int tiny = 0;
 
-    TSR_DEVICE void see(Operand const& x, int64_t slot) {
+    TSR_DEVICE void see(Operand const& x, int first_panel, unsigned row) {
+      int64_t const slot = int64_t(first_panel) * kTile + row;
       float const inverse = inverse_root(x.roots[slot]);
-      top = fmaxf(top, x.surveys[slot / kTile].maxima[slot % kTile] * inverse * inverse);
+      top =
+          fmaxf(top, x.surveys[first_panel + row / kTile].maxima[row % kTile] * inverse * inverse);
       tiny = max(tiny, x.tiny[slot]);
     }
   };
@@ -89,11 +91,11 @@ struct Doubts {
     begun = true;
     if (corner.row >= job.m || width <= 0) return;
     Worst rows[2], columns;
-    int64_t const of_a = int64_t(panel_of(job, a, corner.batch, 0)) * kTile + corner.row;
-    int64_t const of_b = int64_t(panel_of(job, b, corner.batch, 0)) * kTile + corner.column;
-    rows[0].see(a, of_a + lane / 4), rows[1].see(a, of_a + lane / 4 + 8);
-#pragma unroll
-    for (int i = 0; i < Width; i += 32) columns.see(b, of_b + min(i + lane, width - 1));
+    int const of_a = panel_of(job, a, corner.batch, 0), of_b = panel_of(job, b, corner.batch, 0);
+    rows[0].see(a, of_a, corner.row + lane / 4), rows[1].see(a, of_a, corner.row + lane / 4 + 8);
+#pragma unroll 4
+    for (int i = 0; i < Width; i += 32)
+      columns.see(b, of_b, corner.column + min(i + lane, width - 1));
     columns = {warp_max(columns.top), __reduce_max_sync(kWholeWarp, columns.tiny)};
     // A row is rounded in a scale that is up to kSharedRoot squared times its stored one.
     float const per_tiny = job.summing.need_per_tiny * float(kSharedRoot * kSharedRoot);

@@ -26,17 +26,15 @@ struct FirstPass {
   static TSR_DEVICE int least_width(Job const& job) { return job.width; }
 
   template <class Cluster>
-  static TSR_DEVICE Order order(Job const& job, int turn) {
+  static TSR_DEVICE void prepare(Job const& job, int turn, Order& order) {
     constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
     auto const [slice, patch] = slice_of_patch(job, turn);
     Tile corner = patch_at<kTile * kDown>(job, patch, job.width * kAcross);
     corner.row += blockIdx.x % kDown * kTile, corner.column += blockIdx.y * job.width;
     int const first = slice * (job.slices.depth / kDepth);
-    return {corner, job.width, first, blocks_of(depth_of(job.slices, slice, job.k), kDepth),
-            slice,  patch};
+    int const stages = blocks_of(depth_of(job.slices, slice, job.k), kDepth);
+    if (own_lane() == 0) order = {corner, job.width, first, stages, slice, patch};
   }
-
-  static TSR_DEVICE void annotate(Job const&, Noted&) {}
 
   static TSR_DEVICE void before_loading(Job const&, int, int) {}
 
@@ -46,11 +44,9 @@ struct FirstPass {
     if (!job.summing.sums.data || !begin(job)) return;
     Spare& scratch = all.spares[warp];
     int const blocks = job.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
-    if (warp == kSpareWarps - 1) {
-      summing::summarise_panels(job.summing, block, blocks);
-      summing::compare_keys(job.summing, block, blocks, scratch);
-    }
-    summing::sum_over_k(job.summing, warp * blocks + block, kSpareWarps * blocks, scratch);
+    if (warp == 0) return summing::sum_over_k(job.summing, block, blocks, scratch);
+    summing::summarise_panels(job.summing, block, blocks);
+    summing::compare_keys(job.summing, block, blocks, scratch);
   }
 
   // Each step of the epilogue has its own squares, since a tile may end after any of them.

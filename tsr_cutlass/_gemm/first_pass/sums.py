@@ -15,7 +15,7 @@ SIDE = 2  # a warp takes this many tiles down and across
 SUMMARY_BYTES = 20
 CONSTANTS = cast.CONSTANTS | {"SUMS_SIDE": SIDE, "SUMMARY_BYTES": SUMMARY_BYTES}
 
-_ITEMS = 528  # two for each of an H100's spare warps
+_ITEMS = 528  # four for each of an H100's SMs
 _LEAST_DEPTH = 256
 _MOST_CHUNKS = 32  # which scoring must add
 

@@ -6,10 +6,9 @@
 //   kCheckpoints    whether `multiply` leaves the squares of checkpoints
 //   turns           how many there are. The clusters of the grid take them in rotation
 //   begin           awaits the previous kernel, and says whether this one runs after all
-//   order           a turn's part of the result, and of K
+//   Noted           an Order, with anything that the policy adds to it
+//   prepare         run by the loading warp: leaves a turn's Noted in shared memory
 //   least_width     of any turn
-//   Noted           an Order, with what `annotate` adds to it
-//   annotate        run by the loading warp in each turn, once the previous kernel has ended
 //   before_loading  what the loading warp does first, in each turn
 //   multiply        the loop over K, which fills in a Turn
 //   on_the_side     what the spare warps of the loading warpgroup do meanwhile, in the Scratch
@@ -246,11 +245,9 @@ struct Mainloop : Stock {
                        TensorStorage& shared) {
     auto const& call = context.job<Policy>();
     auto& order = scratch(context).orders[taken % kOrders];  // the first stage publishes it
-    if (Order const own = Policy::template order<Cluster>(call, get<0>(turn)); lane == 0)
-      static_cast<Order&>(order) = own;
+    Policy::template prepare<Cluster>(call, get<0>(turn), order);
     if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
     __syncwarp();
-    Policy::annotate(call, order);
     Tile const at = order.corner;
     int const width = order.width, first = order.first_stage, stages = order.stages;
     int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);

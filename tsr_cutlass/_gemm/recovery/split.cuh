@@ -129,7 +129,7 @@ struct SplitCheck : Place {
     if (!is_plain()) doubts.begin(needs(), weights(), blocks());
   }
 
-  template <int Count, class Size>
+  template <int Count = Doubts::kSums, class Size>
   TSR_DEVICE void clear(Size size) {
     doubts.template clear<Count>(size, needs(), weights(),
                                  Count < Doubts::kSums ? Count : blocks());
@@ -140,69 +140,71 @@ TSR_DEVICE float raised_one(unsigned raises, int row) {
   return __uint_as_float(__float_as_uint(1.f) | (raises >> row & 1));
 }
 
-// Adds the slices of a listed tile with a compensated sum, and returns whether `total` then holds
-// all of K. A block has `quads` fours of a thread's sums: that `part` of the tile's columns.
-// The check then has what any slice cleared of the entries, and what they clear together.
-template <int Threads, class Sums, class Check>
-TSR_DEVICE bool add_slices(SplitJob const& job, int listed, int slice, int part, int quads,
-                           Sums& total, Check& check) {
-  constexpr int kCount = Check::Doubts::kSums, kQuads = kCount / 4;
-  auto slot = [&](int slice, int quad) {
-    return Slot<Threads>(job.slices,
-                         (listed * job.slices.slices + slice) * (kQuads + kMostParts / 2) + quad);
-  };
-  // The slot's last quads have the doubts of each part.
-  auto doubts_of = [&](int slice) {
-    return reinterpret_cast<unsigned long long*>(slot(slice, kQuads + part / 2).own) + part % 2;
-  };
-  slot(slice, part * quads).template store<kCount>(total, quads);
-  __stcg(doubts_of(slice), check.doubts.entries);
-  if (!arrives_last<Threads>(job.slices, listed * kMostParts + part)) return false;
-  float rest[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) total[i] = rest[i] = 0;
+// Where one slice of a listed tile waits. A block has `quads` fours of a thread's sums: that `part`
+// of the tile's columns. The slot's last quads have each part's doubts.
+template <int Threads>
+struct SliceSlots {
+  static constexpr int kCount = 64, kQuads = kCount / 4;
+  SplitJob const& job;
+  int listed, part, quads;
+
+  TSR_DEVICE Slot<Threads> at(int slice, int quad) const {
+    return {job.slices, (listed * job.slices.slices + slice) * (kQuads + kMostParts / 2) + quad};
+  }
+  TSR_DEVICE unsigned long long* doubts(int slice) const {
+    return reinterpret_cast<unsigned long long*>(at(slice, kQuads + part / 2).own) + part % 2;
+  }
+
+  // Calls take(i, value) on each slice's sums in turn.
+  template <class Take>
+  TSR_DEVICE void for_each(Take take) const {
 #pragma unroll 1
-  for (int slice = 0; slice < job.slices.slices; ++slice) {
+    for (int slice = 0; slice < job.slices.slices; ++slice)
+      at(slice, part * quads).template load<kCount>(take, quads);
+  }
+
+  // Leaves a slice's sums. If it is the last, `total` becomes the compensated sum of them all, and
+  // an entry is cleared if any slice has cleared it.
+  template <class Sums, class Doubts>
+  TSR_DEVICE bool add(int slice, Sums& total, Doubts& left) const {
+    at(slice, part * quads).template store<kCount>(total, quads);
+    __stcg(doubts(slice), left.entries);
+    if (!arrives_last<Threads>(job.slices, listed * kMostParts + part)) return false;
+    left.norm = left.needs_norm;  // so that nothing depends on which slice came last
+#pragma unroll 4
+    for (int other = 0; other < job.slices.slices; ++other) left.entries &= __ldcg(doubts(other));
+    float rest[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] = rest[i] = 0;
     // Knuth's two-sum, since a slice may be larger than the total so far.
-    auto take = [&](int i, float kept) {
+    for_each([&](int i, float kept) {
       float const sum = total[i] + kept, taken = sum - total[i];
       rest[i] += (total[i] - (sum - taken)) + (kept - taken);
       total[i] = sum;
-    };
-    slot(slice, part * quads).template load<kCount>(take, quads);
-  }
+    });
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) total[i] += rest[i];
-
-  check.begin();  // so that nothing depends on which slice came last
-  if (!check.doubts.remain()) return true;
-  uint64_t entries = check.doubts.entries;
-#pragma unroll 4
-  for (int slice = 0; slice < job.slices.slices; ++slice) entries &= __ldcg(doubts_of(slice));
-  check.doubts.entries = entries;
-  check.template clear<kCount>([&](int i) { return fabsf(total[i]); });
-  if (!check.doubts.remain()) return true;
-#pragma unroll
-  for (float& size : rest) size = 0;
-#pragma unroll 1
-  for (int slice = 0; slice < job.slices.slices; ++slice) {
-    slot(slice, part * quads)
-        .template load<kCount>([&](int i, float kept) { rest[i] += fabsf(kept); }, quads);
+    for (int i = 0; i < kCount; ++i) total[i] += rest[i];
+    return true;
   }
-  check.template clear<kCount>([&](int i) { return rest[i]; });
-  return true;
-}
+};
 
 // Ends a warp's turn, and returns whether its sums are the result. `corner` counts entries.
 template <int Threads, class Sums, class Check>
 TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice, int part,
                          int quads, Sums& total, Check& check) {
-  if (job.slices.slices == 1 && check.is_plain()) return true;
+  bool const is_sliced = job.slices.slices > 1;
+  if (!is_sliced && check.is_plain()) return true;
   if (!__any_sync(kWholeWarp, check.notes().hopeless)) {
-    if (job.slices.slices == 1) {
-      check.template clear<Check::Doubts::kSums>([&](int i) { return fabsf(total[i]); });
-    } else if (!add_slices<Threads>(job, listed, slice, part, quads, total, check)) {
-      return false;
+    SliceSlots<Threads> const slots{job, listed, part, quads};
+    if (is_sliced && !slots.add(slice, total, check.doubts)) return false;
+    // The check's last looks are at the total, and then at the slices' magnitudes.
+#pragma unroll 1
+    for (int look = 0; look <= is_sliced && check.doubts.remain(); ++look) {
+      float sizes[slots.kCount];
+#pragma unroll
+      for (int i = 0; i < slots.kCount; ++i) sizes[i] = look ? 0 : fabsf(total[i]);
+      if (look) slots.for_each([&](int i, float kept) { sizes[i] += fabsf(kept); });
+      check.clear([&](int i) { return sizes[i]; });
     }
     if (!check.doubts.remain()) return true;
   }

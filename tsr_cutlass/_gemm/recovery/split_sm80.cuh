@@ -58,8 +58,7 @@ struct Split {
       if (kPromotion > kMmaDepth) Warp()(part, high[0].a, high[0].b, part);
       Warp()(part, high[1].a, high[1].b, part);
       promote_all(kPromotion == kMmaDepth || done % 2 == 0);
-      if (done++ % kCheckedStages == 0)
-        check.template clear<Sums::kElements>([&](int i) { return fabsf(total[i]); });
+      if (done++ % kCheckedStages == 0) check.clear([&](int i) { return fabsf(total[i]); });
     }
     // Carrying the rest in `part` makes these longer runs lose a little more than Hopper's own.
     CUTLASS_PRAGMA_UNROLL

@@ -53,7 +53,6 @@ struct Split {
   static TSR_DEVICE int least_width(Job const&) { return kTile / kMostParts; }
 
   // Its number is the tile's place in the list.
-  template <class Cluster>
   static TSR_DEVICE Order order(Job const& job, int turn) {
     Waves const waves(job);
     int listed = turn, slice = 0, part = 0, width = kTile;
@@ -71,24 +70,26 @@ struct Split {
             listed};
   }
 
-  // The loading warp meets the spare one, which has written the turn's notes. A hopeless tile has
-  // one stage, which only publishes its order.
-  static TSR_DEVICE void annotate(Job const&, Noted& noted) {
+  // The loading warp only meets the spare one, which has written the turn's order and notes.
+  template <class Cluster>
+  static TSR_DEVICE void prepare(Job const&, int, Noted&) {
     synchronize<2 * 32>(kNotesBarrier);
-    if (own_lane() == 0 && noted.notes.hopeless) noted.stages = 1;
-    __syncwarp();
   }
 
   // The notes take longer to write than the pipeline takes to drain, so they are a turn ahead.
+  // A hopeless tile has one stage, which only publishes its order.
   template <class Scratch>
   static TSR_DEVICE void on_the_side(Job const& job, int warp, Scratch& scratch) {
     if (warp) return;
     int const all = turns(job);
     for (int turn = blockIdx.x, taken = 0; turn < all; turn += gridDim.x, ++taken) {
-      Tile const at = order<void>(job, turn).corner;
+      Noted& noted = scratch.orders[taken % kOrders];
+      Order const own = order(job, turn);
+      Tile const at = own.corner;
+      if (own_lane() == 0) static_cast<Order&>(noted) = own;
       await_previous_kernel();
-      scratch.orders[taken % kOrders].notes.write(job,
-                                                  {at.batch, at.row / kTile, at.column / kTile});
+      noted.notes.write(job, {at.batch, at.row / kTile, at.column / kTile});
+      if (own_lane() == 0 && noted.notes.hopeless) noted.stages = 1;
       __syncwarp();
       synchronize<2 * 32>(kNotesBarrier);
     }

@@ -120,8 +120,8 @@ struct Doubts {
   static constexpr int kBlocks = kSums / kInBlock;
   static constexpr TSR_DEVICE int row_of(int sum) { return sum % kInBlock / 2; }
 
-  uint64_t entries = 0;  // a bit for each sum
-  bool norm = false;     // the same in all lanes
+  uint64_t entries = 0;                   // a bit for each sum
+  bool norm = false, needs_norm = false;  // the same in all lanes. The second stays as it begins
 
   TSR_DEVICE bool remain() const { return __any_sync(kWholeWarp, entries != 0 || norm); }
 
@@ -136,7 +136,7 @@ struct Doubts {
       rows |= own.entry != 0 ? 3 << 2 * r : 0;
       cleared &= own.cleared, has_norm |= !own.cleared && own.norm != 0;
     }
-    entries = norm = 0;
+    entries = norm = needs_norm = 0;
     if (__all_sync(kWholeWarp, cleared)) return;
     unsigned any_live = 0;  // a warp with only zero columns has nothing to check
 #pragma unroll
@@ -145,7 +145,7 @@ struct Doubts {
       unsigned const live = (w.x != 0 ? kEvenSums : 0) | (w.y != 0 ? 2 * kEvenSums : 0);
       entries |= uint64_t(rows & live) << block * kInBlock, any_live |= live;
     }
-    norm = __any_sync(kWholeWarp, has_norm) && __any_sync(kWholeWarp, any_live);
+    norm = needs_norm = __any_sync(kWholeWarp, has_norm) && __any_sync(kWholeWarp, any_live);
   }
 
   // size(i) is at most the S of sum i, for each of the first Count.

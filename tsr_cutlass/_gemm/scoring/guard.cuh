@@ -139,12 +139,13 @@ struct Guard {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
     if (threadIdx.x == 0) shared.doubted = 0, shared.first = blockIdx.x;
-    for (__syncthreads(); job.doubted && shared.first < job.tiles; __syncthreads()) {
+    for (__syncthreads(); job.doubted && __all_sync(kWholeWarp, shared.first < job.tiles);
+         __syncthreads()) {
       if (threadIdx.x < kDoubts) {
         Doubt const own = first_look(job, shared.first + threadIdx.x * gridDim.x);
         if (own.stages) shared.doubts[atomicAdd(&shared.doubted, 1)] = own;
       }
-      for (__syncthreads(); shared.doubted; __syncthreads()) {
+      for (__syncthreads(); __any_sync(kWholeWarp, shared.doubted); __syncthreads()) {
         bool const safe = second_look(job, shared);
         if (threadIdx.x != 0) continue;
         int const index = shared.doubts[--shared.doubted].index;

@@ -60,28 +60,28 @@ TSR_DEVICE void write_lists(ScoreJob const& call) {
   using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage[kEngines];
   int const run = blocks_of(call.tiles, Threads), start = threadIdx.x * run;
-  auto for_each_tile = [&](auto act) {
-#pragma unroll 4
+  int places[kEngines] = {};
+#pragma unroll 1
+  for (int writes = 0; writes < 2; ++writes) {  // first it only counts
+#pragma unroll 2
     for (int turn = start; turn < min(start + run, call.tiles); ++turn) {
       int const index = index_of(call, tile_at(call, TileList{}, turn));
       int const engine = __ldcg(call.engines + index);
+      int place = 0;
 #pragma unroll
-      for (int e = kFp16Engine + 1; e < kEngines; ++e) {
-        if (e == engine) act(e, index);
-      }
+      for (int e = kFp16Engine + 1; e < kEngines; ++e)
+        place += e == engine ? places[e] : 0, places[e] += e == engine;
+      if (writes && engine != kFp16Engine)
+        call.lists.indices[(engine - 1) * call.tiles + place] = index;
     }
-  };
-  int places[kEngines] = {};
-  for_each_tile([&](int engine, int) { ++places[engine]; });
+    if (writes) return;
 #pragma unroll
-  for (int engine = kFp16Engine + 1; engine < kEngines; ++engine) {
-    int total;
-    Scan(storage[engine]).ExclusiveSum(places[engine], places[engine], total);
-    if (threadIdx.x == 0) call.lists.lengths[engine] = total;
+    for (int engine = kFp16Engine + 1; engine < kEngines; ++engine) {
+      int total;
+      Scan(storage[engine]).ExclusiveSum(places[engine], places[engine], total);
+      if (threadIdx.x == 0) call.lists.lengths[engine] = total;
+    }
   }
-  for_each_tile([&](int engine, int index) {
-    call.lists.indices[(engine - 1) * call.tiles + places[engine]++] = index;
-  });
 }
 
 // Every block calls this after its last change to a tile's engine, which its thread 0 made.

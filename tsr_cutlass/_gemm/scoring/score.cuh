@@ -183,7 +183,8 @@ TSR_DEVICE void score(ScoreJob const& call, int item, bool rehearses, Flag flag)
   bool const skipped = skips_first_pass(call.hopeless);
 
 #pragma unroll 1
-  for (int rehearsing = afresh(rehearses); rehearsing >= 0; rehearsing = afresh(rehearsing) - 1) {
+  for (int rehearsing = __shfl_sync(kWholeWarp, rehearses, 0); rehearsing >= 0;
+       rehearsing = __shfl_sync(kWholeWarp, rehearsing, 0) - 1) {
     if (!rehearsing) await_previous_kernel();
     bool const finite =
         rehearsing || !(call.a.surveys[a.number].not_finite | call.b.surveys[b.number].not_finite);

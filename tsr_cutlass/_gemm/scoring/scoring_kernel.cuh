@@ -21,8 +21,9 @@ TSR_DEVICE bool score_all(ScoreJob const& job) {
   for (bool scored = false;; scored = true) {
     if (threadIdx.x == 0) next = progress.report(scored, true) & Progress::kCount;
     __syncthreads();
-    if (next >= items) break;
-    score<Judge>(job, next, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
+    int const item = __shfl_sync(kWholeWarp, next, 0);
+    if (item >= items) break;
+    score<Judge>(job, item, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
     __syncthreads();
   }
   await_previous_kernel();
@@ -41,10 +42,9 @@ TSR_DEVICE void run(ScoreJob const& job) {
   guarding::Guard::run(job);
   __shared__ int item;  // which then takes no register
   if (threadIdx.x == 0) item = blockIdx.x;
-  for (__syncthreads(); item < job.parts.sides[0].items + job.parts.sides[1].items;
-       __syncthreads()) {
-    splitting::split_item<splitting::Alone>(
-        job.parts, [] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(item), 0); });
+  auto own = [] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(item), 0); };
+  while (__syncthreads(), own() < job.parts.sides[0].items + job.parts.sides[1].items) {
+    splitting::split_item<splitting::Alone>(job.parts, own);
     __syncthreads();
     if (threadIdx.x == 0) item += gridDim.x;
   }
