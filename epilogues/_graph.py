@@ -34,24 +34,24 @@ class TileStats(NamedTuple):
 
 @dataclass(frozen=True)
 class Function:
-    """A C++ function or visitor node, and its NumPy twin. Built-in ones have no source."""
+    """A C++ function or visitor node, and its NumPy reference. Built-in ones have no source."""
 
     name: str
-    twin: Callable[..., Any] = field(hash=False)  # a callable need not be hashable
+    reference: Callable[..., Any] = field(hash=False)  # a callable need not be hashable
     source: str = ""
     is_visitor: bool = False
 
 
-def _places(x: Any, axis: int) -> np.ndarray:
-    """With the shape of x, so that its columns can be paired. A vector is one row."""
+def _indices(x: Any, axis: int) -> np.ndarray:
+    """Each entry's index along an axis, in the shape of x. A vector counts as one row."""
     shape = np.atleast_2d(x).shape
-    places: np.ndarray = np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)
-    return places[0] if np.ndim(x) == 1 else places
+    indices: np.ndarray = np.broadcast_to(np.indices(shape, sparse=True)[axis], shape)
+    return indices[0] if np.ndim(x) == 1 else indices
 
 
 # These four depend on where an entry lies, so each has a visitor node of its own.
-ROW = Function("row", lambda x: _places(x, -2))
-COLUMN = Function("column", lambda x: _places(x, -1))
+ROW = Function("row", lambda x: _indices(x, -2))
+COLUMN = Function("column", lambda x: _indices(x, -1))
 EVEN = Function("even", lambda x: x[..., 0::2])
 ODD = Function("odd", lambda x: x[..., 1::2])
 
@@ -93,7 +93,7 @@ class Graph:
 
     @functools.cached_property
     def sees_rows(self) -> bool:
-        """Whether it could tell that several matrices had been merged into a tall one."""
+        """Whether merging a batch's matrices into one tall matrix could change its result."""
         return any(function.is_visitor or function == ROW for function in self.functions)
 
     # torch.compile runs these two, and before Python 3.12 a cached_property's lock would stop it.
@@ -111,7 +111,7 @@ class Graph:
         return self.result is not None and not self.steps[self.result].paired
 
     def arrays(self, paired: bool) -> frozenset[str]:
-        """The operands that it uses at that width, and "out" if the result has it."""
+        """The arrays with N/2 columns if `paired`, or else N: operands, and the result as "out"."""
         names = {
             self.operands[step.what - 1]
             for step in self.steps
@@ -121,7 +121,7 @@ class Graph:
         return frozenset(names | {"out"} if stored else names)
 
     def keeping_product(self) -> "Graph":
-        """The form that an elementwise epilogue takes where its gradient is needed."""
+        """This elementwise epilogue, with its input as an extra output for the backward pass."""
         kept = Output(PRODUCT, len(self.steps), "entry", "")
         return replace(self, steps=(*self.steps, Step(0)), outputs=(kept,))
 

@@ -1,4 +1,4 @@
-"""Reductions, which are extra outputs, and their NumPy twins. reductions.cuh has the kernels'."""
+"""Reductions, which are extra outputs, and their NumPy references. See also reductions.cuh."""
 
 from collections.abc import Callable
 from functools import partial

@@ -29,7 +29,7 @@ _Use = tuple[int, bool]  # a value's serial number, and whether it has one colum
 
 
 def _use(value: Value, paired: bool = False) -> _Use:
-    """`paired` is the width that its user wants, which counts if it has none of its own."""
+    """A value with no width of its own, such as an operand, takes its consumer's `paired`."""
     return value._serial, paired if value._paired is None else value._paired
 
 
@@ -91,16 +91,16 @@ def require_callable(function: object) -> None:
         raise EpilogueError(f"epilogue must be a function such as epilogues.relu, not {function!r}")
 
 
-def trace_epilogue(function: Callable[..., Any] | None) -> Graph:
-    if function is None:
-        return IDENTITY
+def trace_epilogue(function: Callable[..., Any] | Graph | None) -> Graph:
+    if function is None or isinstance(function, Graph):  # PyTorch's operators pass a Graph
+        return function or IDENTITY
     require_callable(function)
     tape = Tape()
     return _graph(*_call(function, tape), tape)
 
 
 def trace_call(function: Callable[..., Any], names: Sequence[str]) -> Graph:
-    """For one call, with those operands. Any defaults become constants."""
+    """Trace a call that passes only the operands `names`. Other defaults become constants."""
     tape = Tape()
     product = Value(tape, 0, paired=False, is_float=True)
     operands = {name: Value(tape, i + 1) for i, name in enumerate(names)}

@@ -1,6 +1,6 @@
 """The type in which each step of a graph is computed, so that it agrees with NumPy.
 
-Whatever meets the product has the product's type, called `real`. So has a mask, as 0 or 1. Steps
+A value combined with the product has its type, called `real`. So has a mask, as 0 or 1. Steps
 that NumPy would compute in integers or in float64 get int64 or float64, but only where `real` would
 cost more than a rounding of their result: before a comparison, a bit operator or a subtraction.
 torch.compile traces `infer`, so it is plain Python with no cache.
@@ -27,8 +27,8 @@ class Typed(NamedTuple):
     dtype: str
 
 
-class _Natural(NamedTuple):
-    """A value as NumPy would have it."""
+class _NumpyType(NamedTuple):
+    """The type that NumPy would give a value."""
 
     kind: int
     dtype: str  # real, int64 or float64: the cheapest that holds it exactly
@@ -36,34 +36,36 @@ class _Natural(NamedTuple):
     is_large: bool = False  # made of an array that float32 cannot hold
 
 
-_ANY_MASK, _SMALL, _ANY_FLOAT = (_Natural(kind, _REAL) for kind in (_MASK, _INTEGER, _FLOAT))
-_OPERANDS: dict[str | type, _Natural] = {
+_ANY_MASK, _SMALL, _ANY_FLOAT = (_NumpyType(kind, _REAL) for kind in (_MASK, _INTEGER, _FLOAT))
+_OPERANDS: dict[str | type, _NumpyType] = {
     "bool": _ANY_MASK,
     "int8": _SMALL,
-    "int32": _Natural(_INTEGER, "int64", is_large=True),
-    "int64": _Natural(_INTEGER, "int64", is_large=True),
-    "float64": _Natural(_FLOAT, "float64", is_large=True),
+    "int32": _NumpyType(_INTEGER, "int64", is_large=True),
+    "int64": _NumpyType(_INTEGER, "int64", is_large=True),
+    "float64": _NumpyType(_FLOAT, "float64", is_large=True),
     bool: _ANY_MASK,
-    int: _Natural(_INTEGER, "int64", is_number=True),
-    float: _Natural(_FLOAT, "float64", is_number=True),
+    int: _NumpyType(_INTEGER, "int64", is_number=True),
+    float: _NumpyType(_FLOAT, "float64", is_number=True),
 }
 
 
-def _promoted(inputs: Sequence[_Natural], kind: int) -> _Natural:
+def _promoted(inputs: Sequence[_NumpyType], kind: int) -> _NumpyType:
     if any(x.kind == _FLOAT and x.dtype == _REAL for x in inputs):
         return _ANY_FLOAT
     is_number, is_large = all(x.is_number for x in inputs), any(x.is_large for x in inputs)
-    return _Natural(kind, "float64" if kind == _FLOAT else "int64", is_number, is_large)
+    return _NumpyType(kind, "float64" if kind == _FLOAT else "int64", is_number, is_large)
 
 
-def _compared_in(inputs: Sequence[_Natural]) -> str:
+def _compared_in(inputs: Sequence[_NumpyType]) -> str:
     arrays = [x.dtype for x in inputs if not x.is_number]
     if arrays and all(dtype == _REAL for dtype in arrays):
         return _REAL
     return "float64" if any(x.kind == _FLOAT for x in inputs) else "int64"
 
 
-def _applied(what: Function, inputs: Sequence[_Natural]) -> tuple[Function, str | None, _Natural]:
+def _applied(
+    what: Function, inputs: Sequence[_NumpyType]
+) -> tuple[Function, str | None, _NumpyType]:
     """The function to apply, the type that it must be applied in if any, and its result."""
     if what.source:
         return what, _REAL, _ANY_FLOAT
@@ -100,7 +102,7 @@ def _applied(what: Function, inputs: Sequence[_Natural]) -> tuple[Function, str 
 def infer(graph: Graph, real: str, operand_types: Sequence[str | type] = ()) -> list[Typed]:
     """Each step's types. `operand_types` default to the graph's own. Raises if they do not fit."""
     operands = [_OPERANDS.get(x, _ANY_FLOAT) for x in operand_types or graph.operand_types]
-    steps: list[tuple[Function | float | int, str | None, _Natural]] = []
+    steps: list[tuple[Function | float | int, str | None, _NumpyType]] = []
     for what, inputs, _ in graph.steps:
         if isinstance(what, Function):
             values = inputs[1:] if what == WHERE else inputs
@@ -143,7 +145,7 @@ def evaluate(graph: Graph, arguments: Sequence[np.ndarray]) -> dict[int, np.ndar
     for number, (what, takes, dtype) in enumerate(infer(graph, first.dtype.name)):
         _, inputs, paired = graph.steps[number]
         if isinstance(what, Function):
-            value = what.twin(*map(np.asarray, (values[i] for i in inputs), takes))
+            value = what.reference(*map(np.asarray, (values[i] for i in inputs), takes))
         else:
             value = arguments[what] if isinstance(what, int) else what
         values[number] = np.broadcast_to(np.asarray(value, dtype), shapes[paired])

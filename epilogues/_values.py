@@ -25,7 +25,7 @@ WHERE = Function("where", np.where)
 INTEGER = Function("integer", np.positive)  # marks a constant that was written as an integer
 COMPARISONS = frozenset(UFUNCS[name] for name in _COMPARISONS)
 LOGICAL = frozenset(UFUNCS[name] for name in _LOGICAL)
-# Each with the function that it is on masks.
+# Maps each bit operator to the logical operator that it means on masks.
 BITWISE = {UFUNCS[x]: UFUNCS[y] for x, y in zip(_BITWISE, _LOGICAL, strict=True)}
 KEEP_INTEGERS = frozenset({WHERE, *(UFUNCS[name] for name in _EXACT)})
 LAST_EXACT_NUMBER = 2**53  # constants and scalar operands reach the kernels as float64
@@ -40,13 +40,13 @@ _known = weakref.WeakValueDictionary(
 
 
 def known(function: Function) -> Function:
-    """Lets `function_named` find it."""
+    """Register a function, so that `function_named` can find it."""
     _known[function.name, function.source, function.is_visitor] = function
     return function
 
 
 def function_named(name: str, source: str, is_visitor: bool) -> Function:
-    """For a graph that was kept as text. Another process's C++ can still run, but not its twin."""
+    """Look up a serialised function. One from another process has C++ but no NumPy reference."""
 
     def missing(*_: Any) -> NoReturn:
         raise EpilogueError(f"{name} has no NumPy twin in this process: define it before the call")
@@ -55,7 +55,7 @@ def function_named(name: str, source: str, is_visitor: bool) -> Function:
 
 
 # What takes the place of a function or method of NumPy's or PyTorch's, by its name.
-_CURES = {
+_HINTS = {
     **{
         name: f'return epilogues.reduce_{name}(x, per="row") or "column" as an extra output'
         for name in ("sum", "max", "min", "argmax", "argmin", "logsumexp")
@@ -69,14 +69,16 @@ _CURES = {
     "clip": "use epilogues.clamp",
     "shape": "one trace serves every shape, so pass a size as an operand",
 }
-_ANY_CURE = (
+_DEFAULT_HINT = (
     "use arithmetic and the functions in tsr_cutlass.epilogues, or write it in C++ with "
     "epilogues.operation"
 )
 
 
 def _unsupported(what: str, name: str = "") -> NoReturn:
-    raise EpilogueError(f"{what} is not supported on a traced value: {_CURES.get(name, _ANY_CURE)}")
+    raise EpilogueError(
+        f"{what} is not supported on a traced value: {_HINTS.get(name, _DEFAULT_HINT)}"
+    )
 
 
 def _refuse(what: str, name: str = "") -> Callable[..., Any]:
@@ -208,12 +210,12 @@ def as_value(x: object, tape: Tape) -> Value:
             "a reduction is complete only after the last tile, so it can only be an extra output: "
             'return value, {"name": reduction}'
         )
-    cure = ": make it a parameter and pass it by name" if hasattr(x, "shape") else ""
+    hint = ": make it a parameter and pass it by name" if hasattr(x, "shape") else ""
     if isinstance(x, dict):
-        cure = ': to store no result, return None, {"name": extra output}'
+        hint = ': to store no result, return None, {"name": extra output}'
     elif isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
-        cure = ": that is a whole epilogue's result. Inside another, use the reduce_ functions"
-    raise EpilogueError(f"expected a traced value or a real number, not {type(x).__name__}{cure}")
+        hint = ": that is a whole epilogue's result. Inside another, use the reduce_ functions"
+    raise EpilogueError(f"expected a traced value or a real number, not {type(x).__name__}{hint}")
 
 
 def is_mask(x: object) -> bool:
@@ -244,10 +246,10 @@ def _keeping_type(x: Any, tape: Tape) -> Value:
 
 
 def apply(function: Function, *args: Any) -> Any:
-    """Record the call on traced values; on arrays and numbers, run the NumPy twin."""
+    """Record the call on traced values; on arrays and numbers, run the NumPy reference."""
     tapes = [x._tape for x in args if isinstance(x, Value)]
     if not (tapes or any(isinstance(x, Reduction) for x in args)):
-        return function.twin(*args)
+        return function.reference(*args)
     tape = tapes[0] if tapes else Tape()
     has_float = any(_is_float(x) for x in (args[1:] if function == WHERE else args))
     if has_float and function in BITWISE:
@@ -300,7 +302,7 @@ def _custom(function: Function) -> Callable[..., Any]:
         raise EpilogueError(f"the name must be the C++ identifier in the source, not {name!r}")
     if not isinstance(source, str) or name not in source:
         raise EpilogueError(f"the source must be C++ text that defines {name}")
-    if not callable(function.twin):
+    if not callable(function.reference):
         raise EpilogueError(f"the twin of {name} must be a function of NumPy arrays")
     known(function)
     return lambda *args: apply(function, *args)
@@ -325,7 +327,7 @@ class Reduction:
     reduction: str
 
     def _use(self, *_: object, **__: object) -> Value:
-        return as_value(self, Tape())  # which explains why not
+        return as_value(self, Tape())  # raises the error that explains the misuse
 
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __neg__ = __abs__ = _use
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __array_ufunc__ = _use

@@ -15,7 +15,7 @@ class Prepared:
     ) -> None:
         self._view, self._nbytes, self._from_host = view, nbytes, from_host
         self._cast = cast  # the kind of cast that follows the copy in memory, if any
-        self._stream = stream  # whose pool takes the memory back, if one does
+        self._stream = stream  # the stream whose memory pool owns the copy, if any
 
     @property
     def shape(self) -> tuple[int, ...]:

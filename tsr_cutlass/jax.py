@@ -71,7 +71,7 @@ def dot_general(
         return jax.lax.dot_general(
             a, b, dimension_numbers, precision, preferred_element_type, out_sharding=out_sharding
         )
-    if precision is not None:  # the trace has it in one spelling
+    if precision is not None:  # tracing has canonicalised it
         settings = _honouring(traced.eqns[-1].params["precision"], settings)
     a, b = _readable(a, own.dtype), _readable(b, own.dtype)
     named = axes.of_dot_general(a.ndim, b.ndim, dimension_numbers)
@@ -117,7 +117,7 @@ def _layout(x: jax.Array) -> Layout:
 
 
 def _readable(x: jax.Array, result: Any) -> jax.Array:
-    """In a type that the library reads, and as wide as the result if that is wider than float32."""
+    """Convert x to a type that the library reads, and to double precision if the result is."""
     if x.dtype.name in dtypes.IN_PRODUCTS and jnp.finfo(result).bits <= 32:
         return x
     is_complex = jnp.issubdtype(x.dtype, jnp.complexfloating)

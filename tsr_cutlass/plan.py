@@ -1,16 +1,18 @@
 """The entry points: Plan and matmul."""
 
+import copy
+import dataclasses
 import functools
 import numbers
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._arrays import View, framework_of, host, torch_tracing
 from ._arrays.base import stream_handle
 from ._gemm.backends.request import Request
-from ._gemm.options import check_addend, parse, tolerance
+from ._gemm.options import Options, check_addend, parse, tolerance
 from ._gemm.reference import backend as numpy_backend
 from ._prepared import Prepared
 from ._runtime import dtypes
@@ -25,11 +27,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Plan", "matmul"]
 
+_ARGUMENTS = "tau", "atol", "score", "recovery", "epilogue", "out_dtype", "backend"
+
 
 class Plan:
     """Multiplies matrices to a tolerance. For every 128x128 tile of R = alpha*A*B + beta*C:
 
-        |D - R| <= max(tau*|R| + atol*sqrt(entries), FP32 grade)        (Frobenius norms)
+        |D - R| <= max(tau*|R| + atol*sqrt(entries), FP32's error bound)    (Frobenius norms)
 
     Each entry is also within a share of |alpha|*|A|*|B| + |beta*C|: see docs/accuracy.md.
 
@@ -45,7 +49,16 @@ class Plan:
     A plan is immutable, thread-safe and holds no operands.
     """
 
-    __slots__ = ("__weakref__", "_arguments", "_cuda_backend", "_options")
+    __slots__ = ("__weakref__", "_cuda_backend", "_options", *_ARGUMENTS)
+    tau: float
+    atol: float
+    score: str | Callable[..., Any]
+    recovery: str
+    epilogue: Callable[..., Any] | None
+    out_dtype: str | None
+    backend: str
+    _options: Options
+    _cuda_backend: "Cuda | None"  # made on first use, since it imports the driver
 
     @torch_tracing.breaks_graph
     def __init__(
@@ -59,51 +72,23 @@ class Plan:
         out_dtype: Any = None,
         backend: str = "auto",
     ) -> None:
-        self._options = parse(tau, atol, score, recovery, epilogue, out_dtype, backend)
-        self._arguments: dict[str, Any] = {
-            "tau": self._options.tau,
-            "atol": self._options.atol,
-            "score": score,
-            "recovery": recovery,
-            "epilogue": epilogue,
-            "out_dtype": self._options.out_dtype,
-            "backend": backend,
-        }
-        self._cuda_backend: Cuda | None = None
+        options = parse(tau, atol, score, recovery, epilogue, out_dtype, backend)
+        values = options.tau, options.atol, score, recovery, epilogue, options.out_dtype, backend
+        for name, value in zip(_ARGUMENTS, values, strict=True):
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "_options", options)
+        object.__setattr__(self, "_cuda_backend", None)
 
-    @property
-    def tau(self) -> float:
-        return self._arguments["tau"]
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"a Plan is immutable, so {name} cannot change: make another Plan")
 
-    @property
-    def atol(self) -> float:
-        return self._arguments["atol"]
-
-    @property
-    def score(self) -> str | Callable[..., Any]:
-        return self._arguments["score"]
-
-    @property
-    def recovery(self) -> str:
-        return self._arguments["recovery"]
-
-    @property
-    def epilogue(self) -> Callable[..., Any] | None:
-        return self._arguments["epilogue"]
-
-    @property
-    def out_dtype(self) -> str | None:
-        return self._arguments["out_dtype"]
-
-    @property
-    def backend(self) -> str:
-        return self._arguments["backend"]
+    __delattr__ = __setattr__
 
     def __repr__(self) -> str:
-        return f"Plan({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
+        return f"Plan({', '.join(f'{name}={getattr(self, name)!r}' for name in _ARGUMENTS)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Plan, **self._arguments), ()
+        return functools.partial(Plan, **{name: getattr(self, name) for name in _ARGUMENTS}), ()
 
     def run(
         self,
@@ -155,9 +140,9 @@ class Plan:
             raise ValueError("B is a scalar: pass a vector or a matrix")
         if not self._uses_numpy(view.device):
             return self._cuda().prepare(framework, view, handle, stream)
-        copy = host.memory(view).copy()
-        layout = view.layout.dense(copy.shape, view.layout.dtype)
-        return Prepared(View(copy.ctypes.data, HOST, layout, copy), copy.nbytes, None, True)
+        array = host.memory(view).copy()
+        layout = view.layout.dense(array.shape, view.layout.dtype)
+        return Prepared(View(array.ctypes.data, HOST, layout, array), array.nbytes, None, True)
 
     def inspect(self, arch: str | None = None) -> "dict[str, KernelInfo]":
         """Build this plan's kernels, and give each one's C++ and ptxas report. Needs no GPU.
@@ -168,12 +153,18 @@ class Plan:
 
         return inspect(self._options, arch)
 
+    def _with_options(self, **changes: Any) -> "Plan":
+        """A new plan that differs in options for which `Plan` has no argument."""
+        plan = copy.copy(self)
+        object.__setattr__(plan, "_options", dataclasses.replace(self._options, **changes))
+        return plan
+
     def _cuda(self) -> "Cuda":
-        if self._cuda_backend is None:
+        if (backend := self._cuda_backend) is None:
             from ._gemm.backends.cuda import Cuda
 
-            self._cuda_backend = Cuda(self._options)
-        return self._cuda_backend
+            object.__setattr__(self, "_cuda_backend", backend := Cuda(self._options))
+        return backend
 
     def _uses_numpy(self, device: int) -> bool:
         backend = self._options.backend
@@ -238,7 +229,7 @@ class Plan:
         given_stream: Any,
         wants_report: bool,
     ) -> tuple[list[Any], Report | None]:
-        """The new arrays: D if it is stored but not in out, and then the extra outputs."""
+        """The slow path. Returns the new arrays: D, unless it goes to `out`, and extra outputs."""
         A = arrays.pop("A")
         if isinstance(A, Prepared):
             raise TypeError("A is prepared, but only B can be: multiply the transposes instead")
@@ -247,15 +238,15 @@ class Plan:
         a = framework.view("A", A, stream)
         if stream is None and a.device != HOST:
             stream = framework.current_stream(a.device)
-        views, weights, guests = {"A": a}, None, {}
+        views, weights, foreign = {"A": a}, None, {}
         for name, array in arrays.items():
             if type(array) is Prepared and name == "B":
                 view, weights = array._view, array
             elif type(array) is type(A):
                 view = framework.view(name, array, stream)
             else:
-                guests[name] = framework_of(array)
-                view = guests[name].view(name, array, stream)
+                foreign[name] = framework_of(array)
+                view = foreign[name].view(name, array, stream)
             views[name] = view
             if view.device != a.device and not (a.device == HOST and _came_from_host(array)):
                 is_operand = name in self._options.epilogue.operands
@@ -276,15 +267,15 @@ class Plan:
             try:
                 result, extras, report = self._cuda().run(request)
             finally:  # even an interrupted call may have launched something
-                if guests or given_stream is not None or framework.always_settles:
-                    self._cuda().settle(request, guests, given_stream)
+                if foreign or given_stream is not None or framework.always_settles:
+                    self._cuda().settle(request, foreign, given_stream)
         made = extras if result is None or "out" in views else [result, *extras]
         return [framework.result(x, a, given_stream) for x in made], report
 
     def _bind(self, operands: dict[str, Any]) -> dict[str, Any]:
         graph = self._options.epilogue
         for name in operands:
-            if name not in graph.operands and name in self._arguments:
+            if name not in graph.operands and name in _ARGUMENTS:
                 raise TypeError(f"{name} is not an argument of run: use Plan({name}=...)")
             if name not in graph.operands:
                 takes = ", ".join(graph.operands) or "none"
@@ -299,7 +290,7 @@ class Plan:
 
 
 def _came_from_host(array: Any) -> bool:
-    """Weights prepared from a host array live on the GPU, yet go with host operands."""
+    """Weights prepared from a host array live on the GPU, but are used with host operands."""
     return type(array) is Prepared and array._from_host
 
 
@@ -332,7 +323,9 @@ def _lacks_gpu() -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _cached_plan(tau: float, atol: float, recovery: str, out_dtype: Any, backend: str) -> Plan:
+def _cached_plan(
+    tau: float, atol: float, recovery: str, backend: str, out_dtype: Any = None
+) -> Plan:
     return Plan(tau, atol=atol, recovery=recovery, out_dtype=out_dtype, backend=backend)
 
 
@@ -350,4 +343,4 @@ def matmul(
 ) -> Any:
     """A @ B to the tolerance `tau`, through a cached Plan."""
     tau, atol = tolerance("tau", tau), tolerance("atol", atol)
-    return _cached_plan(tau, atol, recovery, out_dtype, backend).run(A, B, out=out, stream=stream)
+    return _cached_plan(tau, atol, recovery, backend, out_dtype).run(A, B, out=out, stream=stream)

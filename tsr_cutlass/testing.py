@@ -1,4 +1,4 @@
-"""The promise as a check, for this library's results or anyone's."""
+"""Checks a product, from this library or any other, against the documented error bound."""
 
 from typing import Any
 
@@ -18,12 +18,12 @@ __all__ = ["assert_close"]
 
 
 def _on_host(name: str, array: Any) -> np.ndarray:
-    """Through the framework's own conversion, so that it shares no mistake with `Plan.run`."""
+    """Uses the framework's own conversion, so that a bug in `Plan.run`'s cannot hide itself."""
     return framework_of(array).to_numpy(name, array)
 
 
 def _norms(x: np.ndarray) -> np.ndarray:
-    """Per tile, with no overflow or underflow in the squares."""
+    """Each tile's Frobenius norm, with no overflow or underflow in the squares."""
     x = np.abs(x)
     top = per_tile(np.maximum, x)
     top = np.where(np.isfinite(top) & (top > 0), top, 1)
@@ -31,8 +31,8 @@ def _norms(x: np.ndarray) -> np.ndarray:
     return top * np.sqrt(per_tile(np.add, np.square(x / unit)))
 
 
-def _entry_grades(per_entry: bool | Report, problem: Problem, recovers_all: bool) -> np.ndarray:
-    """Each tile's floor per entry, as a share of |alpha|*|A|*|B| + |beta*C|."""
+def _entry_bounds(per_entry: bool | Report, problem: Problem, recovers_all: bool) -> np.ndarray:
+    """Each tile's error bound per entry, as a share of |alpha|*|A|*|B| + |beta*C|."""
     shape = (*problem.batch, *tile_entries(problem.m, problem.n).shape)
     recovered = (
         per_entry.recovered if isinstance(per_entry, Report) else np.full(shape, recovers_all)
@@ -77,7 +77,7 @@ def assert_close(
 
     Each 128x128 tile of D must be within max(tau*|R| + atol*sqrt(entries), floor_factor*floor) of
     R = alpha*A@B + beta*C, which is computed on the host in FP64. Inf and NaN must be where a plain
-    GEMM puts them. The floor is FP32 grade, or FP64 grade when D is float64 or complex128.
+    GEMM puts them. The floor is FP32's error bound, or FP64's when D is float64 or complex128.
 
     `per_entry` also holds each entry to a share of its own |alpha|*|A|@|B| + |beta*C|, and names
     the worst entry. The share is 2^-8 in an accepted tile, and 2^-15*max(1, K/32768) in any other.
@@ -104,7 +104,7 @@ def assert_close(
         raise AssertionError(f"D has shape {d.shape} but the product has shape {problem.shape}")
     if not d.size:
         return
-    grades = _entry_grades(per_entry, problem, recovers_all=tau == atol == 0)
+    entry_bounds = _entry_bounds(per_entry, problem, recovers_all=tau == atol == 0)
     wide = d.dtype in (np.float64, np.complex128)
     exact_type = np.complex128 if problem.is_complex else np.float64
     plain_type = exact_type if wide else np.complex64 if problem.is_complex else np.float32
@@ -158,5 +158,5 @@ def assert_close(
             # Each real product may round to a subnormal step before alpha scales it, and so may D.
             steps = (problem.k * max(abs(alpha), 1) + 1) * (2 if problem.is_complex else 1)
             underflow = steps * float(np.finfo(plain_type).smallest_subnormal)
-            floors = tiles.per_entry(grades, problem.m, problem.n) * size + underflow
+            floors = tiles.per_entry(entry_bounds, problem.m, problem.n) * size + underflow
             _assert_entries(d, exact, np.maximum(floors, atol), ~special & ~overflows)

@@ -22,7 +22,8 @@ from ._torch import (
 )
 from ._torch.comparison import Comparison, Run
 from ._torch.log import Log, Tally
-from .plan import Plan
+from ._torch.policy import Policy
+from .plan import Plan, _cached_plan
 
 __all__ = [
     "Comparison",
@@ -61,11 +62,11 @@ def enable(
         message = "no GPU (this PyTorch is built without CUDA), so enable changes nothing"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return replacement.Switched(None)
-    return replacement.Switched(replacement.Policy(plan, hand_back))
+    return replacement.Switched(Policy(plan, hand_back))
 
 
 def disable() -> None:
-    """Give PyTorch its own kernels and its TF32 flags back. It does nothing if it has them."""
+    """Give PyTorch its own kernels and its TF32 flags back. It undoes any `enable`."""
     replacement.switch(None)
 
 
@@ -174,18 +175,21 @@ def intercept(
         raise ValueError(f"report must be 'module', 'site' or None, not {report!r}")
     if tau is None:
         tau = FP16_TAU if report else 0.0
-    plan = Plan(tau, atol=atol, recovery=recovery, backend=backend)
-    derivatives = Plan(tau, recovery=recovery, backend=backend) if atol else plan
-    log, process = Log(report or "site"), os.getpid()
-    with interception.intercepting(plan, derivatives, log if report else None):
-        yield log
+    plan, log, process = _plan(tau, atol, recovery, backend), Log(report or "site"), os.getpid()
+    policy = Policy(plan, False, log=log if report else None, atol_in_derivatives=False)
+    try:
+        with interception.intercepting(policy):
+            yield log
+    finally:
+        policy.log = None  # a checkpoint may reopen the block, but the report is complete
     if report and not quiet and os.getpid() == process:
         print(log)
 
 
-def _plan(tau: float, atol: float, recovery: str) -> Plan:
-    """The same one each time, since a plan remembers the shapes that it has run."""
-    return operators.plan(tolerance("tau", tau), tolerance("atol", atol), recovery, "auto")
+def _plan(tau: float, atol: float, recovery: str, backend: str = "auto") -> Plan:
+    """The operators' own plan for these settings, so that a shape is planned only once."""
+    checked = Plan(tolerance("tau", tau), atol=atol, recovery=recovery, backend=backend)
+    return _cached_plan(checked.tau, checked.atol, recovery, backend)
 
 
 def _check_flag(name: str, value: object) -> None:
@@ -205,6 +209,6 @@ def _refuse(**operands: object) -> None:
 def _checked(tau: float, atol: float, recovery: str, backend: str) -> tuple[float, float, str, str]:
     if torch.compiler.is_compiling():  # a compiled call is checked when it runs
         return tau, atol, recovery, backend
-    if not (type(tau) is type(atol) is float and tau >= 0 and atol >= 0):  # the rest is slow
+    if not (type(tau) is type(atol) is float and tau >= 0 and atol >= 0):  # `tolerance` is slow
         tau, atol = tolerance("tau", tau), tolerance("atol", atol)
     return tau, atol, recovery, backend

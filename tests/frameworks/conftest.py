@@ -18,16 +18,26 @@ def device(request, scored):
 def replace_on(monkeypatch):
     """After `replace_on("cpu")`, `enable` replaces the CPU's kernels, and hands back what an H100
     would. Whatever is enabled ends with the test."""
-    from torch_cases import H100, hand_back, replacement, torch, tsr
+    from torch_cases import H100, hand_back, torch, tsr
+
+    from tsr_cutlass._torch.policy import Policy
 
     def choose(device):
         if device == "cpu":
             monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
             monkeypatch.setattr(hand_back, "rates_of", lambda device: H100)
-            monkeypatch.setattr(replacement.Policy.__init__, "__defaults__", ("cpu",))
+            monkeypatch.setattr(Policy.__init__, "__defaults__", ("cpu",))
         elif not torch.cuda.is_available():
             pytest.skip("needs PyTorch with CUDA")
         return device
 
     yield choose
     tsr.disable()
+
+
+@pytest.fixture
+def inductor():
+    """The backend's name. It spares Inductor its probe of the CPU's vector instructions, which
+    compiles a program and starts a Python for each instruction set."""
+    with pytest.importorskip("torch._inductor.config").patch({"cpp.vec_isa_ok": False}):
+        yield "inductor"

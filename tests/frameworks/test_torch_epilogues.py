@@ -72,7 +72,7 @@ def test_the_epilogue_runs_in_the_kernels_and_keeps_the_product_only_for_gradien
 ):
     graphs, run = [], Plan.run
     monkeypatch.setattr(
-        Plan, "run", lambda x, *a, **k: graphs.append(x._options.epilogue) or run(x, *a, **k)
+        Plan, "run", lambda x, *a, **k: graphs.append(x.epilogue) or run(x, *a, **k)
     )
     inputs = randn(device, *SHAPES, requires_grad=True)
     with mode():
@@ -206,13 +206,13 @@ def test_the_guides_example():
 
 
 def test_the_operator_keeps_pytorchs_rules():
-    from tsr_cutlass._torch import descriptions, fusion
+    from tsr_cutlass._torch import fusion, serialization
 
     x, weight, bias, gain, shift = randn("cpu", *SHAPES, requires_grad=True)
-    described = descriptions.describe(
-        descriptions.trace(gated, ("gain", "shift")), {"gain": gain, "shift": shift}
+    encoded = serialization.encode(
+        serialization.trace(gated, ("gain", "shift")), {"gain": gain, "shift": shift}
     )
-    arguments = x, weight, bias, *described, True, False, 0.0, 0.0, "auto", "numpy"
+    arguments = x, weight, bias, *encoded, True, False, 0.0, 0.0, "auto", "numpy"
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     torch.library.opcheck(fusion.operator, arguments, test_utils=checks)
 

@@ -43,7 +43,7 @@ def calls(log):
 
 def taken():
     """The products that the library has computed since the latest `enable`."""
-    return replacement._policy.taken
+    return replacement.in_force().taken
 
 
 @contextlib.contextmanager

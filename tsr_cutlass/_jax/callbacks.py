@@ -16,7 +16,7 @@ from .._gemm.backends.request import Request
 from .._runtime.layout import HOST, Layout, Shape
 from ..plan import Plan, _cached_plan
 
-_APART = 1 << 48  # bytes between stand-in addresses, so that no arrays seem to overlap
+_GAP = 1 << 48  # bytes between stand-in addresses, so that no arrays seem to overlap
 _FENV_BYTES = 64  # at least sizeof(fenv_t)
 _DEFAULT_FENV = ctypes.c_void_p(-1)  # FE_DFL_ENV
 
@@ -30,10 +30,10 @@ class Settings(NamedTuple):
     backend: str
 
     def plan(self) -> Plan:
-        return _cached_plan(self.tau, self.atol, self.recovery, None, self.backend)
+        return _cached_plan(*self)
 
     def of_derivatives(self) -> "Settings":
-        return self._replace(atol=0.0)  # it is in the result's units only
+        return self._replace(atol=0.0)  # atol is in the result's units, not a derivative's
 
 
 Layouts = tuple[Layout, Layout, Layout]  # of A, B and the result
@@ -75,8 +75,8 @@ def on_cpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
     return buffer_callback(callback, _typed(layouts[2]))(a, b)
 
 
-class _Lent(Framework):
-    """The memory that XLA lends to one call. It has already made room for the result."""
+class _Xla(Framework):
+    """One callback's stream and workspace. XLA has already allocated the result."""
 
     def __init__(self, stream: int = 0, address: int = 0, nbytes: int = 0) -> None:
         self._stream, self._address, self._nbytes = stream, address, nbytes
@@ -128,7 +128,7 @@ def _describable(x: jax.Array) -> jax.Array:
 
 
 def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> jax.Array:
-    """It builds the kernels now, so that the callback only launches them."""
+    """Builds the kernels during lowering, so that the callback only launches them."""
     if settings.backend == "numpy":
         raise ValueError(
             'backend="numpy" takes host arrays, but JAX is compiling for a GPU: put the arrays on '
@@ -138,23 +138,20 @@ def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
 
     # XLA has yet to choose the device, and whether an A and a B of one size are one buffer.
     devices = [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
-    places = [(_APART, 2 * _APART, 3 * _APART)]
+    places = [(_GAP, 2 * _GAP, 3 * _GAP)]
     if layouts[1].is_transpose_of(layouts[0]):
-        places.append((_APART, _APART, 3 * _APART))
+        places.append((_GAP, _GAP, 3 * _GAP))
     nbytes = max(
-        cuda.workspace_bytes(_Lent().request(_views(device, addresses, layouts)))
+        cuda.workspace_bytes(_Xla().request(_views(device, addresses, layouts)))
         for device, addresses in itertools.product(devices, places)
     )
 
     def callback(context: Any, outputs: Any, a: Any, b: Any) -> None:
         out, workspace = outputs
-        lent, (_, device) = (
-            _Lent(context.stream, _address(workspace), nbytes),
-            a.__dlpack_device__(),
-        )
-        views = _views(device, (_address(a), _address(b), _address(out)), layouts)
-        if cuda.repeat(lent, views, 1.0, 0.0, {}) is None:
-            cuda.run(lent.request(views))
+        xla = _Xla(context.stream, _address(workspace), nbytes)
+        views = _views(a.__dlpack_device__()[1], [_address(x) for x in (a, b, out)], layouts)
+        if cuda.repeat(xla, views, 1.0, 0.0, {}) is None:
+            cuda.run(xla.request(views))
 
     outputs = _typed(layouts[2]), jax.ShapeDtypeStruct((nbytes,), "uint8")
     return buffer_callback(callback, outputs)(_describable(a), _describable(b))[0]

@@ -1,4 +1,4 @@
-"""Turns the primitive into a callback on stacks of matrices, which it reads in place if it can."""
+"""Lowers the primitive to a callback on a batched GEMM, which reads in place where it can."""
 
 import functools
 import math
@@ -11,14 +11,14 @@ from jax.interpreters import mlir
 
 from .._runtime.layout import Layout
 from . import callbacks, sharding
-from .axes import Axes, Names, Sizes, is_in_place, layout, stacks
+from .axes import Axes, Names, Sizes, gemm_groups, is_in_place, layout
 from .callbacks import Settings
 from .primitive import PRODUCT, result_type
 
 
 def register() -> None:
     for platform, multiply in ("cpu", callbacks.on_cpu), ("cuda", callbacks.on_gpu):
-        # A cached lowering would not see what made its operands.
+        # The rule looks for transposes among its operands' producers, so it cannot be cached.
         rule = functools.partial(_lower, multiply)
         mlir.register_lowering(PRODUCT, rule, platform, cacheable=False)
 
@@ -59,9 +59,9 @@ def _local(
     if set(axes.out) - set(axes.a) and axes.out[-1] not in axes.b:  # B gives the result's rows
         axes, lefts, rights = Axes(axes.b, axes.a, axes.out), rights, lefts
 
-    batch, rows, columns, depth = stacks(axes)
-    a, layout_a = _operand(lefts, axes.a, sizes, batch, rows, depth)
-    b, layout_b = _operand(rights, axes.b, sizes, batch, columns, depth)
+    batch, rows, columns, contracted = gemm_groups(axes)
+    a, layout_a = _operand(lefts, axes.a, sizes, batch, rows, contracted)
+    b, layout_b = _operand(rights, axes.b, sizes, batch, columns, contracted)
     names = batch + rows + columns
     out = layout(names, sizes, [*zip(batch), rows, columns], dtype.name)
     result = multiply(a, b, (layout_a, layout_b.transposed(), out), settings)
@@ -70,15 +70,20 @@ def _local(
 
 
 def _operand(
-    terms: Sequence[jax.Array], names: Names, sizes: Sizes, batch: Names, own: Names, depth: Names
+    terms: Sequence[jax.Array],
+    names: Names,
+    sizes: Sizes,
+    batch: Names,
+    free: Names,
+    contracted: Names,
 ) -> tuple[jax.Array, Layout]:
-    """One array, and its layout as (*batch, own, depth). A sum's terms are joined along K."""
+    """One array, and its layout as (*batch, free, contracted). A sum's terms are joined along K."""
     x = terms[0]
-    if len(terms) > 1 or not is_in_place(names, own, depth):
-        kept = tuple(name for name in batch + own if name in names)
-        order = [names.index(name) for name in kept + depth]
-        shape = [*(sizes[name] for name in kept), math.prod(sizes[name] for name in depth)]
+    if len(terms) > 1 or not is_in_place(names, free, contracted):
+        kept = tuple(name for name in batch + free if name in names)
+        order = [names.index(name) for name in kept + contracted]
+        shape = [*(sizes[name] for name in kept), math.prod(sizes[name] for name in contracted)]
         x = jnp.concatenate([term.transpose(order).reshape(shape) for term in terms], -1)
         joined = -1  # a name that no other axis has
-        names, depth, sizes = (*kept, joined), (joined,), {**sizes, joined: x.shape[-1]}
-    return x, layout(names, sizes, [*zip(batch), own, depth], x.dtype.name)
+        names, contracted, sizes = (*kept, joined), (joined,), {**sizes, joined: x.shape[-1]}
+    return x, layout(names, sizes, [*zip(batch), free, contracted], x.dtype.name)

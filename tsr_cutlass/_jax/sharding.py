@@ -10,14 +10,14 @@ from .axes import Axes, Names
 
 
 def varying_alike(a: jax.Array, b: jax.Array) -> list[jax.Array]:
-    """Inside shard_map, so that the gradient of a replicated operand is summed over the devices."""
+    """Make both vary over the same shard_map axes, so a replicated one's gradient is summed."""
     in_a, in_b = (jax.typeof(x).manual_axis_type.varying for x in (a, b))
     lacking = (a, in_b - in_a), (b, in_a - in_b)
     return [jax.lax.pcast(x, tuple(names), to="varying") if names else x for x, names in lacking]
 
 
 def of_result(a: Any, b: Any, axes: Axes) -> NamedSharding:
-    """From the operands' types. Where both use a mesh axis, in different ways, A has its way."""
+    """The result's sharding. Where the operands use one mesh axis differently, A's use wins."""
     parts, taken = dict[int, Any](), set[str]()
     for x, names in (a, axes.a), (b, axes.b):
         for name, part in zip(names, x.sharding.spec, strict=True):

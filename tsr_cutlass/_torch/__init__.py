@@ -1,1 +1,6 @@
-"""The PyTorch operators, one module for each thing that PyTorch must be told about them."""
+"""The PyTorch integration.
+
+`enable` (replacement.py) and `intercept` (interception.py) catch aten's calls and pass them to a
+Policy (policy.py). The custom operators are in operators.py and fusion.py, and their rules in
+autograd.py, batching.py and sharding.py. All of them compute with a cached Plan.
+"""

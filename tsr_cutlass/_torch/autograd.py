@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..plan import _cached_plan
 from . import internals, operators, sharding, views
 
 Details = tuple[bool, torch.Size, torch.Size]  # whether B is transposed, and the shapes of A and B
@@ -26,8 +27,8 @@ def register() -> None:
 def product(
     operator: Any, A: Tensor, B: Tensor, C: Tensor | None, settings: tuple[Any, ...]
 ) -> Tensor:
-    """Call an operator. Each pass through the dispatcher takes as long as a product's launch, so
-    a call that nothing else would see goes straight to its kernels."""
+    """Call an operator. A pass through the dispatcher takes as long as a launch, so it is skipped
+    when no mode, tracer, subclass or profiler would see the call."""
     if torch.compiler.is_compiling() or not internals.is_unobserved(A, B, C):
         return operator(A, B, C, *settings)
     needs_gradient = A.requires_grad or B.requires_grad or (C is not None and C.requires_grad)
@@ -55,7 +56,7 @@ class Product(internals.KernelFunction):
         # Each operand serves only the other's gradient, so frozen weights keep no activations.
         ctx.save_for_backward(A if B.requires_grad else None, B if A.requires_grad else None)
         ctx.set_materialize_grads(False)  # a missing tangent must not cost a product with zeros
-        if call is not operators.compute:  # which is never reached in forward mode
+        if call is not operators.compute:  # forward mode always goes through the dispatcher
             ctx.save_for_forward(A, B)
             ctx.result = result.shape, result.dtype
         shapes = A.shape, B.shape, None if C is None else C.shape
@@ -73,7 +74,7 @@ class Product(internals.KernelFunction):
 
     @staticmethod
     def jvp(ctx: Any, dA: Tensor | None, dB: Tensor | None, dC: Tensor | None, *_: None) -> Tensor:
-        if internals.called_by_inductor():  # its kernels would change the result but not this
+        if internals.called_by_inductor():  # its kernels would update the result, not the tangent
             raise NotImplementedError(
                 "a dual tensor was passed to a compiled function, whose kernels ignore tangents: "
                 "call torch.func.jvp or make_dual inside that function"
@@ -100,20 +101,20 @@ def _tangent(ctx: Any, dA: Tensor | None, dB: Tensor | None, dC: Tensor | None) 
 
 
 def _of_derivatives(tau: float, atol: float, recovery: str, backend: str) -> tuple[Any, ...]:
-    return tau, 0.0, recovery, backend  # atol is in the result's units only
+    return tau, 0.0, recovery, backend  # atol is in the result's units, not a derivative's
 
 
 def gradients(
     call: tuple[Any, ...], A: Any, B: Any, needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor | None]:
-    """Of A, B and C. `call` is what `Product.forward` notes, and A and B what it saves."""
+    """The gradients of A, B and C. `call`, A and B are as `Product.forward` saves them."""
     operator, settings, (a, b, c), is_complex = call
     needs_a, needs_b, needs_c = needs[:3]
     settings, transposed = _of_derivatives(*settings), operator is operators.linear
     is_recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
     is_direct = not is_recorded and internals.is_unobserved(grad, A, B)
     multiply: Any = views.multiply if is_direct else _through_operator
-    how, details = operators.plan(*settings) if is_direct else settings, (transposed, a, b)
+    how, details = _cached_plan(*settings) if is_direct else settings, (transposed, a, b)
 
     grads: list[Tensor | None] = [None, None, None]
     if needs_a:
@@ -157,7 +158,7 @@ def _for_weight(details: Details, grad: Tensor, A: Tensor, _: None) -> views.Ope
 
 
 def _as_matrix(grad: Tensor, a: torch.Size, b: torch.Size) -> Tensor:
-    """With the dimensions that operands of these shapes lack, if they are vectors."""
+    """Restore the dimensions that the gradient lacks because A or B is a vector."""
     grad = grad.unsqueeze(-1) if len(b) == 1 else grad
     return grad.unsqueeze(-2) if len(a) == 1 else grad
 
@@ -169,11 +170,11 @@ def _summed(x: Tensor, y: Tensor, shape: torch.Size) -> views.Operands:
     """
     summed = [d for d in range(-min(x.ndim, y.ndim), -2) if -d > len(shape) or shape[d] == 1]
     if summed:
-        x, y = _fold(x.mT, summed).mT, _fold(y, summed)
+        x, y = _merge_into_rows(x.mT, summed).mT, _merge_into_rows(y, summed)
     return x, y, None, shape
 
 
-def _fold(x: Tensor, dims: list[int]) -> Tensor:
+def _merge_into_rows(x: Tensor, dims: list[int]) -> Tensor:
     """Merge the batch dimensions `dims` into the rows."""
     first = -2 - len(dims)
     x = sharding.gathered(x, [*dims, -2])

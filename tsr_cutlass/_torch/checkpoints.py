@@ -4,14 +4,13 @@ The recomputation runs wherever `backward` is called, which may be outside the `
 the forward pass. So each checkpoint that starts inside a block is told to open that block again.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import internals
+import torch
 
-Block = Callable[[], contextlib.AbstractContextManager[None]]
+from . import internals
 
 _bound: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -19,31 +18,36 @@ _bound: weakref.WeakSet[Any] = weakref.WeakSet()
 def running() -> Iterator[Any]:
     """The checkpoints whose forward pass this thread is in.
 
-    Any autograd Function may be one: training frameworks write their own, as PyTorch's reentrant
-    checkpoint is written.
+    Every autograd Function counts: PyTorch's reentrant checkpoint is one, and so are those that
+    training frameworks write.
     """
     yield from internals.checkpoint_frames()
     yield from internals.function_contexts()
 
 
-def bind(checkpoint: Any, block: Block) -> None:
-    """Have the checkpoint recompute inside `block()`. The first block that asks is the innermost,
-    and it keeps the checkpoint."""
+def bind(checkpoint: Any, block: Callable[[Any], Any]) -> None:
+    """Decorate the recomputation with `block`. The innermost block asks first, and wins."""
     if checkpoint not in _bound:
         _bound.add(checkpoint)
-        internals.wrap_recomputation(checkpoint, lambda function: _inside(block, function))
-
-
-def _inside(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
-    def recompute(*args: Any, **kwargs: Any) -> Any:
-        with block():
-            return function(*args, **kwargs)
-
-    return recompute
+        internals.wrap_recomputation(checkpoint, block)
 
 
 def is_pytorch_recomputing() -> bool:
     """Whether `torch.utils.checkpoint` is running its function again, in a backward pass."""
     return internals.running_node() is not None and any(
         map(internals.is_checkpoint, internals.frames())
+    )
+
+
+def is_recomputing() -> bool:
+    """Whether the backward pass is running a piece of the forward pass again.
+
+    Grad mode alone cannot tell, since create_graph=True turns it on for gradients too. A checkpoint
+    other than PyTorch's is recognised by its calling a module in grad mode.
+    """
+    in_grad_mode = torch.is_grad_enabled()
+    return any(
+        internals.is_checkpoint(frame)
+        or (in_grad_mode and internals.module_called_in(frame) is not None)
+        for frame in internals.frames()
     )

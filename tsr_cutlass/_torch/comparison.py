@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from ..plan import Plan
-from . import flags, internals, precision
-from .replacement import Policy, Switched, in_force
+from . import flags, internals
+from .policy import Policy
+from .replacement import Switched, in_force
 
 REFERENCE = "FP64 sums"
-_WHOLE = "output"  # the name of what the function returns
+_ROOT = "output"  # the name of what the function returns
 
 _Arrays = list[tuple[str, Tensor]]
 _Distance = tuple[float, str | None]  # and the name of the worst array
@@ -30,8 +31,8 @@ class Run:
     """One precision's run of the function.
 
     seconds: its wall time, after a run that warmed it up.
-    distance: its output's from the most accurate one. That is the relative error's norm over all
-        floating-point arrays together or, if it is larger, the share of integers that differ.
+    distance: from its output to the reference's. It is the relative error's norm over all
+        floating-point arrays together or, if that is larger, the share of integers that differ.
     products: how many the library computed. It handed any others back.
     worst: the array that adds most to the distance, such as "output['logits']". None if the
         distance is zero.
@@ -46,7 +47,7 @@ class Run:
 class Comparison(Mapping[str, Run]):
     """A Run for "FP32", "TF32", each "tau=…" and "FP64 sums". `str` gives a table.
 
-    noise: the distance between two runs of the most accurate.
+    noise: the distance between two runs of the reference, "FP64 sums".
     """
 
     def __init__(self, runs: dict[str, Run], noise: float, skipped: Collection[str] = ()) -> None:
@@ -67,7 +68,7 @@ class Comparison(Mapping[str, Run]):
     def __str__(self) -> str:
         width, fp32 = max(map(len, self)), self["FP32"].seconds
         lines = [f"{'':{width}}         ms  over FP32   distance  products"]
-        names_arrays = any(run.worst not in (None, _WHOLE) for run in self.values())
+        names_arrays = any(run.worst not in (None, _ROOT) for run in self.values())
         if names_arrays:
             lines[0] += "  worst array"
         for name, run in self.items():
@@ -89,9 +90,9 @@ class Comparison(Mapping[str, Run]):
         return "\n".join(lines)
 
 
-def _parts(output: Any, name: str = _WHOLE) -> Iterator[tuple[str, Tensor | str]]:
-    """Named copies of its arrays, since the next run may write to the same memory. For anything
-    that cannot be compared, the name of its type."""
+def _parts(output: Any, name: str = _ROOT) -> Iterator[tuple[str, Tensor | str]]:
+    """The output's arrays by name, copied since the next run may overwrite them. A part that
+    cannot be compared yields the name of its type."""
     kind = type(output).__name__
     if isinstance(output, Tensor):
         dense = output.detach() if output.layout is torch.strided else output.detach().to_dense()
@@ -120,7 +121,7 @@ def _is_vector(output: Any) -> bool:
 
 
 class _Error(NamedTuple):
-    """One array's. For integers, it counts the entries that differ and all the entries."""
+    """The norms of one array's error and values. For integers: the wrong entries, and all."""
 
     name: str
     error: float
@@ -144,10 +145,9 @@ def _pooled(errors: list[_Error], total: Callable[[list[float]], float]) -> _Dis
 
 
 def _distance(output: _Arrays, reference: _Arrays) -> _Distance:
-    """The arrays are pooled, since one whose true value is zero holds only rounding errors, and
-    relative to itself would seem wholly wrong."""
+    """Pools the arrays: alone, one whose true value is zero would have a huge relative error."""
     if len(output) != len(reference):
-        return math.inf, _WHOLE
+        return math.inf, _ROOT
     floats, integers = [], []
     for (_, x), (name, exact) in zip(output, reference, strict=True):
         if x.shape != exact.shape:
@@ -221,7 +221,7 @@ def compare(function: Callable[[], Any], plans: Sequence[Plan], hands_back: bool
         distance, worst = _distance(warm.arrays, reference.arrays)
         return Run(warm.seconds, distance, warm.products, worst)
 
-    strict = Policy(Plan(0), False, device_type) if precision.is_overridden() else None
+    strict = Policy(Plan(0), False, device_type) if flags.is_overridden() else None
     runs = {"FP32": measure(strict)}
     if on_gpu:
         runs["TF32"] = measure(None, tf32=True)

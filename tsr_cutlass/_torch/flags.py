@@ -1,4 +1,4 @@
-"""Sets PyTorch's TF32 flags, which belong to the process, and puts them back.
+"""Reads, sets and restores PyTorch's process-wide TF32 flags.
 
 cuBLAS and cuDNN each have an old flag and new ones. PyTorch refuses to read an old flag that
 disagrees with the new ones, so they are set together.
@@ -6,13 +6,14 @@ disagrees with the new ones, so they are set together.
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from . import internals
 from .internals import OLD_CUBLAS_FLAG, OLD_CUDNN_FLAG, fp32_precision, set_fp32_precision
+from .refcounted import Refcounted
 
 _New = tuple[str, str]  # a backend and an operation
 
@@ -45,7 +46,7 @@ _LIBRARIES = (
 
 
 def _set(flag: _New, precision: str) -> None:
-    """Leave the flag following PyTorch's general ones, if they give this precision."""
+    """Let the flag inherit from PyTorch's general flags, if those give this precision."""
     set_fp32_precision(*flag, "none")
     if fp32_precision(*flag) != precision:
         set_fp32_precision(*flag, "ieee" if precision == "none" else precision)
@@ -70,7 +71,7 @@ def _saved(library: _Library) -> tuple[_Old | None, Callable[[], None]]:
 
 
 def _allow(library: _Library, allowed: bool) -> Callable[[], None]:
-    """Returns a function that puts the flags back."""
+    """Allow or forbid TF32. Returns a function that restores the flags."""
     old, restore = _saved(library)
     if library.allows_tf32() != {allowed}:
         if old:
@@ -86,49 +87,38 @@ def all_are(allowed: bool) -> bool:
 
 @contextlib.contextmanager
 def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """In cuBLAS and cuDNN alike."""
+    """Allow or forbid TF32 in both cuBLAS and cuDNN, for a block."""
     with contextlib.ExitStack() as undo:
         for library in _LIBRARIES:
             undo.callback(_allow(library, allowed))
         yield
 
 
-def _turn_off(library: _Library) -> Callable[[], None]:
-    """Returns a function that turns TF32 back on, unless the program has asked for FP32 since."""
-
-    def asked_for_fp32() -> set[_New]:
+def _turn_off(undo: contextlib.ExitStack) -> None:
+    def ieee_flags(library: _Library) -> set[_New]:
         return {flag for flag in library.new if fp32_precision(*flag) == "ieee"}
 
-    restore, before = _allow(library, False), asked_for_fp32()
-    return lambda: restore() if asked_for_fp32() <= before else None
+    def turn_on(library: _Library, restore: Callable[[], None], before: set[_New]) -> None:
+        if ieee_flags(library) <= before:  # or else the program has since asked for FP32 itself
+            restore()
+
+    for library in _LIBRARIES:
+        if True in library.allows_tf32():
+            undo.callback(turn_on, library, _allow(library, False), ieee_flags(library))
 
 
-class _Strict:
-    """Turns TF32 off for its first holder, and back on after its last. In between, the flags are
-    the program's to set."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._holders, self._undo = 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self._holders:
-                for library in _LIBRARIES:
-                    if True in library.allows_tf32():
-                        self._undo.callback(_turn_off(library))
-            self._holders += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self._holders -= 1
-            if not self._holders:
-                self._undo.close()
+STRICT = Refcounted(_turn_off)  # while it is held, the program may still turn TF32 on
 
 
-STRICT = _Strict()
-os.register_at_fork(
-    before=STRICT.lock.acquire,
-    after_in_parent=STRICT.lock.release,
-    after_in_child=STRICT.lock.release,
-)
+def matmul_allows_tf32() -> bool:
+    return fp32_precision("cuda", "matmul") == "tf32"
+
+
+def is_overridden() -> bool:
+    """Whether the environment makes cuBLAS use TF32 whatever PyTorch asks for."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") not in ("0", "")
+
+
+def is_tf32_forced() -> bool:
+    """Whether PyTorch's products would run in TF32 even under a NoTF32Guard."""
+    return is_overridden() or (matmul_allows_tf32() and internals.prefers_cublaslt())

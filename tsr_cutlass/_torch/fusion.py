@@ -1,10 +1,9 @@
 """`torch.ops.tsr_cutlass.fused`: a product with an elementwise epilogue, and its gradients.
 
-Where a gradient is needed, the kernels store the product beside the result. The backward pass takes
-the epilogue's derivative there with PyTorch's operators, and goes on as for a plain product.
+Where a gradient is needed, the kernels also store `acc`, the product before the epilogue. The
+backward pass differentiates the epilogue with PyTorch's operators, and then the plain product.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,19 +15,18 @@ from .._gemm.problem import broadcasts
 from ..epilogues._graph import PRODUCT, Graph
 from ..errors import EpilogueError
 from ..plan import Plan
-from . import autograd, descriptions, internals, operators, twins
+from . import autograd, internals, operators, reference, serialization
 
-_MOST_PLANS = 64
 _OPTIONS = "tau", "atol", "recovery", "backend", "epilogue"
 
 
 class Arguments(NamedTuple):
-    """The operator's. It returns the result, and then the product if that is to be kept."""
+    """The operator's arguments. It returns [result], or [result, acc] with `keeps_product`."""
 
     A: Tensor
     B: Tensor
     C: Tensor | None
-    tensors: Sequence[Tensor]  # these three are the epilogue's description
+    tensors: Sequence[Tensor]  # these three encode the epilogue and its operands
     text: str
     numbers: Sequence[float]
     is_linear: bool  # B is transposed
@@ -51,8 +49,8 @@ class Arguments(NamedTuple):
     def right(self) -> Tensor:
         return operators.transposed(self.B) if self.is_linear else self.B
 
-    def read(self) -> tuple[Graph, dict[str, Any]]:
-        return descriptions.read(self.tensors, self.text, self.numbers)
+    def decode(self) -> tuple[Graph, dict[str, Any]]:
+        return serialization.decode(self.tensors, self.text, self.numbers)
 
 
 def product(
@@ -69,14 +67,14 @@ def product(
             f"unexpected argument {next(iter(operands))}: it is none of the operator's options, "
             "and there is no epilogue whose operand it could be"
         )
-    parameters = descriptions.parameters_of(epilogue)
+    parameters = serialization.parameters_of(epilogue)
     for name in ("input", "weight", *_OPTIONS) if is_linear else _OPTIONS:
         if name in parameters:
             raise EpilogueError(f"the epilogue's parameter {name} is the operator's: rename it")
     if C is not None and "bias" in parameters:
         C, operands = None, {**operands, "bias": C}
-    graph = descriptions.trace(epilogue, operands)
-    tensors, text, numbers = descriptions.describe(graph, operands)
+    graph = serialization.trace(epilogue, operands)
+    tensors, text, numbers = serialization.encode(graph, operands)
     if internals.is_transforming():
         plain = operators.linear if is_linear else operators.matmul
         right = operators.transposed(B) if is_linear else B
@@ -85,19 +83,19 @@ def product(
 
 
 def _checked_shape(
-    graph: Graph, operands: Mapping[str, Any], whole: Tensor, A: Tensor, B: Tensor
+    graph: Graph, operands: Mapping[str, Any], acc: Tensor, A: Tensor, B: Tensor
 ) -> tuple[int, ...]:
-    """The result's, where `whole` is A @ B. It refuses what a plan would."""
-    if whole.is_complex():
+    """The result's shape, where `acc` is A @ B. Raises the errors that a plan would."""
+    if acc.is_complex():
         raise EpilogueError("epilogues are real, but the operands are complex: drop epilogue=")
-    shapes = {False: tuple(whole.shape)}
+    shapes = {False: tuple(acc.shape)}
     if graph.has_pairs:
-        if B.ndim == 1 or whole.shape[-1] % 2:
+        if B.ndim == 1 or acc.shape[-1] % 2:
             raise EpilogueError(
                 f"the epilogue pairs columns, but the product of {tuple(A.shape)} and "
                 f"{tuple(B.shape)} has no even number of them"
             )
-        shapes[True] = *whole.shape[:-1], whole.shape[-1] // 2
+        shapes[True] = *acc.shape[:-1], acc.shape[-1] // 2
     for paired, shape in shapes.items():
         for name in graph.arrays(paired):
             if not isinstance(x := operands.get(name), Tensor):
@@ -114,32 +112,29 @@ def _checked_shape(
 
 
 def _unfused(
-    graph: Graph, operands: Mapping[str, Any], whole: Tensor, A: Tensor, B: Tensor
+    graph: Graph, operands: Mapping[str, Any], acc: Tensor, A: Tensor, B: Tensor
 ) -> Tensor:
-    """For `torch.func` and forward mode, whose rules the plain operators and PyTorch's have."""
-    _checked_shape(graph, operands, whole, A, B)
-    result = twins.evaluate(graph, whole, operands, (A.ndim == 1, B.ndim == 1))
+    """Run the epilogue as PyTorch operators, which have rules for `torch.func` and forward mode."""
+    _checked_shape(graph, operands, acc, A, B)
+    result = reference.evaluate(graph, acc, operands, (A.ndim == 1, B.ndim == 1))
     return result.clone(memory_format=torch.contiguous_format)  # it may be one of the operands
 
 
-@functools.lru_cache(_MOST_PLANS)
+@functools.lru_cache(maxsize=64)
 def _plan(graph: Graph, keeps_product: bool, *settings: Any) -> Plan:
     tau, atol, recovery, backend = settings
-    if keeps_product:
-        graph = graph.keeping_product()
-    plan = Plan(tau, atol=atol, recovery=recovery, backend=backend)
-    plan._options = dataclasses.replace(plan._options, epilogue=graph)
-    return plan
+    epilogue: Any = graph.keeping_product() if keeps_product else graph
+    return Plan(tau, atol=atol, recovery=recovery, epilogue=epilogue, backend=backend)
 
 
 def _rows_may_merge(A: Tensor, B: Tensor, graph: Graph, others: Sequence[Any]) -> bool:
-    """Whether A's leading dimensions can be flattened with no copy of the others, and unnoticed."""
+    """Whether A's batch can merge into its rows without copying `others` or changing the result."""
     shapes = (x.shape[:-1] for x in others if isinstance(x, Tensor) and x.ndim > 1)
     return A.ndim > B.ndim == 2 and not graph.sees_rows and all(x == A.shape[:-1] for x in shapes)
 
 
 def _run(call: Arguments) -> list[Tensor]:
-    (graph, operands), A, B, C = call.read(), call.A, call.right, call.C
+    (graph, operands), A, B, C = call.decode(), call.A, call.right, call.C
     merges = _rows_may_merge(A, B, graph, [C, *operands.values()])
     if merges:  # one tall product has fewer partial tiles than a batch
 
@@ -157,57 +152,57 @@ def _kernel(*arguments: Any) -> list[Tensor]:
     try:
         return internals.without_gradients(_run, Arguments(*arguments))
     except (ValueError, TypeError, RuntimeError):
-        _fake(*arguments, device="meta")  # whose errors give the shapes as the caller did
+        _fake(*arguments, device="meta")  # raises the error with the caller's own shapes
         raise
 
 
 def _fake(*arguments: Any, device: str | None = None) -> list[Tensor]:
     call = Arguments(*arguments)
-    graph, operands = call.read()
-    whole = operators.empty_result(call.is_linear, call.A, call.B, call.C, device)
-    result = whole.new_empty(_checked_shape(graph, operands, whole, call.A, call.right))
-    return [result, whole] if call.keeps_product else [result]
+    graph, operands = call.decode()
+    acc = operators.empty_result(call.is_linear, call.A, call.B, call.C, device)
+    result = acc.new_empty(_checked_shape(graph, operands, acc, call.A, call.right))
+    return [result, acc] if call.keeps_product else [result]
 
 
 def _with_autograd(*arguments: Any) -> list[Tensor]:
     call = Arguments(*arguments)
     if internals.is_transforming() or internals.in_forward_mode():
-        whole = call.plain(call.A, call.B, call.C, *call.settings)
-        return [_unfused(*call.read(), whole, call.A, call.right), whole][: 1 + call.keeps_product]
+        acc = call.plain(call.A, call.B, call.C, *call.settings)
+        return [_unfused(*call.decode(), acc, call.A, call.right), acc][: 1 + call.keeps_product]
     tensors = call.A, call.B, call.C, *call.tensors
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         return internals.below_autograd(operator, *arguments)
-    twins.require_derivative(call.read()[0])
+    reference.require_derivative(call.decode()[0])
     return list(Fused.apply(*tensors, call))[: 1 + call.keeps_product]
 
 
 class Fused(torch.autograd.Function):
-    """The product is an output too, so that a gradient's own gradient can pass through it."""
+    """`acc` is an output too, so that second derivatives can pass through it."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         A, B, C, *tensors, call = inputs
-        result, whole = internals.below_autograd(operator, *call._replace(keeps_product=True))
+        result, acc = internals.below_autograd(operator, *call._replace(keeps_product=True))
         factors = A if B.requires_grad else None, B if A.requires_grad else None
-        ctx.save_for_backward(*factors, whole, *tensors)
+        ctx.save_for_backward(*factors, acc, *tensors)
         ctx.set_materialize_grads(False)
         shapes = A.shape, B.shape, None if C is None else C.shape
         ctx.product = call.plain, call.settings, shapes, False
         ctx.epilogue, ctx.vectors = (call.text, call.numbers), (A.ndim == 1, B.ndim == 1)
-        return result, whole
+        return result, acc
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, of_whole: Tensor | None) -> tuple[Any, ...]:
-        A, B, whole, *tensors = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor | None, grad_acc: Tensor | None) -> tuple[Any, ...]:
+        A, B, acc, *tensors = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        own, *of_tensors = _through_epilogue(
-            ctx, grad, [whole, *tensors], [any(needs[:3]), *needs[3:-1]]
+        own, *grad_operands = _through_epilogue(
+            ctx, grad, [acc, *tensors], [any(needs[:3]), *needs[3:-1]]
         )
         if own is not None:
-            of_whole = own if of_whole is None else own + of_whole
-        if of_whole is None:
-            return None, None, None, *of_tensors, None
-        return *autograd.gradients(ctx.product, A, B, needs[:3], of_whole), *of_tensors, None
+            grad_acc = own if grad_acc is None else own + grad_acc
+        if grad_acc is None:
+            return None, None, None, *grad_operands, None
+        return *autograd.gradients(ctx.product, A, B, needs[:3], grad_acc), *grad_operands, None
 
 
 def _through_epilogue(
@@ -223,11 +218,11 @@ def _through_epilogue(
             x.view_as(x) if is_recorded else x.detach().requires_grad_(need)
             for x, need in zip(inputs, needs, strict=True)
         ]
-        graph, operands = descriptions.read(inputs[1:], *ctx.epilogue)
-        result = twins.evaluate(graph, inputs[0], operands, ctx.vectors)
+        graph, operands = serialization.decode(inputs[1:], *ctx.epilogue)
+        result = reference.evaluate(graph, inputs[0], operands, ctx.vectors)
     wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
     found: Sequence[Tensor | None] = [None] * len(wanted)
-    if result.requires_grad:  # a mask does not
+    if result.requires_grad:  # false for an epilogue that returns a mask
         found = torch.autograd.grad(
             result, wanted, grad, create_graph=is_recorded, allow_unused=True
         )
@@ -235,13 +230,12 @@ def _through_epilogue(
     return [next(unread) if need else None for need in needs]
 
 
-operators.LIBRARY.define(
-    "fused(Tensor A, Tensor B, Tensor? C, Tensor[] tensors, str text, float[] numbers, "
-    "bool is_linear, bool keeps_product, float tau, float atol, str recovery, str backend) "
-    "-> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
+operator = operators.define(
+    "fused",
+    "Tensor A, Tensor B, Tensor? C, Tensor[] tensors, str text, float[] numbers, bool is_linear, "
+    "bool keeps_product",
+    "Tensor[]",
+    _kernel,
+    _fake,
 )
-operator = torch.ops.tsr_cutlass.fused.default
-operators.LIBRARY.impl(operator, internals.never_compiled(_kernel), "CompositeExplicitAutograd")
 operators.LIBRARY.impl(operator, torch.compiler.disable(_with_autograd), "Autograd")
-torch.library.register_fake(operator, _fake, lib=operators.LIBRARY)

@@ -1,6 +1,6 @@
-"""Every private interface of PyTorch that `tsr_cutlass.torch` uses. A new release is checked here.
+"""Every private PyTorch API that `tsr_cutlass.torch` uses. Check these against each new release.
 
-A `Plan` must not load this module, so the few that it needs are in `_arrays/`.
+A `Plan` must not import this module, so the few that a plan needs are in `_arrays/`.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _set_grad_enabled = torch._C._set_grad_enabled
 
 
 def activate(x: Tensor, use_gelu: bool) -> None:
-    """As that operator does, whose GELU is approximate on a GPU."""
+    """Apply ADDMM_ACTIVATION's activation in place. On a GPU, its GELU is approximate."""
     if use_gelu:
         torch.ops.aten.gelu_(x, approximate="tanh" if x.is_cuda else "none")
     else:
@@ -56,7 +56,7 @@ def redispatcher(operator: Any) -> Callable[..., Tensor]:
 
 
 def unregister(library: torch.library.Library) -> None:
-    """At once, and not when the last reference to it goes."""
+    """Remove the library's kernels now, rather than when it is garbage collected."""
     library._destroy()
 
 
@@ -66,8 +66,8 @@ def is_only_thread() -> bool:
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Hide it and all that it calls from torch.compile, which would otherwise take it up between
-    two graphs. `torch.compiler.disable` adds microseconds to each call, and this adds none."""
+    """Hide a function and its callees from torch.compile, which would trace them after a graph
+    break. `torch.compiler.disable` adds microseconds to each call, and this adds none."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -171,7 +171,7 @@ _is_tracing, is_transforming = torch._C._is_tracing, torch._C._are_functorch_tra
 
 
 def is_unobserved(A: Tensor, B: Tensor | None, C: Tensor | None) -> bool:
-    """Whether autograd's backward mode is all that an operator on these would pass through."""
+    """Whether nothing but reverse-mode autograd would see an operator's call on these tensors."""
     return not (
         _has_torch_function(A, B, C)
         or (_is_special(A) or is_lazy_zero(A))
@@ -185,12 +185,12 @@ def is_unobserved(A: Tensor, B: Tensor | None, C: Tensor | None) -> bool:
 
 
 def tracking_tangents() -> contextlib.AbstractContextManager[None]:
-    """Forward mode is off in a Function's `jvp`, where an outer `jvp` would then see a constant."""
+    """Turn forward mode on inside a Function's `jvp`, or an outer `jvp` would see a constant."""
     return forward_ad._set_fwd_grad_enabled(True)
 
 
 def in_forward_mode() -> bool:
-    """Whether a dual level is open, as it is in `torch.func.jvp`. It belongs to the process."""
+    """Whether a dual level is open, as it is in `torch.func.jvp`. Levels are process-wide."""
     return forward_ad._current_level >= 0
 
 
@@ -215,7 +215,7 @@ def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def as_dispatched(operator: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments in a form that the operator takes back.
+    """A mode's arguments, converted so that they can be passed to the operator again.
 
     A mode is shown a tensor that wraps a Python number as that number, which only arithmetic
     operators accept. torch.jit.trace calls others on such constants.
@@ -228,7 +228,7 @@ def as_dispatched(operator: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @functools.cache
 def _tensor_positions(operator: Any) -> list[int]:
-    """Where the operator takes a tensor, and no number in its place."""
+    """The positions at which the operator requires a tensor, and would refuse a number."""
     if not isinstance(operator, torch._ops.OpOverload):
         return []
     name = operator.overloadpacket.__name__
@@ -327,7 +327,7 @@ def function_contexts() -> Iterator[Any]:
 
 
 def wrap_recomputation(checkpoint: Any, wrap: Callable[[Any], Any]) -> None:
-    """Of one of `checkpoint_frames`. Of one of `function_contexts`, wrap its whole `backward`."""
+    """Wrap what reruns the forward pass: a frame's `recompute_fn`, or a Function's `backward`."""
     if isinstance(checkpoint, _CheckpointFrame):
         checkpoint.recompute_fn = wrap(checkpoint.recompute_fn)
         return

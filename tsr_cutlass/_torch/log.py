@@ -5,27 +5,30 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from .._gemm.bound import SHORT_K
+from ..plan import Plan
 from ..report import Report
-from . import internals
+from . import internals, scoring
 
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, os.path.dirname(__file__)))
-_REMEMBERED = 2**16  # forward products whose gradients can still be traced back to them
+_MAX_ORIGINS = 2**16  # forward products whose gradients can still be traced back to them
 
 
 @dataclass(frozen=True)
 class Tally:
     """The tiles of every product in one module, or at one call site.
 
-    short: tiles that took a short path. They are FP32 grade, whatever their score.
-    recovered: the other tiles that were computed at FP32 grade, because FP16 might miss tau.
+    short: tiles that took a short path. They have FP32's accuracy, whatever their score.
+    recovered: the other tiles that were computed at FP32's accuracy, because FP16 might miss tau.
     unmet: tiles that are promised their engine's accuracy, but not the tolerance.
     worst_score: the largest score, to compare with tau. Every tile has one, whatever computed it.
         It is inf for a tile with inf or NaN, or one that there was no memory to score.
@@ -78,6 +81,19 @@ class Log(Mapping[str, Tally]):
             lines.append(f"{place:{width}} {counts} {score:>12}")
         return "\n".join(lines)
 
+    def _recording(self, plan: Plan, operands: Sequence[Tensor]) -> Callable[..., Tensor]:
+        """A stand-in for `plan.run` that also tallies the product of these operands."""
+        differentiable = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+
+        def run(A: Tensor, B: Tensor, C: Tensor | None, out: Any, **factors: Any) -> Tensor:
+            place = self._place(differentiable)
+            scores = scoring.scores(plan, A, B, C, **factors)  # first, since `out` may be C
+            result, report = plan.run_with_report(A, B, C, out=out, **factors)
+            self._add(place, report, scores, A.shape[-1])
+            return result
+
+        return run
+
     def _add(self, place: str, report: Report, scores: np.ndarray, k: int) -> None:
         short = (report.engine == "short") | (k <= SHORT_K)  # a short path in FP64 says "fp64"
         with self._lock:
@@ -103,7 +119,7 @@ class Log(Mapping[str, Tally]):
             place = site or "unknown"
         if differentiable:  # autograd has just numbered this product's node
             self._origins[internals.number_of_newest_node()] = place
-            if len(self._origins) > _REMEMBERED:
+            if len(self._origins) > _MAX_ORIGINS:
                 self._origins.popitem(last=False)
         return place
 
@@ -120,7 +136,7 @@ def _kind(module: Module) -> str:
 def _callers() -> tuple[str | None, list[Module]]:
     """The nearest line outside PyTorch and this library, and the running modules, innermost first.
 
-    The stack is read, where hooks would have to change the model or every module in the process.
+    It reads the call stack, since hooks would change the model or every module in the process.
     """
     site, modules = None, []
     for frame in internals.frames():

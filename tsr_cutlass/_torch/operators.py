@@ -8,19 +8,20 @@ from torch import Tensor
 
 from .._gemm.problem import broadcasts
 from .._runtime import dtypes
-from ..plan import Plan, _cached_plan
+from ..plan import _cached_plan
 from . import internals, views
 
 # `custom_op` is not used, since its autograd kernel drops tangents and fails under `torch.func`.
 LIBRARY = torch.library.Library("tsr_cutlass", "FRAGMENT")
 
 
-def _define(
-    name: str, tensors: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]
+def define(
+    name: str, arguments: str, returns: str, kernel: Callable[..., Any], fake: Callable[..., Any]
 ) -> Any:
+    """Register an operator. Its last four arguments are the plan's, and are called `settings`."""
     # No argument has a default: the dispatcher would drop it, so rules would see two signatures.
     LIBRARY.define(
-        f"{name}({tensors}, float tau, float atol, str recovery, str backend) -> Tensor",
+        f"{name}({arguments}, float tau, float atol, str recovery, str backend) -> {returns}",
         tags=(torch.Tag.pt2_compliant_tag,),
     )
     LIBRARY.impl(name, internals.never_compiled(kernel), "CompositeExplicitAutograd")
@@ -28,20 +29,15 @@ def _define(
     return getattr(torch.ops.tsr_cutlass, name).default
 
 
-def _matmul(A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
-    return internals.without_gradients(compute, matmul, A, B, C, *settings)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return internals.without_gradients(compute, linear, input, weight, bias, *settings)
-
-
-def _fake_matmul(A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
-    return empty_result(False, A, B, C)
-
-
-def _fake_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return empty_result(True, input, weight, bias)
+def _define_product(name: str, tensors: str) -> Any:
+    operator = define(
+        name,
+        tensors,
+        "Tensor",
+        lambda *args: internals.without_gradients(compute, operator, *args),
+        lambda A, B, C, *_: empty_result(operator is linear, A, B, C),
+    )
+    return operator
 
 
 def check_weight(shape: Sequence[int]) -> None:
@@ -99,18 +95,13 @@ def empty_result(
     return A.new_empty(shape, dtype=dtype, device=device)
 
 
-def plan(tau: float, atol: float, recovery: str, backend: str) -> Plan:
-    return _cached_plan(tau, atol, recovery, None, backend)
-
-
 def compute(operator: Any, A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
-    """An operator's result, where nothing records gradients."""
+    """An operator's result. The caller must ensure that autograd is not recording."""
     is_linear = operator is linear
     try:
-        return views.multiply(plan(*settings), _operands, is_linear, A, B, C)
+        return views.multiply(_cached_plan(*settings), _operands, is_linear, A, B, C)
     except (ValueError, TypeError, RuntimeError):
-        # Its errors give the shapes as the caller did.
-        empty_result(is_linear, A, B, C, "meta")
+        empty_result(is_linear, A, B, C, "meta")  # raises the error with the caller's own shapes
         raise
 
 
@@ -119,5 +110,5 @@ def _operands(is_linear: bool, A: Tensor, B: Tensor, C: Tensor | None) -> views.
 
 
 # A @ B + C, and input @ weight.T + bias.
-matmul = _define("matmul", "Tensor A, Tensor B, Tensor? C", _matmul, _fake_matmul)
-linear = _define("linear", "Tensor input, Tensor weight, Tensor? bias", _linear, _fake_linear)
+matmul = _define_product("matmul", "Tensor A, Tensor B, Tensor? C")
+linear = _define_product("linear", "Tensor input, Tensor weight, Tensor? bias")

@@ -1,19 +1,21 @@
-"""aten's float32 products as calls of a plan. `enable` and `intercept` both come here."""
+"""aten's matrix products: which of them a Policy takes, and how the rest stay out of TF32."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
 from .._arrays.torch_tracing import watch
 from .._gemm.problem import broadcasts
-from ..plan import Plan, _cached_plan
-from . import internals
+from . import flags, hand_back, internals
+
+if TYPE_CHECKING:
+    from .policy import Policy
 
 aten = torch.ops.aten
 
-_FP32 = torch.finfo(torch.float32)
+_FP32 = torch.finfo(float32)
 _LEAST, _MOST = _FP32.tiny, _FP32.max
 
 
@@ -37,28 +39,57 @@ FORMS = {
     aten.baddbmm_.default: Form((3, 3), in_place=True),
     aten.addmv_.default: Form((2, 1), in_place=True),
 }
+# With a bias, these go to cuBLASLt, where PyTorch reads its TF32 flag and ignores NoTF32Guard.
+_FUSING_BIAS = _overloads((2, 2), aten.addmm, internals.ADDMM_ACTIVATION)
 
 
-def at_tau_zero(plan: Plan) -> Plan:
-    """The plan for products that must have FP32's accuracy, whatever the tolerance of the rest."""
-    return (
-        _cached_plan(0.0, 0.0, plan.recovery, None, plan.backend) if plan.tau or plan.atol else plan
-    )
+def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The library's result, or None to hand the call back."""
+    A, B, plan = args[-2], args[-1], None
+    if A.dtype is float32:
+        if not policy.hands_back:
+            plan = policy.current_plan()
+        elif A.numel() * B.numel() >= hand_back.LEAST_SIZE:
+            chooser = hand_back.chooser_of(plan := policy.current_plan())
+            if chooser.hands_back(A.get_device(), A.shape, B.shape, A.stride(), B.stride()):
+                plan = None
+    if plan is None:
+        if not flags.is_tf32_forced():
+            return None
+        plan = policy.fp32_plan
+    run = plan.run if policy.log is None else policy.log._recording(plan, args)
+    return internals.without_gradients(_as_gemm, run, operator, args, kwargs)
 
 
-def multiply(
-    run: Callable[..., Tensor], operator: Any, args: tuple[Tensor, ...], options: dict[str, Any]
+def redispatch(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Run PyTorch's kernel for `keys` in true FP32, without writing PyTorch's flags."""
+    if operator in _FUSING_BIAS and flags.matmul_allows_tf32() and kwargs.get("beta", 1) == 1:
+
+        def unfused(
+            A: Tensor, B: Tensor, C: Tensor, alpha: float, beta: float, out: Tensor | None
+        ) -> Tensor:
+            product = internals.without_tf32(aten.mm.default.redispatch, keys, A, B)
+            return torch.add(C, product, alpha=alpha, out=product if out is None else out)
+
+        result = internals.without_gradients(_as_gemm, unfused, operator, args, kwargs)
+        if result is not None:
+            return result
+    return internals.without_tf32(internals.redispatcher(operator), keys, *args, **kwargs)
+
+
+def _as_gemm(
+    run: Callable[..., Tensor], operator: Any, args: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
-    """The result, or None for a call that is PyTorch's to compute or to refuse.
+    """Translate an operator's call into one of `run`, which has the signature of `Plan.run`.
 
-    The tensors are dense, and A is float32 or complex64.
-    `run` takes what `Plan.run` does, which refuses a mix of devices.
+    The tensors must be dense. Returns None for an invalid or unusual call, so that PyTorch gives
+    its own error or result.
     """
     ranks, in_place = FORMS[operator]
     A, B, C = args[-2], args[-1], args[0] if len(args) == 3 else None
-    out = C if in_place else options.get("out")
-    alpha, beta = options.get("alpha", 1.0), options.get("beta", 0.0 if C is None else 1.0)
-    if watch().tracer():  # it must record the operator, and cannot see into a plan
+    out = C if in_place else kwargs.get("out")
+    alpha, beta = kwargs.get("alpha", 1.0), kwargs.get("beta", 0.0 if C is None else 1.0)
+    if watch().tracer():  # a tracer must record the operator, and cannot see into a plan
         return None
     for x in args if out is None else (*args, out):
         if x.dtype is not A.dtype or internals.is_named(x) or internals.is_lazy_zero(x):
@@ -78,12 +109,12 @@ def multiply(
     except (ValueError, MemoryError):  # a plan raises these before it writes to out
         return None
     if operator.overloadpacket is internals.ADDMM_ACTIVATION:
-        internals.activate(result, options.get("use_gelu", False))
+        internals.activate(result, kwargs.get("use_gelu", False))
     return result
 
 
 def _shape(ranks: tuple[int, int], a: torch.Size, b: torch.Size) -> tuple[int, ...] | None:
-    """Of the result, if the operands fit the operator and each other, and K is not zero."""
+    """The result's shape. None if the operands' shapes are invalid, or K is zero."""
     left, right = tuple(a), tuple(b)
     if (len(left), len(right)) != ranks or left[:-2] != right[:-2]:
         return None

@@ -1,85 +1,51 @@
-"""The kernels behind `enable`, which see the whole process's products before PyTorch's own do.
+"""The kernels behind `enable`, which see the whole process's calls before PyTorch's kernels do.
 
-They sit below autograd, autocast and every tracer, and compiled code calls them too. So nothing
-above them has to know, and no other operator pays for them.
+They sit below autograd, autocast and every tracer, and compiled code calls them too. So those
+layers need no changes, and other operators are not slowed.
 
-Their key is BackendSelect, just above the devices' keys. From there a call goes on to PyTorch's
-kernel by a redispatch, which releases the GIL. A kernel that has been replaced under its own key
-can be called only with the GIL held.
+They are registered under BackendSelect, the key just above the devices'. From there a call reaches
+PyTorch's kernel by a redispatch, which releases the GIL. If they replaced the CUDA kernels, the
+originals could be called only with the GIL held.
 """
 
 import threading
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 import torch
-from torch import Tensor, complex64, float32
+from torch import complex64, float32
 
-from ..plan import Plan
-from . import flags, hand_back, internals, precision, products
+from . import flags, internals
+from .policy import OPERATIONS, Policy
 
 aten = torch.ops.aten
 
-_MADE_OF_OTHERS = {aten.mv.default, aten.mv.out, aten.dot.out}  # whose kernels will see them
-
-
-class Policy:
-    """What becomes of the float32 and complex64 products on one type of device."""
-
-    def __init__(self, plan: Plan, hands_back: bool, device_type: str = "cuda") -> None:
-        self.plan, self.key = plan, device_type.upper()
-        self.taken = 0  # products that the library has computed
-        self._exact = products.at_tau_zero(plan)
-        self._least_size = hand_back.LEAST_SIZE if hands_back else 0
-        self._chooser = hand_back.chooser_of(plan) if hands_back else None
-
-    def multiply(self, operator: Any, keys: Any, args: Any, options: dict[str, Any]) -> Tensor:
-        if plan := self._plan_for(args[-2], args[-1]):
-            result = internals.without_gradients(
-                products.multiply, plan.run, operator, args, options
-            )
-            if result is not None:
-                self.taken += 1
-                return result
-        return precision.in_fp32(operator, keys, args, options)
-
-    def _plan_for(self, A: Tensor, B: Tensor) -> Plan | None:
-        """None if the product is to be handed back."""
-        if A.dtype is float32 and A.numel() * B.numel() >= self._least_size:
-            plan, chooser = self.plan, self._chooser
-            if plan is not self._exact and internals.insists_on_fp32():
-                plan, chooser = self._exact, chooser and hand_back.chooser_of(self._exact)
-            if not chooser or not chooser.hands_back(
-                A.get_device(), A.shape, B.shape, A.stride(), B.stride()
-            ):
-                return plan
-        return self._exact if precision.is_tf32_forced() else None
-
+_COMPOSITES = {aten.mv.default, aten.mv.out, aten.dot.out}  # these call addmv or dot
 
 _policy: Policy | None = None
 _library: torch.library.Library | None = None
 _lock = threading.Lock()
-_below: dict[int, tuple[Any, str]] = {}  # `below_backend_select` of each key set, which is slow
+_below: dict[int, tuple[Any, str]] = {}  # caches `below_backend_select`, which is slow
 
 
-def _kernel(operator: Any) -> Callable[..., Tensor]:
-    redispatch = internals.redispatcher(operator)
+def _kernel(operator: Any) -> Callable[..., Any]:
+    operation, redispatch = OPERATIONS[operator], internals.redispatcher(operator)
 
-    def kernel(keys: Any, *args: Tensor, **options: Any) -> Tensor:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if (known := _below.get(keys.raw_repr())) is None:
             known = _below[keys.raw_repr()] = internals.below_backend_select(keys)
         (below, key), policy = known, _policy
-        if policy and key == policy.key and args[-2].dtype in (float32, complex64):
-            return policy.multiply(operator, below, args, options)
-        return redispatch(below, *args, **options)
+        if not (policy and key == policy.dispatch_key and args[0].dtype in (float32, complex64)):
+            return redispatch(below, *args, **kwargs)
+        result = policy.take(operation, operator, args, kwargs)
+        return operation.redispatch(operator, below, args, kwargs) if result is None else result
 
     return internals.never_compiled(kernel)
 
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for operator in products.FORMS.keys() - _MADE_OF_OTHERS:
+    for operator in OPERATIONS.keys() - _COMPOSITES:
         library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
     return library
 
@@ -89,9 +55,9 @@ def in_force() -> Policy | None:
 
 
 def switch(policy: Policy | None) -> Policy | None:
-    """Put a policy in force, or with None PyTorch's own kernels. Returns the one before it.
+    """Install a policy, or None for PyTorch's own kernels. Returns the previous policy.
 
-    cuDNN and Inductor's Triton kernels follow only PyTorch's flags, so a policy holds those off.
+    cuDNN and Inductor's Triton kernels follow only PyTorch's flags, so a policy turns TF32 off.
     """
     global _policy, _library
     with _lock:
@@ -102,8 +68,8 @@ def switch(policy: Policy | None) -> Policy | None:
         elif before and not policy:
             flags.STRICT.__exit__()
         _policy = policy
-        # A call chooses its keys as it starts, and fails if one of them then loses its kernel. So
-        # while other threads exist the kernels stay, and pass every call on.
+        # A call in flight fails if one of its keys loses its kernel. So while other threads exist,
+        # the kernels stay registered and redispatch every call.
         if _library and not policy and internals.is_only_thread():
             internals.unregister(_library)
             _library = None
@@ -111,7 +77,7 @@ def switch(policy: Policy | None) -> Policy | None:
 
 
 class Switched:
-    """A switch that has been made. As a context manager, it switches back when its block ends."""
+    """Installs a policy at once. In a `with` statement, it restores the previous one on exit."""
 
     def __init__(self, policy: Policy | None) -> None:
         self._before, self._plan = switch(policy), policy and policy.plan
@@ -119,12 +85,7 @@ class Switched:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         switch(self._before)
 
     def __repr__(self) -> str:

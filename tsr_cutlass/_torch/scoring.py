@@ -1,10 +1,9 @@
 """The scores of any product, for a report.
 
-A plan scores only where it runs a first pass. That leaves out the short paths, tau=0 and what the
-pilots give up on, which are often the very products that low precision would spoil.
+A plan scores tiles only where it runs a first pass. That leaves out small products, tau=0 and
+products whose sampled tiles all fail, which are often those that low precision would spoil.
 """
 
-import dataclasses
 import functools
 import math
 
@@ -15,14 +14,12 @@ from torch import Tensor
 from .._gemm.bound import SHORT_K
 from ..plan import Plan
 
-_LEAST_K = SHORT_K + 1  # that any route scores
+_LEAST_K = SHORT_K + 1  # a shallower product is never scored
 
 
 @functools.cache
 def _first_pass_alone(backend: str) -> Plan:
-    plan = Plan(math.inf, backend=backend)
-    plan._options = dataclasses.replace(plan._options, route="scored")
-    return plan
+    return Plan(math.inf, backend=backend)._with_options(route="scored")
 
 
 def scores(

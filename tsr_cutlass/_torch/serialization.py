@@ -1,6 +1,6 @@
-"""An epilogue as an operator's arguments: a text, and a list of numbers.
+"""Encodes an epilogue as an operator's arguments: tensors, a text, and a list of numbers.
 
-The text is complete, so it means the same in any process that loads a compiled or exported graph.
+The text is self-contained, so a compiled or exported graph means the same in any process.
 torch.compile runs `trace`, and with it the epilogue itself, so it guards whatever that reads.
 """
 
@@ -8,7 +8,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -17,18 +17,12 @@ from ..epilogues._tracer import require_callable, trace_call
 from ..epilogues._values import function_named, scalar
 from ..errors import EpilogueError
 
-_MOST_KEPT = 256
+_CACHE_SIZE = 256
 _NUMBERS = {"bool": bool, "int": int, "float": float}
 
 
-class Described(NamedTuple):
-    tensors: list[Tensor]  # the operands that are tensors
-    text: str
-    numbers: list[float]  # the constants, and then the other operands
-
-
 def parameters_of(epilogue: Callable[..., Any]) -> Sequence[str]:
-    """The names of those after the first."""
+    """The names of the epilogue's parameters after the first."""
     require_callable(epilogue)
     if inspect.isfunction(epilogue) and not hasattr(epilogue, "__wrapped__"):
         code = epilogue.__code__  # torch.compile has no signature for a lambda that it has made
@@ -54,7 +48,8 @@ def trace(epilogue: Callable[..., Any], operands: Collection[str]) -> Graph:
     return graph
 
 
-def describe(graph: Graph, operands: Mapping[str, Any]) -> Described:
+def encode(graph: Graph, operands: Mapping[str, Any]) -> tuple[list[Tensor], str, list[float]]:
+    """The tensor operands, the text, and the constants followed by the scalar operands."""
     steps: list[Any] = []
     tensors, numbers, places = [], [], []
     for what, inputs, paired in graph.steps:
@@ -76,27 +71,27 @@ def describe(graph: Graph, operands: Mapping[str, Any]) -> Described:
             places.append((name, kind))
         else:
             raise TypeError(f"{name} must be a tensor or a number, not {type(x).__name__}")
-    return Described(tensors, repr((tuple(steps), graph.result, tuple(places))), numbers)
+    return tensors, repr((tuple(steps), graph.result, tuple(places))), numbers
 
 
-_parse = functools.lru_cache(_MOST_KEPT)(ast.literal_eval)
+_parse = functools.lru_cache(_CACHE_SIZE)(ast.literal_eval)
 
 
-@functools.lru_cache(_MOST_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _graph(text: str, constants: tuple[str, ...]) -> Graph:
     """The constants are in hexadecimal, which tells the zeros apart and makes NaN equal itself."""
-    (described, result, places), unread = _parse(text), map(float.fromhex, constants)
+    (encoded, result, places), unread = _parse(text), map(float.fromhex, constants)
     steps = []
-    for what, inputs, paired in described:
+    for what, inputs, paired in encoded:
         own = function_named(*what) if isinstance(what, tuple) else what
         steps.append(Step(next(unread) if own is None else own, inputs, paired))
     return Graph(tuple(steps), result, tuple(name for name, _ in places), {}, ())
 
 
-def read(
+def decode(
     tensors: Sequence[Tensor], text: str, numbers: Sequence[float]
 ) -> tuple[Graph, dict[str, Any]]:
-    """The same graph for the same text and constants, and its operands."""
+    """The graph and its operands. Equal texts and constants give the same Graph object."""
     *_, places = _parse(text)
     count = len(numbers) - (len(places) - len(tensors))
     arrays, scalars = iter(tensors), iter(numbers[count:])

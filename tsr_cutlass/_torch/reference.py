@@ -13,7 +13,7 @@ from ..epilogues._values import INTEGER
 from ..errors import EpilogueError
 
 # Every other built-in operation has its own name in `torch`.
-_TWINS: dict[str, Callable[..., Tensor]] = {
+_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
     "gelu": torch.nn.functional.gelu,
     "integer": torch.positive,
@@ -32,12 +32,12 @@ def require_derivative(graph: Graph) -> None:
         )
 
 
-def _places(shape: Sequence[int], axis: int | None, like: Tensor) -> Tensor:
-    """Each entry's index along a negative axis. One that the result lacks has the length one."""
+def _indices(shape: Sequence[int], axis: int | None, like: Tensor) -> Tensor:
+    """Each entry's index along a negative axis. It is 0 if the result has no such axis."""
     if axis is None:
         return like.new_zeros(())
-    places = torch.arange(shape[axis], dtype=like.dtype, device=like.device)
-    return places.reshape(-1, *(1,) * (-1 - axis))
+    indices = torch.arange(shape[axis], dtype=like.dtype, device=like.device)
+    return indices.reshape(-1, *(1,) * (-1 - axis))
 
 
 def _is_zero(graph: Graph, step: int) -> bool:
@@ -50,7 +50,7 @@ def _is_zero(graph: Graph, step: int) -> bool:
 def evaluate(
     graph: Graph, product: Tensor, operands: Mapping[str, Any], vectors: tuple[bool, bool]
 ) -> Tensor:
-    """`vectors` says whether A and B are. Values keep their own shapes, and broadcast when used."""
+    """`vectors` says whether A and B are 1-D. Values keep their shapes, and broadcast when used."""
     require_derivative(graph)
     assert graph.result is not None
     vector_a, vector_b = vectors
@@ -70,12 +70,12 @@ def evaluate(
                 given = product.new_full((), given, dtype=torch.float64)
             value = given
         elif what in axes:
-            value = _places(shapes[paired], axes[what], product)
+            value = _indices(shapes[paired], axes[what], product)
         elif what in (EVEN, ODD):
-            value = what.twin(x[0].expand(product.shape))
+            value = what.reference(x[0].expand(product.shape))
         elif what.name == "maximum" and _is_zero(graph, inputs[1]):
             value = torch.relu(x[0])  # whose slope at zero is 0, and not a half
         else:
-            value = (_TWINS.get(what.name) or getattr(torch, what.name))(*x)
+            value = (_IN_TORCH.get(what.name) or getattr(torch, what.name))(*x)
         values.append(value.to(getattr(torch, dtype)))
     return values[graph.result].to(product.dtype).expand(shapes[graph.steps[graph.result].paired])
