@@ -179,13 +179,13 @@ def test_compile_with_dynamic_shapes_and_tau(device):
         same_with_gradients(compiled(*inputs, tau), layers(*inputs, tau), inputs)
 
 
-def test_compile_with_inductor(device):
+def test_compile_with_inductor(device, inductor):
     inputs = randn(device, (N, N), (N, N), (N,))
 
     def chain(x, weight, bias):  # with no pointwise step, Inductor needs no C++ compiler
         return tsr.matmul(tsr.linear(x, weight, bias, 2e-3), weight.T, 2e-3)
 
-    results = torch.compile(chain, fullgraph=True)(*inputs), chain(*inputs)
+    results = torch.compile(chain, fullgraph=True, backend=inductor)(*inputs), chain(*inputs)
     assert torch.equal(*results)
     same_with_gradients(*results, inputs[:1])
 

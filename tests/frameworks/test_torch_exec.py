@@ -69,22 +69,30 @@ import atexit, pickle, sys
 class Own: pass
 atexit.register(lambda: print(pickle.dumps(Own())))
 print(__file__, __package__, __builtins__, sys.argv, sys.path)
+print("torch" in sys.modules and sys.modules["torch"].cuda.is_initialized())
+raise ValueError("its own")
+"""
+
+# Runs `python -m tsr_cutlass exec` once for each argument, but imports PyTorch only once.
+LAUNCHER = """
+import os, runpy, sys, tsr_cutlass.torch
+for line in sys.argv[1:]:
+    if not os.fork():
+        sys.argv[1:] = "exec", *line.split()
+        runpy.run_module("tsr_cutlass", run_name="__main__")
+        break
+    print("status", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
-@pytest.mark.parametrize("words", [["app/__main__.py"], ["app"], ["-m", "app"]], ids=" ".join)
-def test_a_script_has_the_surroundings_that_python_gives_it(folder, words):
+def test_a_script_has_the_surroundings_and_the_traceback_that_python_gives_it(folder):
     (folder / "app").mkdir()
     (folder / "app" / "__main__.py").write_text(SURROUNDINGS)
-    expected = python(*words, "word").stdout
-    assert "Own" in expected
-    assert python("-m", "tsr_cutlass", "exec", *words, "word").stdout == expected
-
-
-def test_a_scripts_error_keeps_its_traceback(tmp_path):
-    (script := tmp_path / "fails.py").write_text(
-        "import torch\nprint(torch.cuda.is_initialized())\nraise ValueError('its own')"
-    )
-    done = python("-m", "tsr_cutlass", "exec", script)
-    assert (done.returncode, done.stdout) == (1, "False\n")
-    assert 'fails.py", line 3' in done.stderr and done.stderr.endswith("ValueError: its own\n")
+    (folder / "launcher.py").write_text(LAUNCHER)
+    lines = "app/__main__.py word", "app word", "-m app word"
+    expected = "".join(f"{python(*line.split()).stdout}status 1\n" for line in lines)
+    assert expected.count("Own") == len(lines)
+    done = python("-m", "launcher", *lines)
+    assert done.stdout == expected
+    traceback = '__main__.py", line 7, in <module>\n    raise ValueError("its own")\nValueError'
+    assert done.stderr.count(traceback) == len(lines)

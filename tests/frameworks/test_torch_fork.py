@@ -66,18 +66,18 @@ def test_dataloader_workers_leave_their_products_to_pytorch(device):
     assert calls(log) == 2 and torch.equal(before, after) and not torch.equal(after.cpu(), EXACT)
 
 
-def test_a_child_compiles_and_opens_its_own_block():
+def test_a_child_compiles_opens_its_own_block_and_prints_no_inherited_report():
     assert printed_by("""
 x = torch.ones(4, 4)
-with tsr.intercept(), tsr.intercept(0):
+with tsr.intercept(backend="numpy", report="site"), tsr.intercept(0):
     if child := os.fork():
-        os.waitpid(child, 0)
+        print("child's status", os.waitpid(child, 0)[1])
     else:
         torch.compile(lambda x: x + 1, backend=lambda graph, _: print("compiled") or graph)(x)
         with tsr.intercept(backend="numpy", report="site", quiet=True) as log:
             x @ x
         print(len(log), torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.allow_tf32)
-""") == ["compiled", "1 True True"]
+""") == ["compiled", "1 True True", "child's status 0", "no float32 products were tallied"]
 
 
 def test_a_child_keeps_the_users_own_modes():
@@ -108,11 +108,3 @@ def test_a_fork_while_another_thread_is_opening_a_block(monkeypatch):
     opening.wait()
     assert in_child(multiply) == 1
     thread.join()
-
-
-def test_a_child_that_reaches_the_blocks_end_prints_no_report():
-    assert printed_by("""
-with tsr.intercept(backend="numpy", report="site"):
-    if child := os.fork():
-        print("child's status", os.waitpid(child, 0)[1])
-""") == ["child's status 0", "no float32 products were tallied"]

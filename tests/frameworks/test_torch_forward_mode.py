@@ -93,15 +93,27 @@ def network(matmul, linear):
     return function
 
 
-@pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms(device, name, compiler):
+def check_transform(device, name, compiler):
     (x,) = randn(device, (2, 3, 4) if "vmap" in name else (3, 4), dtype=torch.float64)
     ours = TRANSFORMS[name](network(PRODUCTS["matmul"], PRODUCTS["linear"]))
     theirs = TRANSFORMS[name](network(torch.matmul, reference("linear")))
     if compiler:
         ours = torch.compile(ours, fullgraph=True, backend=compiler)
     same(ours(x), theirs(x), 1e-12)
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(device, name, compiler):
+    check_transform(device, name, compiler)
+
+
+# Inductor is given the graphs that aot_eager runs, and compiles C++ for each.
+@pytest.mark.parametrize(
+    "name", [x if x == "jvp" else pytest.param(x, marks=pytest.mark.release) for x in TRANSFORMS]
+)
+def test_transforms_under_inductor(device, name, inductor):
+    check_transform(device, name, inductor)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
@@ -121,7 +133,7 @@ def test_compiled_tangents_have_gradients(device, name, shapes, dtype):
     same(*(torch.autograd.grad(y, inputs, grad, materialize_grads=True) for y in (ours, theirs)))
 
 
-def test_a_dual_tensor_that_enters_a_compiled_function_is_right_or_refused(device):
+def test_a_dual_tensor_that_enters_a_compiled_function_is_right_or_refused(device, inductor):
     A, B, dA = randn(device, *[(8, 8)] * 3)
 
     def tangent(compiler):
@@ -130,7 +142,7 @@ def test_a_dual_tensor_that_enters_a_compiled_function_is_right_or_refused(devic
 
     same(tangent("aot_eager"), 2 * dA @ B)
     try:
-        same(tangent("inductor"), 2 * dA @ B)  # later releases run such a call uncompiled
+        same(tangent(inductor), 2 * dA @ B)  # later releases run such a call uncompiled
     except NotImplementedError as error:
         assert "inside that function" in str(error)
 
