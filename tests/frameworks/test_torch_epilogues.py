@@ -142,15 +142,38 @@ def test_a_masked_entry_and_a_relu_at_zero_pass_no_gradient():
     assert torch.autograd.grad(y, x, torch.ones_like(y))[0].tolist() == [[0, 1, 0]]
 
 
-@pytest.mark.parametrize("options", [{}, {"dynamic": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"dynamic": True}, marks=pytest.mark.release)], ids=str
+)
 def test_compiled(device, options):
     assert_same(compiled(ours, **options), theirs, randn(device, *SHAPES, requires_grad=True))
 
 
+def brief(x, weight, bias, gain):
+    """An operand, a number, a constant, pairs and an index: compiling costs time for each step."""
+
+    def epilogue(acc, gain, scale):
+        y = scale * acc[..., 0::2] * acc[..., 1::2] + 1.5 * gain
+        return y * epilogues.row(y)
+
+    return tsr.linear(x, weight, bias, 0.0, epilogue=epilogue, gain=gain, scale=0.125)
+
+
+def brief_reference(x, weight, bias, gain):
+    acc = functional.linear(x, weight, bias)
+    y = 0.125 * acc[..., 0::2] * acc[..., 1::2] + 1.5 * gain
+    return y * torch.arange(y.shape[-2])[:, None]
+
+
+def test_compiled_with_dynamic_shapes():
+    inputs = randn("cpu", *SHAPES[:4], requires_grad=True)
+    assert_same(compiled(brief, dynamic=True), brief_reference, inputs)
+
+
 def test_torch_func_compiles_as_one_graph():
-    inputs = randn("cpu", *SHAPES)
-    ours_grad, theirs_grad = (torch.func.grad(lambda *x, f=f: f(*x).sum()) for f in (ours, theirs))
-    same(compiled(ours_grad)(*inputs), theirs_grad(*inputs), GRADE)
+    inputs = randn("cpu", *SHAPES[:4])
+    grads = [torch.func.grad(lambda *x, f=f: f(*x).sum()) for f in (brief, brief_reference)]
+    same(compiled(grads[0])(*inputs), grads[1](*inputs), GRADE)
 
 
 @pytest.mark.gpu

@@ -78,7 +78,7 @@ def redispatch(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> T
 
 
 def _as_gemm(
-    run: Callable[..., Tensor], operator: Any, args: Any, kwargs: dict[str, Any]
+    run: Callable[..., Tensor], operator: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Translate an operator's call into one of `run`, which has the signature of `Plan.run`.
 
