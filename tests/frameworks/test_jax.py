@@ -127,7 +127,9 @@ def test_dot_general_and_its_derivatives_follow_lax(platform, case):
 
     arrays = [abs(x) for x in draw(*shapes)]
     dots = functools.partial(tsr.dot_general, tau=0), jax.lax.dot_general
-    assert_same(*jax.jit(lambda a, b: [everything(dot, a, b) for dot in dots])(*arrays))
+    quick = {"xla_backend_optimization_level": 0}  # LLVM would take most of the time
+    both = jax.jit(lambda a, b: [everything(dot, a, b) for dot in dots], compiler_options=quick)
+    assert_same(*both(*arrays))
 
 
 @pytest.mark.parametrize("numbers", [((2, 1), (0, 0)), [[[2], np.array([1])], [[], range(0)]]])
