@@ -53,24 +53,15 @@ class Product(internals.KernelFunction):
     ) -> Tensor:
         operator, settings = how
         result = call(operator, A, B, C, *settings)
-        # Each operand serves only the other's gradient, so frozen weights keep no activations.
-        ctx.save_for_backward(A if B.requires_grad else None, B if A.requires_grad else None)
-        ctx.set_materialize_grads(False)  # a missing tangent must not cost a product with zeros
+        save(ctx, how, result, A, B, C)
         if call is not operators.compute:  # forward mode always goes through the dispatcher
             ctx.save_for_forward(A, B)
             ctx.result = result.shape, result.dtype
-        shapes = A.shape, B.shape, None if C is None else C.shape
-        is_complex = result.is_complex() and [x is not None and x.is_complex() for x in (A, B, C)]
-        ctx.call = operator, settings, shapes, is_complex
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        A, B = ctx.saved_tensors
-        grads = (
-            [None] * 3 if grad is None else gradients(ctx.call, A, B, ctx.needs_input_grad, grad)
-        )
-        return *grads, None, None
+        return *gradients(ctx, ctx.saved_tensors, grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, dA: Tensor | None, dB: Tensor | None, dC: Tensor | None, *_: None) -> Tensor:
@@ -104,12 +95,22 @@ def _of_derivatives(tau: float, atol: float, recovery: str, backend: str) -> tup
     return tau, 0.0, recovery, backend  # atol is in the result's units, not a derivative's
 
 
-def gradients(
-    call: tuple[Any, ...], A: Any, B: Any, needs: Sequence[bool], grad: Tensor
-) -> list[Tensor | None]:
-    """The gradients of A, B and C. `call`, A and B are as `Product.forward` saves them."""
-    operator, settings, (a, b, c), is_complex = call
-    needs_a, needs_b, needs_c = needs[:3]
+def save(ctx: Any, how: Any, result: Tensor, A: Tensor, B: Tensor, C: Any, *others: Tensor) -> None:
+    """Save what `gradients` needs, and then `others`. `how` is the operator and its settings."""
+    # Each operand serves only the other's gradient, so frozen weights keep no activations.
+    ctx.save_for_backward(A if B.requires_grad else None, B if A.requires_grad else None, *others)
+    ctx.set_materialize_grads(False)  # a missing tangent must not cost a product with zeros
+    shapes = A.shape, B.shape, None if C is None else C.shape
+    is_complex = result.is_complex() and [x is not None and x.is_complex() for x in (A, B, C)]
+    ctx.call = *how, shapes, is_complex
+
+
+def gradients(ctx: Any, saved: Sequence[Any], grad: Tensor | None) -> list[Tensor | None]:
+    """The gradients of A, B and C. `saved` is the A and B from `ctx.saved_tensors`."""
+    if grad is None:
+        return [None] * 3
+    (operator, settings, (a, b, c), is_complex), (A, B) = ctx.call, saved
+    needs_a, needs_b, needs_c = ctx.needs_input_grad[:3]
     settings, transposed = _of_derivatives(*settings), operator is operators.linear
     is_recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
     is_direct = not is_recorded and internals.is_unobserved(grad, A, B)

@@ -183,11 +183,7 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         A, B, C, *tensors, call = inputs
         result, acc = internals.below_autograd(operator, *call._replace(keeps_product=True))
-        factors = A if B.requires_grad else None, B if A.requires_grad else None
-        ctx.save_for_backward(*factors, acc, *tensors)
-        ctx.set_materialize_grads(False)
-        shapes = A.shape, B.shape, None if C is None else C.shape
-        ctx.product = call.plain, call.settings, shapes, False
+        autograd.save(ctx, (call.plain, call.settings), acc, A, B, C, acc, *tensors)
         ctx.epilogue, ctx.vectors = (call.text, call.numbers), (A.ndim == 1, B.ndim == 1)
         return result, acc
 
@@ -200,9 +196,7 @@ class Fused(torch.autograd.Function):
         )
         if own is not None:
             grad_acc = own if grad_acc is None else own + grad_acc
-        if grad_acc is None:
-            return None, None, None, *grad_operands, None
-        return *autograd.gradients(ctx.product, A, B, needs[:3], grad_acc), *grad_operands, None
+        return *autograd.gradients(ctx, (A, B), grad_acc), *grad_operands, None
 
 
 def _through_epilogue(

@@ -258,12 +258,7 @@ def is_named(x: Tensor) -> bool:
 
 # The backward pass
 
-
-def running_node() -> Any:
-    """The node whose gradient this thread is computing, or None."""
-    return torch._C._current_autograd_node()
-
-
+running_node = torch._C._current_autograd_node  # whose gradient this thread is computing, or None
 running_backward_pass = torch._C._current_graph_task_id  # its number, or -1
 
 
