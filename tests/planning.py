@@ -66,4 +66,4 @@ def tuned_to(target, *shape):
 
 
 def launches(program):
-    return [step.kernel.name for step in program.steps]
+    return [step.kernel.name for step in program.launches]

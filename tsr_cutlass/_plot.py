@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ._gemm import recovery as _engines
+from ._gemm import recovery
 from ._gemm.bound import TILE
 
 _FIGURE: dict[str, Any] = {"figsize": (7.6, 6.2), "layout": "constrained"}
 # Shape and colour both tell the engines apart. They take these in order of cost.
 _STYLES = ("o", "#e8202a"), ("s", "#ff9500"), ("D", "#e040fb"), ("v", "#00b8d4"), ("P", "#8d6e63")
-_MARKS = dict(zip(_engines.names()[1:], itertools.cycle(_STYLES))) | {"short": ("^", "#555555")}
+_MARKS = dict(zip(recovery.names()[1:], itertools.cycle(_STYLES))) | {"short": ("^", "#555555")}
 _OFF_SCALE = (
     ("score < 0", "#cfe3ff", lambda scores: scores < 0),  # only a custom score can be
     ("score 0", "#ffffff", lambda scores: scores == 0),

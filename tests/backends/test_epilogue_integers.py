@@ -117,19 +117,19 @@ def test_integers_that_out_overwrites_are_read_first(place):
     np.testing.assert_array_equal(place.get(out), expected)
 
 
-@pytest.mark.parametrize("endangered", [frozenset(), frozenset("p")])
-def test_a_gpu_is_given_ids_unrounded_and_other_operands_in_float32(endangered):
+@pytest.mark.parametrize("aliasing_out", [frozenset(), frozenset("p")])
+def test_a_gpu_is_given_ids_unrounded_and_other_operands_in_float32(aliasing_out):
     plan = Plan(epilogue=lambda acc, p, bias: (acc + bias) * (p == 7))
     graph = with_operand_types(plan._options.epilogue, ("int64", "int64"))
     options = dataclasses.replace(plan._options, epilogue=graph)
     layouts = dict.fromkeys(("A", "B", "out"), Layout.dense((8, 8), "float32"))
     layouts |= dict.fromkeys(graph.operands, Layout.dense((8,), "int64"))
-    problem, traits = analyse(layouts, None, graph), assembly.Traits(endangered=endangered)
+    problem, traits = analyse(layouts, None, graph), assembly.Traits(aliasing_out=aliasing_out)
     route = routes_of.choose(problem, options, H100)
     program = assembly.assemble(route, problem, options, H100, layouts, traits)
-    given = [x.dtype for x in program.steps[-1].job.base.operands]
+    given = [x.dtype for x in program.launches[-1].job.base.operands]
     assert given == [dtypes.CODES["int64"], dtypes.CODES["float32"]]
-    assert launches(program).count("convert") == 1 + len(endangered)
+    assert launches(program).count("convert") == 1 + len(aliasing_out)
 
 
 def test_a_score_adds_masks_as_numpy_does(backend):

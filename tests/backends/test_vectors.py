@@ -45,9 +45,9 @@ def test_they_take_that_kernel(target):
 
 def test_only_a_deep_product_with_few_entries_takes_two_launches():
     for shape in (1, 512, 512), (1, 3072, 1024), (4096, 4, 4096), (1, 1, 10**4):
-        assert len(planned(Plan(2e-3), H100, *shape).program.steps) == 1
+        assert len(planned(Plan(2e-3), H100, *shape).program.launches) == 1
     for shape in (1, 1, 10**7), (4, 512, 500000):
-        steps = planned(Plan(2e-3), H100, *shape).program.steps
+        steps = planned(Plan(2e-3), H100, *shape).program.launches
         assert [x.kernel.name for x in steps[1:]] == ["gather"]
         assert steps[0].grid[0] * steps[0].grid[1] >= H100.sms
 
@@ -93,7 +93,7 @@ def test_narrow_types_are_read_in_place(place, types):
     rng, plan = np.random.default_rng(0), place.plan()
     for m, n, k in (1, 512, 300), (3, 131, 1001):
         program = planned(plan, H100, m, n, k, dtype=types[0], b_dtype=types[1]).program
-        assert len(program.steps) == 1 and program.workspace_bytes == 0
+        assert len(program.launches) == 1 and program.workspace_bytes == 0
         a, b = normal(rng, (m, k), types[0]), normal(rng, (k, n), types[1])
         for turned, offset in (0, 0), (1, 0), (0, 1):
             d, report = plan.run_with_report(*place.put(a, stored(b, turned, offset)))

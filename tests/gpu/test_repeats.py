@@ -10,7 +10,8 @@ from tsr_cutlass import Plan
 from tsr_cutlass._gemm import builds
 from tsr_cutlass._runtime import abi, driver
 from tsr_cutlass._runtime.executable import Executable
-from tsr_cutlass._runtime.program import Kernel, Program, Step
+from tsr_cutlass._runtime.jit.source import Source, entry
+from tsr_cutlass._runtime.program import Kernel, Launch, Program
 from tsr_cutlass._runtime.target import HOPPER, Target
 from tsr_cutlass._runtime.workspace import symbol
 from tsr_cutlass.errors import OutOfMemoryError
@@ -55,8 +56,8 @@ def noting_kernel():
     """Its last block writes the sizes of its grid and its cluster."""
     size = 'int n; asm("mov.u32 %0, %%cluster_nctaid.x;" : "=r"(n))'
     note = "if (blockIdx.x == gridDim.x - 1) job.to[0] = gridDim.x, job.to[1] = n"
-    body = builds.entry("note", "32, 1", Note, f"tsr::begin_kernel(); {size}; {note}")
-    source = builds.Source(["common.cuh"], [Note])
+    body = entry("note", "32, 1", Note, f"tsr::begin_kernel(); {size}; {note}")
+    source = Source(["common.cuh"], [Note])
     return Kernel(builds.plain("note", Target.of(HOPPER, "auto"), source, body), "note", 32)
 
 
@@ -66,7 +67,7 @@ def test_each_launch_has_its_own_grid_and_cluster(torch):
     for count in 8, 400:
         wanted, out = [[count, 2], [3, 1], [2 * count, 8]], torch.zeros(3, 2).int().cuda()
         steps = [
-            Step(noting_kernel(), (blocks, 1), Note(symbol(0) + 8 * i), cluster=cluster)
+            Launch(noting_kernel(), (blocks, 1), Note(symbol(0) + 8 * i), cluster=cluster)
             for i, (blocks, cluster) in enumerate(wanted)
         ]
         Executable(gpu, Program(tuple(steps), (), 0), 1, 0).run([out.data_ptr()], 0)

@@ -13,7 +13,7 @@ from helpers import partly_cancelling
 from producers import HOLD
 
 from tsr_cutlass import Plan
-from tsr_cutlass._gemm.backends import programs
+from tsr_cutlass._runtime import eviction
 from tsr_cutlass.errors import OutOfMemoryError
 from tsr_cutlass.testing import assert_close
 
@@ -140,7 +140,7 @@ def resident_bytes():
 
 
 def test_calls_on_more_shapes_than_are_kept_leak_nothing(torch, scored, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_KEPT", 200)
+    monkeypatch.setattr(eviction, "MOST_KEPT", 200)
     plan, x = Plan(2e-3), torch.randn(700, 700, device="cuda")
     shapes = np.random.default_rng(0).integers(1, 700, (1000, 3))
 

@@ -14,22 +14,22 @@ from planning import H100, launches, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan
-from tsr_cutlass._gemm import recovery as _engines
+from tsr_cutlass._gemm import recovery
 from tsr_cutlass._gemm.mainloops.slicing import undivided
-from tsr_cutlass._gemm.recovery.engine import Block, Estimate, Grade, Hazard
+from tsr_cutlass._gemm.recovery.engine import Block, ErrorBound, Estimate, Hazard
 
 PACKAGE = Path(tsr_cutlass.__file__).parent
 
 
 def test_the_order_of_the_table_changes_nothing(monkeypatch):
     def outcome():
-        return _engines.header(), planned(
+        return recovery.header(), planned(
             Plan(2e-3, recovery="fp64"), H100, 2048, 2048, 2048
         ).program
 
     expected = outcome()
-    for table in itertools.permutations(_engines.TABLE):
-        monkeypatch.setattr(_engines, "TABLE", table)
+    for table in itertools.permutations(recovery.TABLE):
+        monkeypatch.setattr(recovery, "TABLE", table)
         assert outcome() == expected
 
 
@@ -38,44 +38,44 @@ def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
 
     def twin(a, b):
         calls.append(a.shape)
-        return _engines.fp64.ENGINE.twin(a, b)
+        return recovery.fp64.ENGINE.twin(a, b)
 
     new = dataclasses.replace(
-        _engines.fp64.ENGINE, name="new", cost=2, twin=twin, serves=lambda *_: True
+        recovery.fp64.ENGINE, name="new", cost=2, twin=twin, serves=lambda *_: True
     )
-    monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
+    monkeypatch.setattr(recovery, "TABLE", (*recovery.TABLE, new))
     a, b = partly_cancelling()
     d, report = Plan(2e-3, backend="numpy").run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert report.engine[0, 0] == "new" and calls == [(128, 320)]
-    assert "kNewEngine" in _engines.header()
+    assert "kNewEngine" in recovery.header()
     names = launches(planned(Plan(2e-3), H100, 2048, 2048, 2048).program)
     assert names[-3:] == ["split", "fp64_float32", "bf16"]
 
 
 def test_a_row_need_not_offer_the_direct_route(monkeypatch):
     new = dataclasses.replace(
-        _engines.fp64.ENGINE,
+        recovery.fp64.ENGINE,
         name="finer",
-        grade=Grade(2.0**-50),
+        error_bound=ErrorBound(2.0**-50),
         blocks=lambda *_: (),
         serves=lambda *_: True,
     )
-    monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
+    monkeypatch.setattr(recovery, "TABLE", (*recovery.TABLE, new))
     assert planned(Plan(2e-3), H100, 64, 64, 64).route.label == "short"
     assert planned(Plan(0, recovery="fp64"), H100, 64, 64, 64).route.label == "fp64"
 
 
 def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkeypatch):
     table, fastest = (
-        _engines.TABLE,
+        recovery.TABLE,
         (Block(64, 64, 4, 0, estimate=lambda x, _: Estimate(-1, undivided(x))),),
     )
 
     def chosen(plan, dtype="float32", **changes):
-        new = dataclasses.replace(_engines.fp32.ENGINE, name="new", blocks=lambda *_: fastest)
-        new = dataclasses.replace(new, step=_engines.fp64.ENGINE.step, **changes)
-        monkeypatch.setattr(_engines, "TABLE", (*table, new))
+        new = dataclasses.replace(recovery.fp32.ENGINE, name="new", blocks=lambda *_: fastest)
+        new = dataclasses.replace(new, step=recovery.fp64.ENGINE.step, **changes)
+        monkeypatch.setattr(recovery, "TABLE", (*table, new))
         return planned(plan, H100, 200, 200, 16, dtype=dtype).route.engine.name
 
     assert chosen(Plan(2e-3)) == "new"
@@ -84,14 +84,14 @@ def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkey
 
 
 def test_an_engine_needs_a_grade_and_a_row():
-    fields = {x.name: x for x in dataclasses.fields(_engines.Engine)}
+    fields = {x.name: x for x in dataclasses.fields(recovery.Engine)}
     assert fields["grade"].default is dataclasses.MISSING
-    for grade in Grade(2.0**-10), Grade(0.0, growth=2.0**-24):
+    for grade in ErrorBound(2.0**-10), ErrorBound(0.0, growth=2.0**-24):
         with pytest.raises(ValueError, match="not FP32"):
-            dataclasses.replace(_engines.TABLE[0], grade=grade)
+            dataclasses.replace(recovery.TABLE[0], error_bound=grade)
     with pytest.raises(ValueError, match="unknown"):
-        _engines.code_of(dataclasses.replace(_engines.TABLE[0], name="unknown"))
-    assert all(np.isfinite(engine.grade.at(2**31)) for engine in _engines.TABLE)
+        recovery.code_of(dataclasses.replace(recovery.TABLE[0], name="unknown"))
+    assert all(np.isfinite(engine.error_bound.at(2**31)) for engine in recovery.TABLE)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def test_bands_cover_each_tile_once_within_the_workspaces_limit(target, settings
         if "finish_shallow" in launches(program):  # which has no bands
             assert k <= 16 and not plan.tau
             continue
-        jobs = [step.job for step in program.steps if step.kernel.name == "finish"]
+        jobs = [step.job for step in program.launches if step.kernel.name == "finish"]
         whole, (room,) = jobs[0].base.base.base, (x for x in program.buffers if x.name == "band")
         done = 0
         for (own, matrix, row, column), raw in ((job.band, job.raw) for job in jobs):
@@ -71,7 +71,7 @@ def test_what_a_report_reads_lies_outside_the_band():
 def test_a_shallow_product_needs_no_bands():
     for k, epilogue in itertools.product((1, 3, 16), (epilogues.logsumexp, epilogues.swiglu)):
         program = planned(Plan(2e-3, epilogue=epilogue), H100, 8192, 8192, k).program
-        assert launches(program)[0] == "finish_shallow" and len(program.steps) <= 2
+        assert launches(program)[0] == "finish_shallow" and len(program.launches) <= 2
 
 
 def test_a_product_that_fits_takes_one_band():

@@ -20,7 +20,7 @@ from tsr_cutlass._gemm.backends.request import Request
 from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._gemm.problem import analyse
 from tsr_cutlass._gemm.routes import choice as routes
-from tsr_cutlass._runtime import abi, driver, executable, launch
+from tsr_cutlass._runtime import abi, driver, eviction, executable, launch
 from tsr_cutlass._runtime.layout import Layout
 from tsr_cutlass._runtime.program import MAP_BYTES
 from tsr_cutlass._runtime.target import Target
@@ -159,7 +159,7 @@ def expected_launch(step, slots, first):
     for at in abi.shape_of(type(step.job)).late:
         struct.pack_into("Q", job, at, bound(*struct.unpack_from("Q", job, at)))
     maps = [expected_map(x, bound(x.address)) if x else bytes(MAP_BYTES) for x in step.maps]
-    overlaps = step.kernel.overlaps_when_first if first else step.kernel.overlaps
+    overlaps = step.kernel.pdl_when_first if first else step.kernel.pdl
     return {
         "kernel": step.kernel,
         "grid": (*step.grid, 1),
@@ -180,7 +180,7 @@ class Checked:
         self.gpu, self.options, self.arrays = gpu, plan._options, Arrays()
         self.backend, self.target = Cuda(self.options), Target.of(90, plan.backend, 132, Gpu.name)
 
-    def __call__(self, views, alpha=1.0, scalars=None, endangered=(), tuned=None):
+    def __call__(self, views, alpha=1.0, scalars=None, aliasing_out=(), tuned=None):
         """Whether it was run as a repeat."""
         beta, scalars, options = 0.5 * ("C" in views), scalars or {}, self.options
         request = Request(self.arrays, views, alpha, beta, scalars, STREAM, None, False)
@@ -192,11 +192,11 @@ class Checked:
         outputs = options.epilogue.outputs
         new += [problem.layout_of(x) for x in outputs]
         route = routes.choose(problem, options, self.target, tuned)
-        traits = assembly.Traits(beta != 0, False, *request.folded(), frozenset(endangered))
+        traits = assembly.Traits(beta != 0, False, *request.folded(), frozenset(aliasing_out))
         program = assembly.assemble(route, problem, options, self.target, layouts, traits)
         new += [Layout.dense((n,), "int8") for n in [program.workspace_bytes] if n]
 
-        self.gpu.steps, self.gpu.launches, self.arrays.made = program.steps, [], []
+        self.gpu.steps, self.gpu.launches, self.arrays.made = program.launches, [], []
         repeated = self.backend.repeat(self.arrays, views, alpha, beta, scalars) is not None
         if not repeated:
             self.backend.run(request)
@@ -206,7 +206,7 @@ class Checked:
         slots += [] if program.workspace_bytes else [0]
         for number in 1.0 if alpha.imag else alpha, beta, *scalars.values():
             slots += struct.unpack("Q", struct.pack("d", number))
-        steps = enumerate(program.steps)
+        steps = enumerate(program.launches)
         assert self.gpu.launches == [expected_launch(x, slots, not i) for i, x in steps]
         return repeated
 
@@ -339,9 +339,9 @@ def test_addresses_choose_the_program_where_they_matter(gpu):
         (pair, ()),
         (pair | {"B": pair["B"]._replace(pointer=pair["A"].pointer)}, ()),
     ]
-    firsts = [run(x, endangered=names) for x, names in calls]
+    firsts = [run(x, aliasing_out=names) for x, names in calls]
     assert firsts == [False, False, False, True, False, False, False]
-    assert all(run(x, endangered=names) for x, names in calls)
+    assert all(run(x, aliasing_out=names) for x, names in calls)
 
 
 def test_a_kept_program_still_refuses_a_factor(gpu):
@@ -365,7 +365,7 @@ def test_a_tuned_shape_is_told_from_its_neighbours(gpu, tmp_path, monkeypatch):
 
 
 def test_a_cycle_that_does_not_fit_loses_only_some_of_its_programs(gpu, monkeypatch):
-    monkeypatch.setattr(programs, "MOST_KEPT", 50)
+    monkeypatch.setattr(eviction, "MOST_KEPT", 50)
     run = Checked(gpu, Plan(2e-3))
     for _ in range(3):
         repeats = sum(run(placed(plain(m, 16, 16))) for m in range(100, 160))

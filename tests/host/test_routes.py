@@ -36,7 +36,7 @@ SIZES = (1, 33, 130, 1024, 4095, 20000)
 
 
 def step_named(name, program):
-    return program.steps[launches(program).index(name)]
+    return program.launches[launches(program).index(name)]
 
 
 @every_target
@@ -48,7 +48,7 @@ def test_a_plain_product_takes_few_launches(target, tau, most):
             _, route, program = planned(Plan(tau), target, m, n, k, symmetric=symmetric)
             added = (isinstance(route, Scored) and route.piloted) + symmetric
             added += "gather" in launches(program)
-            assert len(program.steps) <= most + added, (m, n, k, launches(program))
+            assert len(program.launches) <= most + added, (m, n, k, launches(program))
 
 
 @fast_targets
@@ -70,8 +70,8 @@ def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target,
     program = planned(Plan(2e-3), target, *LARGE, dtype=dtype).program
     names = launches(program)
     assert names[0].startswith("cast") and names.count("convert") == 2
-    assert program.steps[0].job.a.source.dtype == dtypes.CODES[dtype]
-    wanted = {step.job.wanted for step in program.steps if step.kernel.name == "convert"}
+    assert program.launches[0].job.a.source.dtype == dtypes.CODES[dtype]
+    wanted = {step.job.wanted for step in program.launches if step.kernel.name == "convert"}
     assert wanted == {step_named("score", program).job.flagged} != {0}
     assert names[-1] == ("fp64_float64" if dtype == "float64" else "bf16") and "fp32" not in names
 
@@ -79,26 +79,26 @@ def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target,
 @fast_targets
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_at_tau_zero_only_tiles_that_are_given_up_need_a_copy(target, dtype):
-    first, *_, copy, last = planned(Plan(0), target, *LARGE, dtype=dtype).program.steps
+    first, *_, copy, last = planned(Plan(0), target, *LARGE, dtype=dtype).program.launches
     assert {x.source.dtype for x in first.job.sides} == {dtypes.CODES[dtype]}
     assert (copy.kernel.name, last.kernel.name) == ("convert", "bf16") and copy.job.wanted
 
 
 def test_an_operand_that_out_overwrites_is_copied_before_the_cast():
-    traits = {"endangered": frozenset("A")}
+    traits = {"aliasing_out": frozenset("A")}
     program = planned(Plan(2e-3), H100, *LARGE, dtype="bfloat16", **traits).program
-    assert launches(program)[0] == "convert" and not program.steps[0].job.wanted
+    assert launches(program)[0] == "convert" and not program.launches[0].job.wanted
 
 
 @every_target
 def test_many_short_rows_have_a_block_for_each_panel(target):
-    first = planned(Plan(2e-3), target, 16384, 16384, 128).program.steps[0]
+    first = planned(Plan(2e-3), target, 16384, 16384, 128).program.launches[0]
     assert first.grid == (256, 1) and first.cluster == 1
 
 
 @every_target
 def test_only_hopper_casts_in_clusters(target):
-    step = planned(Plan(2e-3), target, 1024, 262144, 1024).program.steps[0]
+    step = planned(Plan(2e-3), target, 1024, 262144, 1024).program.launches[0]
     assert (step.cluster > 1) == (target.capability == 90)
     assert step.grid[0] % step.cluster == 0
 
@@ -145,7 +145,7 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
         for first, second in itertools.pairwise(program.buffers):
             assert first.offset + first.nbytes <= second.offset
         workspace_slot = 3 + len(plan._options.epilogue.outputs)
-        for kernel, grid, job, *_ in program.steps:
+        for kernel, grid, job, *_ in program.launches:
             assert min(grid) >= 1 and kernel.shared_bytes <= target.shared_bytes
             packed = abi.pack(job)
             assert len(packed) <= 4096
@@ -191,7 +191,7 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
 def test_prepared_weights_are_cast_once_and_never_overwritten():
     plan = Plan(2e-3)
     prepared = preparation.plan(H100, plan._options, Layout.dense((4096, 2048), "float32"))
-    assert not prepared.program.steps[-1].job.b.prepared
+    assert not prepared.program.launches[-1].job.b.prepared
     plain, kept = (planned(plan, H100, *LARGE, cast=x).program for x in (None, prepared.cast))
     assert kept.steps[0].job.b.prepared and not plain.steps[0].job.b.prepared
     assert kept.offset_of("B as FP16") is None and kept.offset_of("B's parts") is not None
@@ -200,7 +200,7 @@ def test_prepared_weights_are_cast_once_and_never_overwritten():
 def test_only_float64_is_marked_where_float32_cannot_hold_it():
     """Prepared weights bring a cast of their true values, which a mark would contradict."""
     program = planned(Plan(2e-3), H100, *LARGE, dtype="float64", b_dtype="bfloat16").program
-    forms = [step.job.form for step in program.steps if step.kernel.name == "convert"]
+    forms = [step.job.form for step in program.launches if step.kernel.name == "convert"]
     assert forms == [1, 0, 0]
 
 
@@ -291,7 +291,7 @@ def test_few_deep_tiles_are_recovered_in_slices_that_a_spent_cast_holds(force, t
         program = planned(Plan(tau), H100, *shape).program
         assert launches(program)[-2:] == ["bf16", "gather"]
         name = "A as FP16" if tau else "A's parts"
-        job, (cast,) = program.steps[-1].job, (x for x in program.buffers if x.name == name)
+        job, (cast,) = program.launches[-1].job, (x for x in program.buffers if x.name == name)
         assert job.parts.data % (1 << SLOT_SHIFT) == cast.offset
         assert 1 < job.slices <= cast.nbytes // (8 * job.entries)
     assert launches(planned(Plan(tau), H100, 1024, 1024, 2**17).program)[-1] == "bf16"
@@ -301,7 +301,7 @@ def test_a_first_pass_that_k_alone_would_waste_is_not_chosen():
     assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**19).route, Scored)
     assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**20).route, Direct)
     assert isinstance(planned(Plan(0.1), H100, 512, 512, 2**20).route, Scored)
-    for step in planned(Plan(1e3), H100, 5, 5, 2**30, symmetric=True).program.steps:
+    for step in planned(Plan(1e3), H100, 5, 5, 2**30, symmetric=True).program.launches:
         assert abi.pack(step.job)
 
 
@@ -311,7 +311,7 @@ def test_every_route_takes_prepared_weights(target, tau):
     plan = Plan(tau)
     for shape in itertools.product((1, 128, 4096, 65536), (64, 512, 4096), (64, 4096)):
         program = planned(plan, target, *shape, cast=plan._options.cast_mode).program
-        assert all(min(step.grid) >= 1 for step in program.steps), shape
+        assert all(min(step.grid) >= 1 for step in program.launches), shape
 
 
 @pytest.mark.parametrize("cast", [None, "stochastic"])

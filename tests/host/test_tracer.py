@@ -323,7 +323,7 @@ def test_constants_are_in_the_argument_and_not_in_the_key(real):
     plans = [Plan(2e-3, epilogue=times(factor)) for factor in factors]
     assert len({tuple(keys(fused(plan, real))) for plan in plans}) == 1
     for plan, factor in zip(plans, factors, strict=True):
-        call = planned(plan, H100, 8, 8, 8, dtype=real).program.steps[-1].job.base
+        call = planned(plan, H100, 8, 8, 8, dtype=real).program.launches[-1].job.base
         assert np.array(call.constants, np.uint32).tobytes() == np.array(factor, real).tobytes()
 
 

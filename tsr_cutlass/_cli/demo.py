@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from .._gemm import recovery as _engines
+from .._gemm import recovery
 from .._gemm.bound import TILE
 from .._gemm.options import FP16_TAU
 from ..plan import Plan
@@ -16,7 +16,7 @@ _SMALLEST = 1024  # anything smaller may take a short path, which scores nothing
 _ON_GPU = 4096
 _GROUPS = 8  # one tile in this many cancels
 _CANCELLATION = 100
-_SYMBOLS = dict(zip(_engines.names(), ".#BFDXYZ", strict=False)) | {"short": "s"}
+_SYMBOLS = dict(zip(recovery.names(), ".#BFDXYZ", strict=False)) | {"short": "s"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._runtime import dtypes
 from .._runtime.layout import Layout, Shape, round_up
-from .._runtime.program import Program, Step
+from .._runtime.program import Launch, Program
 from .._runtime.structs import Matrix
 from .._runtime.target import Target
 from .._runtime.workspace import (
@@ -46,7 +46,7 @@ class Traits(NamedTuple):
     wants_report: bool = False
     complex_alpha: complex = 1  # a factor that is not real goes into its matrix's copy
     complex_beta: complex = 1
-    endangered: frozenset[str] = frozenset()  # inputs that share memory with out
+    aliasing_out: frozenset[str] = frozenset()  # inputs that share memory with out
 
 
 def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
@@ -85,23 +85,23 @@ def _block_reads(route: Route, problem: Problem, x: Matrices) -> bool:
 def _side(
     name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
 ) -> _Side:
-    real, endangered, casts = (
+    real, aliases_out, casts = (
         problem.arithmetic,
-        name in traits.endangered,
+        name in traits.aliasing_out,
         isinstance(route, Scored),
     )
     if problem.is_complex:
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
-        x, endangered = copiers.early.copy(f"complex {name}", x, real, form, factor), False
-    readable = None if endangered else x.with_unit_stride()
+        x, aliases_out = copiers.early.copy(f"complex {name}", x, real, form, factor), False
+    readable = None if aliases_out else x.with_unit_stride()
     is_usable = x.dtype == real == "float32"
     if readable and (is_usable or _block_reads(route, problem, readable)):
         return _Side(readable, readable, readable)
     in_place = readable if casts else None
     copier = copiers.late if in_place else copiers.early
-    source = exact = copier.readable(name, x, real, endangered)
+    source = exact = copier.readable(name, x, real, aliases_out)
     if casts and real == "float64":
-        source = copier.readable(name, x, "float32", endangered)
+        source = copier.readable(name, x, "float32", aliases_out)
     return _Side(in_place or source, source, exact)
 
 
@@ -120,7 +120,7 @@ def _addend(problem: Problem, traits: Traits, arrays: Arrays, copier: Copier) ->
         return None
     if problem.is_complex:
         return copier.copy("C", arrays["C"], problem.arithmetic, convert.PAIR, traits.complex_beta)
-    return copier.elementwise("C", arrays["C"], problem.arithmetic, "C" in traits.endangered)
+    return copier.elementwise("C", arrays["C"], problem.arithmetic, "C" in traits.aliasing_out)
 
 
 def _operands(
@@ -137,7 +137,7 @@ def _operands(
     own_types = lowering.unconverted_operands(options.epilogue, real)
     return tuple(
         copier.elementwise(
-            name, arrays[name], own_types.get(name, real), name in traits.endangered
+            name, arrays[name], own_types.get(name, real), name in traits.aliasing_out
         ).struct()
         if name in arrays
         else Matrix(value=next(numbers))
@@ -152,15 +152,15 @@ def _outputs(
     target: Target,
     arrays: Arrays,
     workspace: Workspace,
-) -> tuple[tuple[Matrix, ...], list[Step]]:
-    """Where the visitors write the extra outputs, and the steps that complete the reductions."""
+) -> tuple[tuple[Matrix, ...], list[Launch]]:
+    """Where the visitors write the extra outputs, and the launches that complete the reductions."""
     outputs, folds = [], []
     for number, output in enumerate(options.epilogue.outputs):
         if output.per == "entry" or not math.prod(problem.layout_of(output).shape):
             outputs.append(arrays[number].struct())
         else:
             seen = computed if output.per == "row" else problem  # stacked rows lie side by side
-            folds.append(fold.step(target, seen, output, arrays[number].address, workspace))
+            folds.append(fold.launch(target, seen, output, arrays[number].address, workspace))
             outputs.append(Matrix(folds[-1].job.partials))
     return tuple(outputs), folds
 
@@ -193,7 +193,7 @@ def assemble(
     stacks = (computed := routes.computed(route, problem, options)) is not problem
     if stacks:
         arrays = {x: (stacking.shared if x == "B" else stacking.tall)(y) for x, y in arrays.items()}
-    outputs, steps = _outputs(problem, computed, options, target, arrays, workspace)
+    outputs, launches = _outputs(problem, computed, options, target, arrays, workspace)
     problem, stacked_rows = computed, problem.m if stacks else 0
     if problem.tile_count:
         real, copier = problem.arithmetic, Copier(target, workspace)
@@ -229,11 +229,15 @@ def assemble(
             raw,
             prepared,
             originals,
-            tuple(copiers.late.steps),
+            tuple(copiers.late.launches),
             stacked_rows,
             problem,
         )
-        steps = [*copier.steps, *route.steps(work, workspace, traits.wants_report), *steps]
+        launches = [
+            *copier.launches,
+            *route.launches(work, workspace, traits.wants_report),
+            *launches,
+        ]
         if problem.symmetric:
-            steps.append(mirror.step(target, arrays["out"]))
-    return Program(tuple(steps), tuple(workspace.buffers), workspace.size)
+            launches.append(mirror.launch(target, arrays["out"]))
+    return Program(tuple(launches), tuple(workspace.buffers), workspace.size)

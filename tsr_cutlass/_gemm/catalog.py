@@ -5,8 +5,7 @@ import itertools
 from .._runtime.jit.build import Build
 from .._runtime.program import Kernel
 from .._runtime.target import Target
-from . import recovery as _engines
-from . import tuning
+from . import recovery, tuning
 from .builds import Epilogue
 from .cast import cast, convert, parts
 from .finish import finish, fold, gather, mirror
@@ -38,7 +37,7 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
     for real in reals:
         epilogue = Epilogue.of(options, real)
         kernels += [*first_passes(target, epilogue), finish.kernel(target, epilogue)]
-        for engine in _engines.by_cost():
+        for engine in recovery.by_cost():
             kernels += engine.kernels(target, epilogue)
     if target.family == "sm90":
         kernels += [split_streamed.kernel(target), *streamed_pass.kernels(target).values()]

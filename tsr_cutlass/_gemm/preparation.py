@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._runtime import dtypes
 from .._runtime.layout import VECTOR_BYTES, Layout, round_up
-from .._runtime.program import Program, Step
+from .._runtime.program import Launch, Program
 from .._runtime.structs import Flags
 from .._runtime.target import Target
 from .._runtime.workspace import (
@@ -48,17 +48,17 @@ def _is_kept_along_k(b: Layout) -> bool:
     return 0 < abs(b.strides[-2]) < abs(b.strides[-1])
 
 
-def _cast_steps(
+def _cast_launches(
     target: Target,
     mode: str,
     rows: Matrices,
     storage: cast.Storage | parts.Storage,
     workspace: Workspace,
-) -> list[Step]:
+) -> list[Launch]:
     (n, k), batch = rows.layout.shape[-2:], batch_struct(rows.batch)
     if isinstance(storage, parts.Storage):
         return [
-            parts.step(target, parts.job(target, batch, k, [parts.side(rows, storage)], Flags()))
+            parts.launch(target, parts.job(target, batch, k, [parts.side(rows, storage)], Flags()))
         ]
     operand = cast.operand(rows, storage, 0)
     words = cast.PROGRESS_WORDS + operand.all_panels  # the last are the marks
@@ -66,7 +66,7 @@ def _cast_steps(
     gemm = Gemm(Product(batch, 0, n, k, 0, 0, 0))
     operand = operand._replace(marks=flags.words + 4 * cast.PROGRESS_WORDS)
     job = cast.CastJob(gemm, cast.ABSENT, operand, cast.pitch_of(k, 1), flags.words, flags)
-    return cast.steps(target, mode, job)
+    return cast.launches(target, mode, job)
 
 
 def plan(target: Target, options: Options, b: Layout) -> Preparation:
@@ -85,9 +85,9 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     place = parts.place if options.recovers_all else cast.place
     storage = place(behind, "B", copy.layout.matrices, n, k)
     if not _is_ever_cast(target, options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
-        return Preparation(Program(tuple(copier.steps), (), 0), layout, b.nbytes, None)
+        return Preparation(Program(tuple(copier.launches), (), 0), layout, b.nbytes, None)
 
     rows = copier.readable("B", copy.transposed(), b.dtype)
-    steps = (*copier.steps, *_cast_steps(target, mode, rows, storage, workspace))
-    program = Program(steps, tuple(workspace.buffers), workspace.size)
+    launches = (*copier.launches, *_cast_launches(target, mode, rows, storage, workspace))
+    program = Program(launches, tuple(workspace.buffers), workspace.size)
     return Preparation(program, layout, start + behind.size, mode)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._runtime.program import Step
+from .._runtime.program import Launch
 from .._runtime.target import Target
 from .._runtime.workspace import Matrices, slot_of, symbol
 from .arguments import Call, Gemm, Product
@@ -29,7 +29,7 @@ class Work(NamedTuple):
     raw: Matrices  # where an engine that has no visitor tree puts alpha*A*B + beta*C. See is_banded
     prepared: int  # the address of the cast that follows prepared weights
     originals: Sides  # what the cast reads, in any real type
-    widening: tuple[Step, ...]  # fill `sources` and `exact` from those, if some tile is flagged
+    widening: tuple[Launch, ...]  # fill `sources` and `exact` from those, if some tile is flagged
     stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
     whole: Problem  # `problem`, unless this is one band of it
 

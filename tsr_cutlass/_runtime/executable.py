@@ -18,14 +18,16 @@ from .tensor_maps import Encoded, TensorMaps
 from .workspace import symbol
 
 _WORD = 8
-_Form = tuple[Kernel, Any, int, int]  # of a step: with its job's type, its maps and its cluster
+_Form = tuple[
+    Kernel, Any, int, int
+]  # a launch's kernel, parameter type, map count and cluster size
 
 
 class _Launcher:
     """What all programs with the same kernels share.
 
-    Its binding holds the address of each tensor map's array, and then each step's launch
-    configuration and job.
+    Its binding holds the address of each tensor map's array, and then each launch's
+    configuration and parameters.
     """
 
     def __init__(self, gpu: Gpu, addresses: int, numbers: int, forms: Sequence[_Form]) -> None:
@@ -62,8 +64,8 @@ class _Launcher:
 
     def pack(self, program: Program, map_addresses: list[int]) -> bytes:
         parts: list[Any] = [*map_addresses]
-        for step, (rest, pack_job) in zip(program.steps, self._packers, strict=True):
-            parts += (*step.grid, rest, pack_job(step.job))
+        for one, (rest, pack_job) in zip(program.launches, self._packers, strict=True):
+            parts += (*one.grid, rest, pack_job(one.job))
         return self._join(*parts)
 
 
@@ -76,9 +78,9 @@ class Executable:
     def __init__(self, gpu: Gpu, program: Program, addresses: int, numbers: int) -> None:
         """The program has slots for that many addresses, and then for that many numbers."""
         forms: list[_Form] = [
-            (x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.steps
+            (x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.launches
         ]
-        maps = [tiled for step in program.steps for tiled in step.maps]
+        maps = [tiled for x in program.launches for tiled in x.maps]
         self._launcher = launcher = _launcher(gpu, addresses, numbers, tuple(forms))
         data = launcher.pack(program, [tiled.address if tiled else 0 for tiled in maps])
         self._packed, self._maps = launcher.binding.pack(data), Encoded(maps) if maps else None

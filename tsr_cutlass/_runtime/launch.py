@@ -63,9 +63,7 @@ class Attributes:
         ids, listed = cu.CUlaunchAttributeID, []
         if cluster > 1:
             listed.append(_Attribute(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, (cluster, 1, 1)))
-        if gpu.capability >= HOPPER and (
-            kernel.overlaps_when_first if is_first else kernel.overlaps
-        ):
+        if gpu.capability >= HOPPER and (kernel.pdl_when_first if is_first else kernel.pdl):
             listed.append(
                 _Attribute(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))
             )

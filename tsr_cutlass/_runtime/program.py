@@ -1,4 +1,4 @@
-"""A program: frozen steps, and the named buffers of its workspace."""
+"""A program is a call's kernel launches, and the named buffers of its workspace."""
 
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ class Kernel(NamedTuple):
     name: str
     threads: int
     shared_bytes: int = 0
-    overlaps: bool = True  # may start before the kernel in front of it ends, since it awaits it
-    # So may it as a program's first, behind any kernel at all. Then neither it, nor any that may
-    # start while it waits, touches memory before awaiting.
-    overlaps_when_first: bool = False
+    # Allow programmatic dependent launch (PDL): the kernel may start before the previous one ends,
+    # and waits for it before it reads that one's results.
+    pdl: bool = True
+    # Allow PDL as a program's first launch too, after another library's kernel. Then this kernel,
+    # and any that starts while it waits, must not touch memory before waiting.
+    pdl_when_first: bool = False
 
 
 class TiledMap(NamedTuple):
@@ -33,9 +35,7 @@ class TiledMap(NamedTuple):
     promotion: int = 128  # bytes that L2 fetches at once: 0, 64, 128 or 256
 
 
-class Step(NamedTuple):
-    """One launch."""
-
+class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     job: Any  # its first argument: a struct, as abi.py defines them
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
     buffers: tuple[Buffer, ...]
     workspace_bytes: int
 
@@ -61,6 +61,6 @@ def persistent(
     per_sm: int,
     job: object,
     maps: tuple[TiledMap | None, ...] = (),
-) -> Step:
-    """A launch whose blocks take turns at the items."""
-    return Step(kernel, (min(items, per_sm * target.sms), 1), job, maps)
+) -> Launch:
+    """A launch of a persistent kernel, whose blocks loop over the work items."""
+    return Launch(kernel, (min(items, per_sm * target.sms), 1), job, maps)

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from .. import _gpus as gpus
+from .. import _gpus
 from ..errors import DeviceError
 
 AMPERE, HOPPER = 80, 90  # compute capabilities
@@ -52,19 +52,19 @@ class Target:
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
 
     @functools.cached_property
-    def peaks(self) -> gpus.Peaks:
-        return gpus.peaks_of(self.capability, self.name)
+    def peaks(self) -> _gpus.Peaks:
+        return _gpus.peaks_of(self.capability, self.name)
 
     @functools.cached_property
-    def speed(self) -> gpus.Peaks:
+    def speed(self) -> _gpus.Peaks:
         """Its peaks over an H100's. The cost models scale what was measured there by these."""
-        return gpus.Peaks(*(own / h100 for own, h100 in zip(self.peaks, gpus.H100, strict=True)))
+        return _gpus.Peaks(*(own / h100 for own, h100 in zip(self.peaks, _gpus.H100, strict=True)))
 
     @functools.cached_property
     def fp16_limit(self) -> float:
         """The FLOP/s that an SM's Tensor Cores allow. A kernel that an H100 runs below this rate is
         bound by its other instructions, so it keeps its speed."""
-        return _BEST_SHARE * gpus.CLOCK * self.peaks.fp16
+        return _BEST_SHARE * _gpus.CLOCK * self.peaks.fp16
 
     def bandwidth(self, rate: float) -> float:
         """The whole GPU's bytes/s, in a kernel that moves `rate` in each SM of an H100."""

@@ -9,7 +9,7 @@ import math
 import warnings
 from typing import NamedTuple
 
-from .. import _gpus as gpus
+from .. import _gpus
 from .._gemm.bound import SHORT_K, TILE
 from .._gemm.options import FP16_TAU
 from .._gemm.recovery import split
@@ -47,8 +47,8 @@ class Rates(NamedTuple):
         cls, capability: tuple[int, int], sms: int, clock: float, bandwidth: float, name: str = ""
     ) -> "Rates":
         """A clock or a bandwidth of zero is one that the driver does not know."""
-        peaks = gpus.peaks_of(10 * capability[0] + capability[1], name)
-        cycles = sms * (clock or gpus.CLOCK)
+        peaks = _gpus.peaks_of(10 * capability[0] + capability[1], name)
+        cycles = sms * (clock or _gpus.CLOCK)
         return cls(
             _FP32_SHARE * cycles * peaks.fp32,
             _FP16_SHARE * cycles * peaks.fp16,

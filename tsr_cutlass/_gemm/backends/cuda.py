@@ -3,23 +3,21 @@
 Nothing here waits for the GPU, except to return a report or a host array.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..._arrays import Framework, Launched, View, transfer
+from ..._arrays.allocation import allocate, needing
 from ..._prepared import Prepared
 from ..._runtime import driver, lifetimes, memory
 from ..._runtime.executable import Executable
 from ..._runtime.layout import HOST, Layout
 from ...epilogues._graph import Graph
-from ...errors import OutOfMemoryError
 from ...report import Report
-from .. import preparation, stacking
-from .. import recovery as _engines
+from .. import preparation, recovery, stacking
 from ..first_pass.first_pass import Config
 from ..options import Options
 from ..problem import Problem
@@ -38,9 +36,9 @@ _LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e38  # no type refuses a real alpha or bet
 class Cuda:
     """Runs one plan's calls."""
 
-    def __init__(self, options: Options, forced: Config | None = None) -> None:
-        """`forced` overrides the choice of the first pass, for tuning."""
-        self._options, self._programs = options, Programs(options, forced)
+    def __init__(self, options: Options, tuned: Config | None = None) -> None:
+        """`tuned` takes the place of the tuning file's entry, while the tuner measures it."""
+        self._options, self._programs = options, Programs(options, tuned)
 
     def repeat(
         self,
@@ -125,7 +123,7 @@ class Cuda:
             raise ValueError("a report waits for the GPU, so it cannot be captured: use plan.run")
 
         like, size = views["A"], planned.workspace_bytes
-        results, workspace, allocated = _allocate(
+        results, workspace, allocated = allocate(
             gpu, framework, planned.results, size, like, stream, capture
         )
 
@@ -164,17 +162,17 @@ class Cuda:
         driver.synchronize(stream)
         scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
         if isinstance(route, Direct):
-            scores, codes = np.full(shape, np.nan), np.full(shape, _engines.code_of(route.engine))
+            scores, codes = np.full(shape, np.nan), np.full(shape, recovery.code_of(route.engine))
             if route.streamed and (offset := program.offset_of("strips")) is not None:
                 strips = download(offset, np.int32, computed)
                 codes = per_matrix(route.streamed.codes(strips), computed)
         elif not route.first_pass:  # only the tiles that the split engine gave up have a code
             assert codes is not None
             scores = np.full(shape, np.nan)
-            codes = np.where(codes, codes, _engines.code_of(route.engines[0]))
+            codes = np.where(codes, codes, recovery.code_of(route.engines[0]))
         assert scores is not None and codes is not None
         if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
-            unmet = codes != _engines.ACCEPTED
+            unmet = codes != recovery.ACCEPTED
         return make_report(route, problem, self._programs.target(gpu).family, scores, codes, unmet)
 
     def _run_from_host(self, request: Request) -> Outcome:
@@ -187,7 +185,7 @@ class Cuda:
         with gpu.current():
             _refuse_capture(stream)
             result_bytes = _result_bytes(request, problem, self._options.epilogue)
-            with _explained(gpu.number, result_bytes, input_bytes):
+            with needing(gpu.number, result_bytes, input_bytes):
                 for name, view in inputs.items():
                     if name == "B" and request.symmetric:
                         inputs[name] = _transposed(inputs["A"], len(view.layout.shape))
@@ -214,13 +212,13 @@ class Cuda:
         with gpu.current():
             if from_host:
                 _refuse_capture(stream)
-                with _explained(gpu.number, 0, view.layout.nbytes):
+                with needing(gpu.number, 0, view.layout.nbytes):
                     framework, view = transfer.STAGED, transfer.to_device(view, gpu, stream)
             program, layout, nbytes, cast = preparation.plan(target, self._options, view.layout)
             size = program.workspace_bytes
             executable = Executable(gpu, program, addresses=3, numbers=0)
             room, capture = Layout.dense((nbytes,), "int8"), driver.capture_of(stream)
-            (owner,), workspace, allocated = _allocate(
+            (owner,), workspace, allocated = allocate(
                 gpu, framework, [room], size, view, stream, capture
             )
             executable.run((view.pointer, *allocated), stream)
@@ -253,54 +251,5 @@ def _refuse_capture(stream: int) -> None:
         raise ValueError("a call on host arrays waits for the GPU, so it cannot be captured")
 
 
-def _allocate(
-    gpu: driver.Gpu,
-    framework: Framework,
-    layouts: Sequence[Layout],
-    size: int,
-    like: View,
-    stream: int,
-    capture: driver.Capture | None,
-) -> tuple[list[Any], Any, list[int]]:
-    """The results, the workspace to keep until the call is launched, and the addresses of all."""
-    if not capture:
-        lifetimes.sweep()
-    while True:
-        results, addresses = [], []
-        try:
-            for shape, _, dtype in layouts:
-                result, address = framework.empty(shape, dtype, like, stream)
-                results.append(result)
-                addresses.append(address)
-            if not size:
-                workspace, address = None, 0
-            elif capture and not framework.pools_for_capture(capture.number, like, stream):
-                workspace, address = None, lifetimes.graph_workspace(gpu, size, stream, capture)
-            else:
-                workspace, address = framework.workspace(size, like, stream)
-            return results, workspace, [*addresses, address]
-        except MemoryError as error:
-            results, result = [], None  # or else the traceback would hold them
-            if capture or not lifetimes.sweep(thorough=True):
-                nbytes = sum(layout.nbytes for layout in layouts)
-                raise _out_of_memory(gpu.number, nbytes, size) from error
-
-
 def _result_bytes(request: Request, problem: Problem, epilogue: Graph) -> int:
     return 0 if "out" in request.views or epilogue.result is None else problem.out.nbytes
-
-
-def _out_of_memory(device: int, result: int, workspace: int) -> OutOfMemoryError:
-    return OutOfMemoryError(
-        f"GPU {device} is out of memory: this call needs {result + workspace} bytes "
-        f"({result / 2**20:.1f} MiB for its result and {workspace / 2**20:.1f} MiB of workspace). "
-        "Free some memory, or multiply in pieces"
-    )
-
-
-@contextlib.contextmanager
-def _explained(device: int, result: int, workspace: int) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise _out_of_memory(device, result, workspace) from error

@@ -1,13 +1,12 @@
 """The programs that one plan has run on GPUs, kept by the shapes of their calls."""
 
-import random
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._prepared import Prepared
 from ..._runtime import driver
+from ..._runtime.eviction import RandomCache
 from ..._runtime.executable import Executable
 from ..._runtime.layout import VECTOR_BYTES, Layout
 from ..._runtime.program import Program
@@ -20,12 +19,11 @@ from ..problem import Problem
 from ..routes import choice as routes
 from .request import Request
 
-MOST_KEPT = 8192  # programs, of about 10 KB each
 _NONE: frozenset[str] = frozenset()
 
-# An input's name, its number, out's number, and the distances from out between which they overlap.
-Danger = tuple[str, int, int, int, int]
-Key = tuple[Any, ...]  # all else that matters, and then each array's shape, strides and type
+# An input's name and slot, out's slot, and the range of distances from out at which they overlap.
+Overlap = tuple[str, int, int, int, int]
+Key = tuple[Any, ...]  # the call's traits, and then each array's shape, strides and type
 
 
 def key_of(
@@ -38,7 +36,7 @@ def key_of(
     weights: Prepared | None,
     unusual: Hashable = None,
 ) -> Key:
-    """All that a program depends on, but for what overlaps its out."""
+    """All that a program depends on, except which inputs alias the output."""
     a, b, cast = addresses[0], addresses[1], weights and weights._cast
     aligned_a, aligned_b = not a % VECTOR_BYTES, not b % VECTOR_BYTES
     kinds = map(type, scalars.values()) if scalars else ()
@@ -46,7 +44,7 @@ def key_of(
 
 
 class Reported(NamedTuple):
-    """What a report is read by."""
+    """What is needed to read a report out of the workspace."""
 
     problem: Problem
     route: routes.Route
@@ -57,12 +55,12 @@ class Planned(NamedTuple):
     executable: Executable
     results: tuple[Layout, ...]  # to allocate: D unless it has a place, then the extra outputs
     workspace_bytes: int
-    dangers: tuple[Danger, ...]
-    endangered: frozenset[str]
+    overlaps: tuple[Overlap, ...]
+    aliasing_out: frozenset[str]
     reported: Reported | None
 
 
-def _dangers(layouts: Mapping[str, Layout]) -> tuple[Danger, ...]:
+def _overlaps(layouts: Mapping[str, Layout]) -> tuple[Overlap, ...]:
     spans = {name: (i, *x.span()) for i, (name, x) in enumerate(layouts.items())}
     out, start, end = spans.pop("out")
     return tuple(
@@ -70,46 +68,44 @@ def _dangers(layouts: Mapping[str, Layout]) -> tuple[Danger, ...]:
     )
 
 
-def _endangered(dangers: Iterable[Danger], addresses: Sequence[int]) -> frozenset[str]:
+def _aliasing_out(overlaps: Iterable[Overlap], addresses: Sequence[int]) -> frozenset[str]:
     """The inputs that share memory with out."""
     found = _NONE
-    for name, own, out, low, high in dangers:
+    for name, own, out, low, high in overlaps:
         if low < addresses[own] - addresses[out] < high:
             found |= {name}
     return found
 
 
 class Programs:
-    """It holds shapes, and never arrays."""
+    """Plans and caches one plan's programs. It holds no arrays."""
 
-    def __init__(self, options: Options, forced: Config | None = None) -> None:
-        """`forced` overrides the choice of the first pass, for tuning."""
-        self._options, self._forced = options, forced
-        self._tuned: dict[Target, Mapping[tuple[int, ...], Config]] = {}
+    def __init__(self, options: Options, tuned: Config | None = None) -> None:
+        """`tuned` takes the place of the tuning file's entry, while the tuner measures it."""
+        self._options, self._tuned = options, tuned
+        self._winners: dict[Target, Mapping[tuple[int, ...], Config]] = {}
         self._routes = defaultdict[Graph, routes.Known](dict)  # by the typed epilogue
-        self._kept: dict[Hashable, Planned] = {}
-        self._keys: list[Hashable] = []
-        self._lock, self._dice = threading.Lock(), random.Random(0)
+        self._kept = RandomCache[Planned]()
 
     def target(self, gpu: driver.Gpu) -> Target:
         return Target.of(gpu.capability, self._options.backend, gpu.sms, gpu.name)
 
     def find(self, key: Key, addresses: Sequence[int]) -> Planned | None:
         planned = self._kept.get(key)
-        if planned and planned.dangers:
-            endangered = _endangered(planned.dangers, addresses)
-            if endangered != planned.endangered:
-                planned = self._kept.get((key, endangered))
+        if planned and planned.overlaps:
+            aliasing_out = _aliasing_out(planned.overlaps, addresses)
+            if aliasing_out != planned.aliasing_out:
+                planned = self._kept.get((key, aliasing_out))
         return planned
 
     def add(self, key: Key, gpu: driver.Gpu, request: Request, addresses: Sequence[int]) -> Planned:
         """Raises if the request's arguments do not fit each other."""
         options, target, layouts = request.typed(self._options), self.target(gpu), request.layouts()
         problem = request.problem(options, layouts)
-        dangers = _dangers(layouts) if "out" in layouts else ()
-        endangered = _endangered(dangers, addresses)
+        overlaps = _overlaps(layouts) if "out" in layouts else ()
+        aliasing_out = _aliasing_out(overlaps, addresses)
         traits = assembly.Traits(
-            request.beta != 0, request.wants_report, *request.folded(), endangered
+            request.beta != 0, request.wants_report, *request.folded(), aliasing_out
         )
         outputs = options.epilogue.outputs
         results = tuple(map(problem.layout_of, outputs))
@@ -124,27 +120,12 @@ class Programs:
         executable = Executable(gpu, program, *slots)
         reported = Reported(problem, route, program) if traits.wants_report else None
         size = program.workspace_bytes
-        planned = Planned(executable, results, size, dangers, endangered, reported)
-        self._keep(key, planned)
+        planned = Planned(executable, results, size, overlaps, aliasing_out, reported)
+        if self._kept.setdefault(key, planned).aliasing_out != aliasing_out:
+            self._kept.setdefault((key, aliasing_out), planned)
         return planned
 
-    def _keep(self, key: Hashable, planned: Planned) -> None:
-        """Evict at random: FIFO always misses when shapes cycle beyond the cache's size."""
-        keys = self._keys
-        with self._lock:
-            if key in self._kept and self._kept[key].endangered != planned.endangered:
-                key = key, planned.endangered
-            if key in self._kept:
-                return
-            if len(keys) < MOST_KEPT:
-                keys.append(key)
-            else:
-                dropped = self._dice.randrange(len(keys))
-                del self._kept[keys[dropped]]
-                keys[dropped] = key
-            self._kept[key] = planned
-
     def _first_pass(self, target: Target, problem: Problem) -> Config | None:
-        if target not in self._tuned:
-            self._tuned[target] = tuning.winners(target)
-        return self._forced or self._tuned[target].get((*problem.extents, problem.count))
+        if target not in self._winners:
+            self._winners[target] = tuning.winners(target)
+        return self._tuned or self._winners[target].get((*problem.extents, problem.count))

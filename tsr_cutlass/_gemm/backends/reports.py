@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...report import Report
-from .. import recovery as _engines
+from .. import recovery
 from ..finish import mirror
 from ..problem import Problem
 from ..routes.choice import Route
@@ -23,7 +23,7 @@ def make_report(
         scores, codes, unmet = (np.maximum.reduceat(x, pairs, -1) for x in (scores, codes, unmet))
     if problem.symmetric:
         scores, codes, unmet = map(mirror.twin, (scores, codes, unmet))
-    names = _engines.names()
+    names = recovery.names()
     if isinstance(route, Direct) and route.label not in names:
         names = [route.label] * len(names)
     return Report(np.array(scores, np.float64), np.array(names)[codes], unmet, backend)

@@ -43,9 +43,9 @@ class Stopwatch:
         problem = analyse(self._request.layouts(), None)
         views["out"] = self._pool.empty(problem.shape, problem.result, views["A"], 0)[0]
 
-    def prepare(self, options: Options, forced: Config | None = None) -> Callable[[], float]:
+    def prepare(self, options: Options, tuned: Config | None = None) -> Callable[[], float]:
         """Build and warm up. The function returned measures seconds per call."""
-        backend = Cuda(options, forced)
+        backend = Cuda(options, tuned)
 
         def run(calls: int) -> float:
             with self.gpu.current():

@@ -7,8 +7,9 @@ from typing import Annotated, NamedTuple
 from ..._runtime import abi, dtypes
 from ..._runtime.abi import Byte, Float, Int, Ints, Length, Long, Memory, Unsigned, pointer
 from ..._runtime.jit.build import Build
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import Layout, Shape, ceil_div, round_up
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Flags, Matrix
 from ..._runtime.target import HOPPER, Target
 from ..._runtime.workspace import Matrices, Workspace
@@ -196,10 +197,10 @@ def build(target: Target, mode: str, any_type: bool) -> Build:
     # After Hopper, the larger build needs a few more registers than two blocks leave.
     per_sm = 1 if any_type and target.capability > HOPPER else BLOCKS_PER_SM
     body = "".join(
-        builds.entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}")
+        entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}")
         for name, call in kernels.items()
     )
-    source = builds.Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
+    source = Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
     return builds.plain(f"cast_{mode}{'_any_type' * any_type}", target, source, body)
 
 
@@ -237,7 +238,9 @@ def _shares(target: Target, job: CastJob, panels: int, steps: int) -> int:
     return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS)
 
 
-def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = None) -> list[Step]:
+def launches(
+    target: Target, mode: str, job: CastJob, originals: Sides | None = None
+) -> list[Launch]:
     """It reads `originals`, if they are given, in place of the job's sources."""
     if originals:
         a, b = (x.struct() for x in originals)
@@ -251,11 +254,13 @@ def steps(target: Target, mode: str, job: CastJob, originals: Sides | None = Non
     if team:
         job = job._replace(steps=count, per_stretch=per_stretch, blocks=panels * team)
         blocks = pilots + job.blocks + round_up(job.streamed.panels, team)
-        casting = Step(_kernel(target, mode, "cast", False), (blocks, 1), job, cluster=team)
+        casting = Launch(_kernel(target, mode, "cast", False), (blocks, 1), job, cluster=team)
         if not pilots:
             return [casting]
-        return [casting, Step(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
+        return [casting, Launch(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
     shares = _shares(target, job, panels, count)
     blocks = min(pilots + job.streamed.panels + panels * shares, BLOCKS_PER_SM * target.sms)
     job = job._replace(steps=count, per_stretch=per_stretch, shares=shares, blocks=blocks)
-    return [Step(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)]
+    return [
+        Launch(_kernel(target, mode, "cast_in_phases", any_type), (1 + panels + blocks, 1), job)
+    ]

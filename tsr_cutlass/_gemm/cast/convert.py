@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ..._runtime import dtypes
 from ..._runtime.abi import Double, Int, Ints
+from ..._runtime.jit.source import Source
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.structs import Batch, Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices, Workspace, batch_struct
@@ -36,13 +37,13 @@ class Copy(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    build = builds.plain("convert", target, builds.Source(["convert.cuh"], [Copy], _CONSTANTS))
+    build = builds.plain("convert", target, Source(["convert.cuh"], [Copy], _CONSTANTS))
     return Kernel(build, "convert", UTILITY_THREADS)
 
 
-def when(wanted: int, steps: Iterable[Step]) -> list[Step]:
+def when(wanted: int, copies: Iterable[Launch]) -> list[Launch]:
     """The same copies, made only if the device finds that word set."""
-    return [step._replace(job=step.job._replace(wanted=wanted)) for step in steps]
+    return [x._replace(job=x.job._replace(wanted=wanted)) for x in copies]
 
 
 class Copier:
@@ -50,7 +51,7 @@ class Copier:
 
     def __init__(self, target: Target, workspace: Workspace) -> None:
         self._target, self._workspace = target, workspace
-        self.steps: list[Step] = []
+        self.launches: list[Launch] = []
 
     def convert(
         self, source: Matrices, to: Matrices, form: int = PLAIN, factor: complex = 1
@@ -63,7 +64,7 @@ class Copier:
                 source.struct(), to.struct(), batch, factor.real, factor.imag, rows, columns, form
             )
             blocks = ceil_div(entries, UTILITY_THREADS)
-            self.steps.append(
+            self.launches.append(
                 persistent(self._target, kernel(self._target), blocks, _BLOCKS_PER_SM, job)
             )
 
@@ -81,9 +82,9 @@ class Copier:
         self.convert(x, to, form, factor)
         return to
 
-    def readable(self, name: str, x: Matrices, dtype: str, endangered: bool = False) -> Matrices:
+    def readable(self, name: str, x: Matrices, dtype: str, aliases_out: bool = False) -> Matrices:
         """A or B transposed, in `dtype`, with contiguous rows or columns."""
-        usable = None if endangered or x.dtype != dtype else x.with_unit_stride()
+        usable = None if aliases_out or x.dtype != dtype else x.with_unit_stride()
         if usable is None:
             # Only float64 holds values that float32 cannot. Marking those of any other type would
             # contradict the cast that prepared weights bring, which was made without the marks.
@@ -92,9 +93,9 @@ class Copier:
         assert usable
         return usable
 
-    def elementwise(self, name: str, x: Matrices, dtype: str, endangered: bool) -> Matrices:
+    def elementwise(self, name: str, x: Matrices, dtype: str, aliases_out: bool) -> Matrices:
         """C or an epilogue's operand, in `dtype`. Any strides will do, and broadcasts stay."""
-        if x.dtype == dtype and not endangered:
+        if x.dtype == dtype and not aliases_out:
             return x
         shape, strides, _ = x.layout
         own = (n if step else min(n, 1) for n, step in zip(shape[-2:], strides[-2:], strict=True))

@@ -6,8 +6,9 @@ from typing import Annotated, NamedTuple
 
 from ..._runtime import abi, dtypes
 from ..._runtime.abi import Float, Int, Ints, Length, Short, Unsigned, pointer
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import ceil_div, round_up
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Batch, Flags, Matrix
 from ..._runtime.target import HOPPER, Target
 from ..._runtime.workspace import Matrices, Workspace
@@ -167,8 +168,8 @@ def kernel(target: Target, any_type: bool) -> Kernel:
     """Operands that are not float32 need a larger one."""
     # After Hopper, the larger build needs a few more registers than two blocks leave.
     per_sm = 1 if any_type and target.capability > HOPPER else _BLOCKS_PER_SM
-    body = builds.entry("parts", f"{THREADS}, {per_sm}", PartsJob, "tsr::splitting::split_all(job)")
-    source = builds.Source(["parts.cuh"], [PartsJob], {**CONSTANTS, "ANY_TYPE": int(any_type)})
+    body = entry("parts", f"{THREADS}, {per_sm}", PartsJob, "tsr::splitting::split_all(job)")
+    source = Source(["parts.cuh"], [PartsJob], {**CONSTANTS, "ANY_TYPE": int(any_type)})
     build = builds.plain(f"parts{'_any_type' * any_type}", target, source, body)
     return Kernel(build, "parts", THREADS)
 
@@ -182,7 +183,7 @@ def _cluster(target: Target, own: PartsJob) -> int:
     return size
 
 
-def step(target: Target, own: PartsJob) -> Step:
+def launch(target: Target, own: PartsJob) -> Launch:
     any_type = any(x.source.dtype != dtypes.CODES["float32"] for x in own.sides)
     cluster = _cluster(target, own)
-    return Step(kernel(target, any_type), (own.items * cluster, 1), own, cluster=cluster)
+    return Launch(kernel(target, any_type), (own.items * cluster, 1), own, cluster=cluster)

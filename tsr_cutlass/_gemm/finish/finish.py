@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from ..._runtime.abi import Bytes, Int, Ints, Length
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
@@ -54,24 +55,24 @@ def has_shallow(epilogue: Epilogue) -> bool:
 
 @builds.cached
 def kernel(target: Target, epilogue: Epilogue) -> Kernel:
-    source = builds.Source(["finish.cuh"], [FinishJob, DivideJob], {"FINISH_THREADS": THREADS})
-    body = builds.entry("finish", f"{THREADS}, 1", FinishJob, "tsr::finish<emitted::Tree>(job)")
-    body += builds.entry("divide_list", f"{THREADS}", DivideJob, "tsr::divide_list(job)")
+    source = Source(["finish.cuh"], [FinishJob, DivideJob], {"FINISH_THREADS": THREADS})
+    body = entry("finish", f"{THREADS}, 1", FinishJob, "tsr::finish<emitted::Tree>(job)")
+    body += entry("divide_list", f"{THREADS}", DivideJob, "tsr::divide_list(job)")
     if has_shallow(epilogue):
-        source = builds.Source(
+        source = Source(
             [*source.headers, "finish_shallow.cuh"],
             [*source.structs, ShallowJob],
             {**source.constants, "SHALLOW_DEPTH": SHALLOW_DEPTH},
         )
         call = "tsr::finish_shallow<emitted::Tree>(job)"
-        body += builds.entry("finish_shallow", f"{THREADS}, 1", ShallowJob, call)
+        body += entry("finish_shallow", f"{THREADS}, 1", ShallowJob, call)
     recipe = {"name": "emitted", "family": "finish"}
     return Kernel(
         builds.fused("finish", target, source, body, epilogue, [recipe]), "finish", THREADS
     )
 
 
-def steps(work: Work, part: Part, lists: Sequence[TileList]) -> list[Step]:
+def launches(work: Work, part: Part, lists: Sequence[TileList]) -> list[Launch]:
     """None if the engines have written the result itself."""
     raw = part.work.raw.struct()
     if not lists or (raw == work.call.out and work.epilogue.graph.is_identity):
@@ -81,7 +82,7 @@ def steps(work: Work, part: Part, lists: Sequence[TileList]) -> list[Step]:
     return [persistent(work.target, finish, part.work.product.tiles, _BLOCKS_PER_SM, job)]
 
 
-def shallow_step(work: Work) -> Step:
+def shallow_launch(work: Work) -> Launch:
     """It takes the place of the FP32 engine's small blocks too, and of their bands."""
     job = ShallowJob(work.call, *(x.struct() for x in work.sources))
     shallow = kernel(work.target, work.epilogue)._replace(name="finish_shallow")
@@ -90,8 +91,8 @@ def shallow_step(work: Work) -> Step:
 
 def divide(
     work: Work, cut: Cut, tiles: TileList, engines: int, code: int, workspace: Workspace
-) -> tuple[list[Step], list[TileList]]:
-    """The steps that divide the list of the engine with that code, and each band's list."""
+) -> tuple[list[Launch], list[TileList]]:
+    """The launches that divide the list of the engine with that code, and each band's list."""
     whole, box = tile_shape(cut.shape), tile_shape(cut.box)
     if box == whole:
         return [], [tiles]
@@ -104,4 +105,4 @@ def divide(
     lists = [TileList(tiles.indices + 4 * x, lengths + 4 * i) for i, x in enumerate(firsts)]
     job = DivideJob(work.product, tiles, lengths, engines, code, size, period)
     dividing = kernel(work.target, work.epilogue)._replace(name="divide_list")
-    return [Step(dividing, (count, 1), job)], lists
+    return [Launch(dividing, (count, 1), job)], lists

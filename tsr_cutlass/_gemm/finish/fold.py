@@ -7,8 +7,9 @@ import numpy as np
 
 from ..._runtime import dtypes
 from ..._runtime.abi import Int, Long, Memory
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
 from ...epilogues._graph import Output
@@ -44,7 +45,7 @@ class Fold(NamedTuple):
 def kernel(target: Target, reduction: str = "sum") -> Kernel:
     """All are in one build."""
     body = "".join(
-        builds.entry(
+        entry(
             f"fold_{x}",
             f"{_THREADS}, 1",
             Fold,
@@ -52,13 +53,13 @@ def kernel(target: Target, reduction: str = "sum") -> Kernel:
         )
         for x in REDUCTIONS
     )
-    source = builds.Source(["fold.cuh"], [Fold], {"FOLD_THREADS": _THREADS, "FOLD_RUN": _RUN})
+    source = Source(["fold.cuh"], [Fold], {"FOLD_THREADS": _THREADS, "FOLD_RUN": _RUN})
     return Kernel(builds.plain("fold", target, source, body), f"fold_{reduction}", _THREADS)
 
 
-def step(
+def launch(
     target: Target, problem: Problem, output: Output, results: int, workspace: Workspace
-) -> Step:
+) -> Launch:
     """The visitors must write to its job's `partials`, which Reduce in nodes.cuh lays out."""
     strips, steps = ceil_div(problem.m, STRIP_ROWS), ceil_div(problem.n, STEP_COLUMNS)
     if output.per == "tile":

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ..._runtime.abi import Bytes, Int, Ints
+from ..._runtime.jit.source import Source
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
@@ -43,13 +44,11 @@ class GatherJob(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    source = builds.Source(
-        ["gather.cuh"], [GatherJob], {"GATHER_THREADS": THREADS, "GATHER_RUN": _RUN}
-    )
+    source = Source(["gather.cuh"], [GatherJob], {"GATHER_THREADS": THREADS, "GATHER_RUN": _RUN})
     return Kernel(builds.plain("gather", target, source), "gather", THREADS)
 
 
-def step(work: Work, parts: Matrices, slices: int, flagged: Flagged = EVERY_TILE) -> Step:
+def launch(work: Work, parts: Matrices, slices: int, flagged: Flagged = EVERY_TILE) -> Launch:
     entries = work.product.batch.size * work.product.m * work.product.n
     log_threads_per_entry = ((slices - 1) // _RUN).bit_length()
     log_width = max(_LOG_THREADS - log_threads_per_entry, (min(entries, _LINE) - 1).bit_length())
@@ -57,5 +56,5 @@ def step(work: Work, parts: Matrices, slices: int, flagged: Flagged = EVERY_TILE
     job = GatherJob(work.gemm, parts.struct(), raw, slices, entries, log_width, flagged)
     runs = ceil_div(entries, 1 << log_width)
     if flagged is EVERY_TILE:
-        return Step(kernel(work.target), (runs, 1), job)
+        return Launch(kernel(work.target), (runs, 1), job)
     return persistent(work.target, kernel(work.target), runs, _BLOCKS_PER_SM, job)

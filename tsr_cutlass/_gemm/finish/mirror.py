@@ -6,8 +6,9 @@ import numpy as np
 
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
+from ..._runtime.jit.source import Source
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Batch, Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices, batch_struct
@@ -27,17 +28,17 @@ class MirrorJob(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    source = builds.Source(["mirror.cuh"], [MirrorJob], {"MIRROR_SIDE": _SIDE})
+    source = Source(["mirror.cuh"], [MirrorJob], {"MIRROR_SIDE": _SIDE})
     return Kernel(builds.plain("mirror", target, source), "mirror", UTILITY_THREADS)
 
 
-def step(target: Target, out: Matrices) -> Step:
+def launch(target: Target, out: Matrices) -> Launch:
     (*_, side), strides, dtype = out.layout
     parts = 2 if dtype in dtypes.REAL_OF else 1
     in_parts = out._replace(layout=out.layout._replace(strides=tuple(parts * x for x in strides)))
     job = MirrorJob(batch_struct(out.batch), in_parts.struct(), side, dtypes.part_size(dtype))
     blocks = job.batch.size * ceil_div(side, _SIDE) ** 2
-    return Step(kernel(target), (min(blocks, _MOST_BLOCKS), parts), job)
+    return Launch(kernel(target), (min(blocks, _MOST_BLOCKS), parts), job)
 
 
 def twin(x: np.ndarray) -> np.ndarray:

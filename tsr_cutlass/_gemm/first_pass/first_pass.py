@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._runtime.abi import Float, Int, Ints
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, TiledMap
+from ..._runtime.program import Kernel, Launch, TiledMap
 from ..._runtime.target import Target
 from .. import builds
 from ..arguments import Call, Panels
@@ -190,16 +191,16 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
         recipe |= {"cluster": [*config.cluster, 1], "policy": "tsr::sm90::FirstPass"}
         cluster = "" if config.cluster == (1, 1) else f"__cluster_dims__{(*config.cluster, 1)} "
         call = "tsr::sm90::run<emitted::Kernel, tsr::sm90::FirstPass>(job, maps)"
-        body = builds.fits("emitted::Kernel", shared)
-        body += builds.entry(f"{cluster}first_pass", bounds, FirstPassJob, call, MAPS_ARGUMENT)
+        body = fits("emitted::Kernel", shared)
+        body += entry(f"{cluster}first_pass", bounds, FirstPassJob, call, MAPS_ARGUMENT)
     else:
         recipe["warps"] = [2, config.width // 64, 1]
         body = "using Kernel = tsr::sm80::FirstPass<emitted::Kernel, emitted::Tree>;\n"
-        body += builds.fits("Kernel", shared)
-        body += builds.entry("first_pass", bounds, FirstPassJob, "Kernel::run(job)")
+        body += fits("Kernel", shared)
+        body += entry("first_pass", bounds, FirstPassJob, "Kernel::run(job)")
     widths = ", ".join(map(str, config.widths(target)))
     header = f"#include <utility>\nusing FirstPassWidths = std::integer_sequence<int, {widths}>;\n"
-    source = builds.Source(
+    source = Source(
         ["widths.cuh", f"first_pass_{target.family}.cuh"],
         [FirstPassJob],
         {**sums.CONSTANTS, **slices.CONSTANTS, "SQUARE_QUADS": _SQUARE_QUADS},
@@ -215,9 +216,9 @@ def tensor_map(x: Panels, box_rows: int) -> TiledMap:
     return TiledMap(x.data, "float16", extents, strides, (_STAGE_DEPTH["sm90"], box_rows, 1))
 
 
-def step(
+def launch(
     work: Work, chosen: Schedule, summing: sums.SumsJob, hopeless: int, slots: int, counters: int
-) -> Step:
+) -> Launch:
     """The sums are left out if their address is null."""
     config, width, order, patches, clusters = chosen
     a, b = summing.a.base, summing.b.base
@@ -242,6 +243,6 @@ def step(
     built = kernel(target, work.epilogue, config)
     if target.family == "sm90":  # the blocks of a cluster share their loads
         maps = tensor_map(a, TILE // across), tensor_map(b, width // down)
-        return Step(built, (job.multiplying, across), job, maps)
+        return Launch(built, (job.multiplying, across), job, maps)
     items = summing.squares * summing.sums.chunks
-    return Step(built, (job.multiplying + ceil_div(items, built.threads // 32), 1), job)
+    return Launch(built, (job.multiplying + ceil_div(items, built.threads // 32), 1), job)

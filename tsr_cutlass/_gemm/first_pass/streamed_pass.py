@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ..._runtime.abi import Float, Int
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, TiledMap
+from ..._runtime.program import Kernel, Launch, TiledMap
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from .. import bound, builds
@@ -82,8 +83,8 @@ def kernels(target: Target) -> dict[int, Kernel]:
         slots = (shared - _CONTROL_BYTES) // (ring.DEPTH * (4 * TILE + 2 * width) + _STATS_BYTES)
         kind = f"tsr::streamed_pass::Kernel<{width}, {slots}>"
         call = f"{kind}::run(job, maps)"
-        body += builds.fits(kind, shared)
-        body += builds.entry(name, f"{ring.THREADS}, 1", StreamedPassJob, call, ring.MAPS_ARGUMENT)
+        body += fits(kind, shared)
+        body += entry(name, f"{ring.THREADS}, 1", StreamedPassJob, call, ring.MAPS_ARGUMENT)
     constants = {
         **ring.CONSTANTS,
         **sums.CONSTANTS,
@@ -97,7 +98,7 @@ def kernels(target: Target) -> dict[int, Kernel]:
         "BOOK_QUADS": _BOOK_QUADS,
     }
     headers = ["streamed_pass_sm90.cuh"]
-    source = builds.Source(headers, [StreamedPassJob], constants, uses_cutlass=True)
+    source = Source(headers, [StreamedPassJob], constants, uses_cutlass=True)
     build = builds.plain("first_pass_streamed", target, source, body)
     return {width: Kernel(build, name, ring.THREADS, shared) for width, name in names.items()}
 
@@ -110,7 +111,9 @@ def streamed(chosen: Schedule, summing: sums.SumsJob) -> cast.Streamed:
     return cast.Streamed(summing.a.all_panels, False, summing.sums.summaries)
 
 
-def step(work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counters: int) -> Step:
+def launch(
+    work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counters: int
+) -> Launch:
     order, sides, short = chosen.summation, work.sources, summing.b.base
     slicing = Slicing(order.slices, order.slice_depth)
     job = raw_job(work, Share(TileList(), work.raw, slicing), sides)
@@ -139,4 +142,4 @@ def step(work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counte
         order.total_weight,
     )
     blocks = min(chosen.blocks * order.slices, work.target.sms)
-    return Step(kernels(work.target)[chosen.width], (blocks, 1), whole, (long.map, of_short))
+    return Launch(kernels(work.target)[chosen.width], (blocks, 1), whole, (long.map, of_short))

@@ -67,7 +67,7 @@ def header() -> str:
     hazards = [f"{abi.cpp_name(str(x.name))} = {x.value}" for x in Hazard]
     rows = "".join(
         f"    case {enumerators[code_of(x)]}:\n"
-        f"      return {{{x.grade.base.hex()}, {x.grade.growth.hex()}, {x.grade.every}, "
+        f"      return {{{x.error_bound.base.hex()}, {x.error_bound.growth.hex()}, {x.error_bound.every}, "
         f"{x.copes_with.value}, {str(x.on_fp16_parts).lower()}}};\n"
         for x in by_cost()
     )

@@ -7,7 +7,8 @@ import numpy as np
 
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.jit.source import Source, entry, fits
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
 from ..._runtime.workspace import Matrices
 from .. import builds
@@ -19,7 +20,17 @@ from ..problem import Problem
 from ..reference.cast import spacing_of
 from ..work import Sides, Work
 from . import fp32
-from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job, transposed
+from .engine import (
+    EVERY_HAZARD,
+    Block,
+    Engine,
+    ErrorBound,
+    Estimate,
+    RawJob,
+    Share,
+    raw_job,
+    transposed,
+)
 
 PARTS, _PRODUCTS = 3, 6
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
@@ -92,11 +103,11 @@ def depth(target: Target) -> int:
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
-def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
+def _source(target: Target, job: type, any_type: bool = False) -> Source:
     constants = {"LIFT": LIFT, "SAFE": SAFE, "RUN_DEPTH": depth(target), **ring.CONSTANTS}
     constants |= {"TILT": TILT, "LEAST_TILTED_DEPTH": LEAST_TILTED_DEPTH}
     constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
-    return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
+    return Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
 
 
 @builds.cached
@@ -114,13 +125,13 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
         if width == TILE:
             wide, narrow = kind(TILE, True), kind(min(_WIDTHS), True)
             call = f"tsr::bf16::run_listed<{wide}, {narrow}>(job, maps)"
-        body += builds.fits(kind(width, False), shared)
-        body += builds.entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
+        body += fits(kind(width, False), shared)
+        body += entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
     build = builds.plain(
         "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body
     )
     return {
-        width: Kernel(build, name, ring.THREADS, shared, overlaps_when_first=True)
+        width: Kernel(build, name, ring.THREADS, shared, pdl_when_first=True)
         for width, name in names.items()
     }
 
@@ -128,8 +139,8 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
 @builds.cached
 def _on_ampere(target: Target) -> Kernel:
     threads, shared = in_place.THREADS, in_place.feed_bytes(PARTS)
-    body = builds.fits("tsr::bf16::Kernel", shared)
-    body += builds.entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
+    body = fits("tsr::bf16::Kernel", shared)
+    body += entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
     build = builds.plain("bf16_sm80", target, _source(target, FeedJob), body)
     return Kernel(build, "bf16", threads, shared)
 
@@ -144,7 +155,7 @@ def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
     return _BLOCKS.get(target.family, ()) if options.recovery == "auto" else ()
 
 
-def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Step:
+def launch_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Launch:
     """`sides` are the job's operands. See RingJob for `strips`."""
     target, (height, width, _) = work.target, form
     items = ring.items(job, height, width)
@@ -157,12 +168,12 @@ def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int
     return persistent(target, kernel, items, 1, ringed, maps)
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     job, (a, b) = raw_job(work, share, work.sources), work.sources
     form = _form(*(share.block or WHOLE_TILE)[:2])
     if form.transposed:
-        return step_for(work, transposed(job), Sides(b, a), form)
-    return step_for(work, job, work.sources, form)
+        return launch_for(work, transposed(job), Sides(b, a), form)
+    return launch_for(work, job, work.sources, form)
 
 
 def _parts(rows: np.ndarray) -> list[np.ndarray]:
@@ -186,7 +197,7 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 ENGINE = Engine(
     name="bf16",
-    grade=Grade(2.0**-19),
+    error_bound=ErrorBound(2.0**-19),
     cost=7,
     peak=lambda peaks: peaks.fp16 / _PRODUCTS,
     copes_with=EVERY_HAZARD,
@@ -195,6 +206,6 @@ ENGINE = Engine(
     serves=lambda options, real: options.recovery != "fp32" and real == "float32",
     blocks=_blocks,
     kernels=_kernels,
-    step=_step,
+    launch=_launch,
     twin=_twin,
 )

@@ -10,7 +10,7 @@ import numpy as np
 from ..._gpus import Peaks
 from ..._runtime.abi import Int, Long
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
@@ -36,10 +36,10 @@ NO_HAZARD = Hazard(0)
 EVERY_HAZARD = ~NO_HAZARD
 
 
-COARSEST_GRADE = 2.0**-17  # that of plain FP32 sums
+LOOSEST_BOUND = 2.0**-17  # that of plain FP32 sums
 
 
-class Grade(NamedTuple):
+class ErrorBound(NamedTuple):
     """A bound on an engine's error, relative to |alpha|*|A|*|B| + |beta*C|."""
 
     base: float
@@ -90,7 +90,7 @@ class Share(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Engine:
     name: str  # in reports
-    grade: Grade
+    error_bound: ErrorBound
     cost: float  # of a tile on an H100, in first passes. The cheapest that suits a tile takes it
     peak: Callable[[Peaks], float]  # the most FLOPs of A*B that it can do, on a GPU with those
     copes_with: Hazard
@@ -101,7 +101,7 @@ class Engine:
     serves: Callable[[Options, str], bool]  # a plan's flagged tiles, for arithmetic of that type
     blocks: Callable[[Target, Options, str], tuple[Block, ...]]  # that it offers the direct route
     kernels: Callable[[Target, Epilogue], list[Kernel]]  # all that it may launch
-    step: Callable[[Work, Share], Step]
+    launch: Callable[[Work, Share], Launch]
     twin: Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows of A by rows of B transposed
 
     def outdoes(self, other: "Engine", peaks: Peaks) -> bool:
@@ -110,10 +110,10 @@ class Engine:
         return faster and other.copes_with in self.copes_with
 
     def __post_init__(self) -> None:
-        # Any engine may take a tile at tau=0. Past that depth the floor grows with K, as grades do.
-        keeps_floor = self.grade.at(ENTRY_FLOOR_DEPTH) <= RECOVERED_ENTRY_FLOOR
-        if not (self.grade.base <= COARSEST_GRADE and keeps_floor):
-            raise ValueError(f"the {self.name} engine's {self.grade} is not FP32's")
+        # Any engine may take a tile at tau=0. Past that depth the floor grows with K, as the bounds do.
+        keeps_floor = self.error_bound.at(ENTRY_FLOOR_DEPTH) <= RECOVERED_ENTRY_FLOOR
+        if not (self.error_bound.base <= LOOSEST_BOUND and keeps_floor):
+            raise ValueError(f"the {self.name} engine's {self.error_bound} is not FP32's")
 
 
 class RawJob(NamedTuple):

@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
 from .. import builds
 from ..bound import SHORT_K, TILE
@@ -15,7 +16,7 @@ from ..mainloops.slicing import undivided
 from ..problem import Problem
 from ..work import Work
 from . import fp32_vector
-from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job
+from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, Estimate, RawJob, Share, raw_job
 
 # Terms between compensations. Each can lose 2^-24 of the sum, and the floor is 2^-20.
 CHAIN = 16
@@ -70,10 +71,10 @@ def _grouped(target: Target, along_k: tuple[bool, bool]) -> Kernel:
         "warps": [4, 2, 1],
         "along_k": along_k,
     }
-    body = "using Kernel = tsr::grouped::Kernel<emitted::Kernel>;\n" + builds.fits("Kernel", shared)
-    body += builds.entry("fp32", f"{threads}, 1", RawJob, "Kernel::run(job)")
+    body = "using Kernel = tsr::grouped::Kernel<emitted::Kernel>;\n" + fits("Kernel", shared)
+    body += entry("fp32", f"{threads}, 1", RawJob, "Kernel::run(job)")
     name = f"fp32_{'k' if along_k[0] else 'm'}{'k' if along_k[1] else 'n'}"
-    source = builds.Source(["fp32.cuh"], [RawJob], {"FP32_CHAIN": CHAIN, "PADDING": padding})
+    source = Source(["fp32.cuh"], [RawJob], {"FP32_CHAIN": CHAIN, "PADDING": padding})
     return Kernel(
         builds.plain(name, target, source, body, recipes=[recipe]), "fp32", threads, shared
     )
@@ -88,11 +89,11 @@ def _small(target: Target) -> dict[Block, Kernel]:
         call = f"tsr::small_product<{x.rows}, {x.columns}, {depth}, {thread_rows}>(job)"
         per_sm = x.per_sm - (target.capability >= _BLACKWELL)
         per_sm = min(per_sm, _MOST_BLOCKS.get(target.capability, per_sm))
-        body += builds.entry(name, f"{threads}, {per_sm}", RawJob, call)
+        body += entry(name, f"{threads}, {per_sm}", RawJob, call)
         entries[x] = name, threads
-    source = builds.Source(["fp32_small.cuh"], [RawJob], {"FP32_CHAIN": CHAIN})
+    source = Source(["fp32_small.cuh"], [RawJob], {"FP32_CHAIN": CHAIN})
     build = builds.plain("short", target, source, body)
-    return {x: Kernel(build, *entry, overlaps_when_first=True) for x, entry in entries.items()}
+    return {x: Kernel(build, *own, pdl_when_first=True) for x, own in entries.items()}
 
 
 def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
@@ -106,13 +107,15 @@ def is_one_chain(block: Block, k: int) -> bool:
     return block in _SMALL and 0 < k <= finish.SHALLOW_DEPTH
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     if share.block == fp32_vector.BLOCK:
-        return fp32_vector.step(work, share)
+        return fp32_vector.launch(work, share)
     job, product, block = raw_job(work, share, work.sources), work.product, share.block
     if block in _SMALL:
         blocks = ceil_div(product.m, block.rows) * ceil_div(product.n, block.columns)
-        return Step(_small(work.target)[block], (product.batch.size * blocks * job.slices, 1), job)
+        return Launch(
+            _small(work.target)[block], (product.batch.size * blocks * job.slices, 1), job
+        )
     grouped = _grouped(work.target, (work.sources.a.along_rows, work.sources.b.along_rows))
     return persistent(work.target, grouped, product.tiles * job.slices, 1, job)
 
@@ -127,7 +130,7 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 ENGINE = Engine(
     name="fp32",
-    grade=Grade(2.0**-19),  # a chain's roundings, and those of the total, alpha and C
+    error_bound=ErrorBound(2.0**-19),  # a chain's roundings, and those of the total, alpha and C
     cost=18,
     peak=lambda peaks: peaks.fp32,
     copes_with=EVERY_HAZARD,
@@ -136,6 +139,6 @@ ENGINE = Engine(
     serves=lambda options, real: real == "float32",
     blocks=lambda target, options, real: (fp32_vector.BLOCK, *_SMALL, GROUPED),
     kernels=_kernels,
-    step=_step,
+    launch=_launch,
     twin=_twin,
 )

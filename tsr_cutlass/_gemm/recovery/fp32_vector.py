@@ -7,8 +7,9 @@ import math
 from typing import NamedTuple
 
 from ..._runtime.abi import Int
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
 from .. import builds
@@ -73,8 +74,8 @@ def kernels(target: Target, vectors: str, matrix: str) -> dict[_Form, Kernel]:
             f"{TYPES[vectors]}, {TYPES[matrix]}, {x.vectors}, {x.lines}, {x.depth}, {int(x.packed)}"
         )
         call = f"tsr::VectorBlock<{form}>{{job}}.run()"
-        body += builds.entry(names[x], f"{THREADS}, {x.per_sm}", VectorJob, call)
-    source = builds.Source(["fp32_vector.cuh"], [VectorJob], {"VECTOR_THREADS": THREADS})
+        body += entry(names[x], f"{THREADS}, {x.per_sm}", VectorJob, call)
+    source = Source(["fp32_vector.cuh"], [VectorJob], {"VECTOR_THREADS": THREADS})
     build = builds.plain("vector", target, source, body)
     return {x: Kernel(build, name, THREADS) for x, name in names.items()}
 
@@ -133,7 +134,7 @@ def _log_lanes_in_n(target: Target, job: RawJob, form: _Form, along_k: bool) -> 
     return min(max(wanted, idle_in_k), _log_up(groups))
 
 
-def step(work: Work, share: Share) -> Step:
+def launch(work: Work, share: Share) -> Launch:
     job, (vectors, matrix) = raw_job(work, share, work.sources), work.sources
     if work.product.m > work.product.n:
         job, vectors, matrix = transposed(job), matrix, vectors
@@ -145,7 +146,7 @@ def step(work: Work, share: Share) -> Step:
     kernel = kernels(work.target, vectors.dtype, matrix.dtype)[form]
     panels = work.product.batch.size * ceil_div(m, form.vectors)
     if panels * n * work.product.k <= _MOST_EARLY_LOADS:
-        kernel = kernel._replace(overlaps_when_first=True)
-    return Step(
+        kernel = kernel._replace(pdl_when_first=True)
+    return Launch(
         kernel, (panels * across, job.slices), VectorJob(job, _LOG_THREADS - log_lanes, across)
     )

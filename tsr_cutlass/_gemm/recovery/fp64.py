@@ -6,14 +6,15 @@ import numpy as np
 
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.jit.source import Source, entry, fits
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
 from .. import builds
 from ..arguments import UTILITY_THREADS
 from ..bound import FP64_FLOOR, TILE
 from ..options import Options
 from ..work import Work
-from .engine import EVERY_HAZARD, Block, Engine, Grade, RawJob, Share, raw_job
+from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawJob, Share, raw_job
 
 # Terms between compensations. Each can lose 2^-53 of the sum, and the grade allows 128 such losses:
 # the others are for adding up slices, and for alpha and C.
@@ -49,16 +50,16 @@ def _kernels(target: Target, real: str) -> dict[_Shape, Kernel]:
     body, element = "", {"float32": "float", "float64": "double"}[real]
     for x, name in names.items():
         call = f"tsr::fp64::recover<{element}, {str(x is _WHOLE).lower()}>(job)"
-        body += builds.fits(f"tsr::fp64::{x.name}<{element}>", x.shared_bytes(real))
-        body += builds.entry(name, f"{UTILITY_THREADS}, {x.per_sm}", Fp64Job, call)
+        body += fits(f"tsr::fp64::{x.name}<{element}>", x.shared_bytes(real))
+        body += entry(name, f"{UTILITY_THREADS}, {x.per_sm}", Fp64Job, call)
     constants = {
         "FP64_CHAIN": CHAIN,
         "WHOLE_STAGES": _WHOLE.stages,
         "QUARTER_STAGES": _QUARTER.stages,
     }
-    build = builds.plain("fp64", target, builds.Source(["fp64.cuh"], [Fp64Job], constants), body)
+    build = builds.plain("fp64", target, Source(["fp64.cuh"], [Fp64Job], constants), body)
     return {
-        x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real), overlaps_when_first=True)
+        x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real), pdl_when_first=True)
         for x, name in names.items()
     }
 
@@ -75,7 +76,7 @@ def _prefers_whole(work: Work, share: Share) -> bool:
     return fills and min(product.m, product.n) > _QUARTER.side
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     target, product = work.target, work.product
     kernels = _kernels(target, work.problem.arithmetic)
     shape = _WHOLE if _WHOLE in kernels and _prefers_whole(work, share) else _QUARTER
@@ -87,12 +88,12 @@ def _step(work: Work, share: Share) -> Step:
     blocks = items + (quarters - 1) * quartered
     if share.block is None:
         return persistent(target, kernels[shape], blocks, shape.per_sm, job)
-    return Step(kernels[shape], (blocks, 1), job)  # so that mirrored tiles leave no SM idle
+    return Launch(kernels[shape], (blocks, 1), job)  # so that mirrored tiles leave no SM idle
 
 
 ENGINE = Engine(
     name="fp64",
-    grade=Grade(FP64_FLOOR),
+    error_bound=ErrorBound(FP64_FLOOR),
     cost=30,
     peak=lambda peaks: peaks.fp64,
     copes_with=EVERY_HAZARD,
@@ -101,6 +102,6 @@ ENGINE = Engine(
     serves=lambda options, real: options.may_use_fp64(real),
     blocks=_blocks,
     kernels=lambda target, epilogue: list(_kernels(target, epilogue.real).values()),
-    step=_step,
+    launch=_launch,
     twin=lambda a, b: a.astype(np.float64) @ b.astype(np.float64).mT,
 )

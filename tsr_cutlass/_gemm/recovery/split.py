@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from ..._runtime.abi import Int, Ints, Length
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.jit.source import Source, entry, fits
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
 from .. import builds
 from ..arguments import TileList
@@ -19,7 +20,7 @@ from ..mainloops import slices
 from ..reference import parts as parts_twin
 from ..work import Work
 from . import underflow
-from .engine import NO_HAZARD, Engine, Grade, Share
+from .engine import NO_HAZARD, Engine, ErrorBound, Share
 
 PRODUCTS = 3
 _STEP = 2 * MMA_DEPTH  # of K in one stage
@@ -64,8 +65,8 @@ def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
         "policy": "tsr::sm90::Split",
     }
     call = "tsr::sm90::split<emitted::Kernel>(job, maps)"
-    entry = builds.entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
-    return threads, shared, [recipe], builds.fits("emitted::Kernel", shared) + entry
+    body = entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
+    return threads, shared, [recipe], fits("emitted::Kernel", shared) + body
 
 
 def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
@@ -79,8 +80,8 @@ def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
         "warps": [4, 2, 1],
     }
     body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
-    body += builds.fits("Kernel", shared)
-    body += builds.entry("split", f"{threads}, 1", SplitJob, "Kernel::run(job)")
+    body += fits("Kernel", shared)
+    body += entry("split", f"{threads}, 1", SplitJob, "Kernel::run(job)")
     return threads, shared, [recipe], body
 
 
@@ -94,12 +95,12 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
         **slices.CONSTANTS,
         **underflow.CONSTANTS,
     }
-    source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
+    source = Source([f"{name}.cuh"], [SplitJob], constants)
     build = builds.fused(name, target, source, body, epilogue, recipes)
     return Kernel(build, "split", threads, shared)
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     assert share.parts and share.given_up
     (a, b), target, product = share.parts, work.target, work.product
     side = product.tiles_down
@@ -158,7 +159,7 @@ def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 ENGINE = Engine(
     name="split",
-    grade=Grade(2.0**-19 + NARROWING),
+    error_bound=ErrorBound(2.0**-19 + NARROWING),
     cost=PRODUCTS,
     peak=lambda peaks: peaks.fp16 / PRODUCTS,
     copes_with=NO_HAZARD,
@@ -167,6 +168,6 @@ ENGINE = Engine(
     serves=lambda options, real: options.recovery != "fp32",
     blocks=lambda target, options, real: (),
     kernels=lambda target, epilogue: [kernel(target, epilogue)],
-    step=_step,
+    launch=_launch,
     twin=_twin,
 )

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._runtime.abi import Int
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import Layout, ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
 from .. import bound, builds
@@ -55,16 +56,16 @@ def kernel(target: Target) -> Kernel:
         "LARGEST_TOP": LARGEST_TOP,
         "INNER_STAGES": INNER_STAGES,
     }
-    source = builds.Source(["split_streamed_sm90.cuh"], [StreamedJob], constants, uses_cutlass=True)
-    body = builds.fits("tsr::streaming", shared)
+    source = Source(["split_streamed_sm90.cuh"], [StreamedJob], constants, uses_cutlass=True)
+    body = fits("tsr::streaming", shared)
     call = "tsr::streaming::run(job, maps)"
-    body += builds.entry("streamed", f"{ring.THREADS}, 1", StreamedJob, call, ring.MAPS_ARGUMENT)
+    body += entry("streamed", f"{ring.THREADS}, 1", StreamedJob, call, ring.MAPS_ARGUMENT)
     return Kernel(builds.plain("streamed", target, source, body), "streamed", ring.THREADS, shared)
 
 
-def step(
+def launch(
     work: Work, job: RawJob, sides: Sides, b: parts.PartsSide, given_up: underflow.GivenUp
-) -> Step:
+) -> Launch:
     """`sides` are the job's operands, and `b` is the cast of the second."""
     own = (*sides.b.layout.own_batch, b.base.rows, b.base.pitch // 2)
     layout = Layout.dense(own, "float32").broadcast((*sides.b.batch, *own[-2:]))
@@ -72,8 +73,8 @@ def step(
     job = job._replace(b=halves.struct())
     ringed, maps = ring.mapped_job(work.problem, job, Sides(sides.a, halves), TILE, TILE)
     streamed = StreamedJob(ringed, b.base, b.profiles, given_up, work.stacked_rows > 0)
-    launch = persistent(work.target, kernel(work.target), ring.items(job, TILE, TILE), 1, streamed)
-    return launch._replace(maps=maps)
+    items = ring.items(job, TILE, TILE)
+    return persistent(work.target, kernel(work.target), items, 1, streamed, maps)
 
 
 def _by_thread(stage: np.ndarray) -> list[np.ndarray]:

@@ -8,8 +8,7 @@ import numpy as np
 from ..._arrays import host
 from ..._runtime import dtypes
 from ...epilogues._types import evaluate
-from .. import bound, stacking
-from .. import recovery as _engines
+from .. import bound, recovery, stacking
 from ..backends.reports import make_report
 from ..backends.request import Outcome, Request
 from ..bound import TILE
@@ -172,7 +171,7 @@ def _scored(
         d, scores, accepted, least_norm = _skipped_pass(gemm, size.shape)
 
     def suffices(engine: Engine) -> np.ndarray | bool:
-        error = gemm.with_c(size, least_norm) * engine.grade.at(gemm.k)
+        error = gemm.with_c(size, least_norm) * engine.error_bound.at(gemm.k)
         return not route.insists or scoring.meets(
             error, least_norm, tile_entries(*d.shape[-2:]), options
         )
@@ -185,7 +184,7 @@ def _scored(
         most = guard.most_stages(problem, options.routed_for)
         lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), route.need_per_tiny, most)
         codes = np.where(accepted & lost, fallbacks, codes)
-    if (on_parts := codes == _engines.code_of(split.ENGINE)).any():
+    if (on_parts := codes == recovery.code_of(split.ENGINE)).any():
         codes = np.where(on_parts & split.gives_up(a, b, context), fallbacks, codes)
     if route.guards_accepted and not problem.symmetric and a.shape[-2] == b.shape[-2]:
         images = scoring.recovered_images(cast_a, cast_b, codes != ACCEPTED)
@@ -194,7 +193,7 @@ def _scored(
         codes = _whole_pairs(codes, fallbacks)
 
     for engine in route.engines:
-        _recover(engine, codes == _engines.code_of(engine), gemm, d)
+        _recover(engine, codes == recovery.code_of(engine), gemm, d)
     return Tiled(d, scores, codes, size)
 
 
@@ -202,7 +201,7 @@ def _unmet(tiled: Tiled, gemm: Gemm, options: Options, problem: Problem) -> np.n
     """The recovered tiles that are not sure to meet the tolerance."""
     norm, entries, k = tile_norms(tiled.d), tile_entries(*gemm.shape[-2:]), gemm.k
     size = gemm.with_c(tiled.size, norm)
-    grades = np.array([np.nan, *(engine.grade.at(k) for engine in _engines.by_cost())])
+    grades = np.array([np.nan, *(engine.error_bound.at(k) for engine in recovery.by_cost())])
     error = size * grades[tiled.codes]
     if problem.real == "float32":
         # An FP64 sum is still stored as float32, and each addition may round to a subnormal step.

@@ -9,8 +9,7 @@ import numpy as np
 from ..._runtime.layout import ceil_div
 from ...epilogues._graph import Graph, TileStats
 from ...epilogues._types import evaluate
-from .. import bound
-from .. import recovery as _engines
+from .. import bound, recovery
 from ..bound import TILE
 from ..mainloops import in_place
 from ..options import Options
@@ -165,5 +164,5 @@ def choose_engines(
 ) -> np.ndarray:
     """Per tile, the code of the first of `engines` that copes with its hazards, and suffices."""
     suited = [(hazards & ~x.copes_with == 0) & suffices(x) for x in engines]
-    codes = [_engines.code_of(x) for x in engines]
-    return np.select(suited, codes, _engines.code_of(last_resort(engines)))
+    codes = [recovery.code_of(x) for x in engines]
+    return np.select(suited, codes, recovery.code_of(last_resort(engines)))

@@ -7,8 +7,7 @@ from dataclasses import fields, replace
 
 from ..._runtime.layout import round_up
 from ..._runtime.target import Target
-from .. import costs, stacking, tuning
-from .. import recovery as _engines
+from .. import costs, recovery, stacking, tuning
 from ..bound import SHORT_K, TILE
 from ..builds import Epilogue
 from ..first_pass.first_pass import Config, Schedule
@@ -42,7 +41,7 @@ def needs_no_cast(options: Options, real: str, target: Target) -> bool:
     """Whether every tile goes to one engine, which reads the operands as they are."""
     if not options.recovers_all:
         return False
-    engines = _engines.serving(options, real, target.peaks)
+    engines = recovery.serving(options, real, target.peaks)
     return options.may_use_fp64(real) or not any(x.on_fp16_parts for x in engines)
 
 
@@ -107,7 +106,7 @@ def _is_large(problem: Problem) -> bool:
 
 
 def _choose(problem: Problem, options: Options, target: Target, tuned: Config | None) -> Route:
-    engines = _engines.serving(options, problem.arithmetic, target.peaks)
+    engines = recovery.serving(options, problem.arithmetic, target.peaks)
     tall, to_score = stacking.stacked(problem), stacking.for_scoring(problem, options)
     uncast = needs_no_cast(options, problem.arithmetic, target)
     large = _is_large(problem)

@@ -7,10 +7,9 @@ import numpy as np
 
 from ..._runtime import dtypes
 from ..._runtime.layout import Layout, ceil_div
-from ..._runtime.program import Step
+from ..._runtime.program import Launch
 from ..._runtime.workspace import Matrices, Workspace
-from .. import bands
-from .. import recovery as _engines
+from .. import bands, recovery
 from ..arguments import TileList
 from ..cast import cast
 from ..finish import finish, gather
@@ -60,20 +59,20 @@ class Direct(NamedTuple):
         if self.streamed:
             return self.streamed.twin(a, b, slices, context)
         parts = (self.engine.twin(a[..., k], b[..., k]) for k in slices)
-        return sum(parts, np.zeros(())), _engines.code_of(self.engine)
+        return sum(parts, np.zeros(())), recovery.code_of(self.engine)
 
-    def _multiply(self, work: Work, workspace: Workspace) -> list[Step]:
+    def _multiply(self, work: Work, workspace: Workspace) -> list[Launch]:
         to, address = work.raw, self._lay_out(work.problem, workspace)
         if address:
             to = Matrices(address, Layout.dense(work.raw.layout.shape, "float64"))
         share = Share(TileList(), to, self.slicing, self.block)
         if self.streamed:
-            steps = self.streamed.steps(work, workspace, share)
+            launches = self.streamed.launches(work, workspace, share)
         else:
-            steps = [self.engine.step(work, share)]
+            launches = [self.engine.launch(work, share)]
         if address:
-            steps.append(gather.step(work, to, self.slicing.slices))
-        return steps
+            launches.append(gather.launch(work, to, self.slicing.slices))
+        return launches
 
     def _parts(self, work: Work, workspace: Workspace) -> Iterable[bands.Part]:
         if not work.is_banded:
@@ -82,15 +81,15 @@ class Direct(NamedTuple):
         own = ceil_div(self.workspace_bytes(work.problem), entries)
         return bands.parts(work, bands.cut(work, audit.nbytes(work), own), workspace)
 
-    def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
-        steps, unmet = [], audit.place(work, workspace, wants_report)
+    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
+        launches, unmet = [], audit.place(work, workspace, wants_report)
         is_shallow = fp32.is_one_chain(self.block, work.product.k)
         if is_shallow and finish.has_shallow(work.epilogue) and not unmet:
-            return [finish.shallow_step(work)]
+            return [finish.shallow_launch(work)]
         for part in self._parts(work, workspace):
-            steps += self._multiply(part.work, workspace)
+            launches += self._multiply(part.work, workspace)
             if unmet:
                 judged = score.Judged(work.gemm, score.tolerance(work), cast.ABSENT, cast.ABSENT)
-                steps += audit.steps(work, part, judged, unmet, _engines.code_of(self.engine))
-            steps += finish.steps(work, part, [TileList()])
-        return steps
+                launches += audit.launches(work, part, judged, unmet, recovery.code_of(self.engine))
+            launches += finish.launches(work, part, [TileList()])
+        return launches

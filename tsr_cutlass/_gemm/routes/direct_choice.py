@@ -4,12 +4,11 @@ import functools
 import math
 from collections.abc import Sequence
 
-from ... import _gpus as gpus
+from ... import _gpus
 from ..._runtime import dtypes
 from ..._runtime.layout import ceil_div
 from ..._runtime.target import Target
-from .. import costs
-from .. import recovery as _engines
+from .. import costs, recovery
 from ..finish import gather
 from ..mainloops.slicing import Slicing, divided, undivided
 from ..options import Options
@@ -36,7 +35,7 @@ def _block_count(problem: Problem, block: Block) -> int:
 
 def _rate(target: Target, engine: Engine, block: Block) -> float:
     """FLOP/s in one SM."""
-    return block.rate * (engine.peak(target.peaks) / engine.peak(gpus.H100))
+    return block.rate * (engine.peak(target.peaks) / engine.peak(_gpus.H100))
 
 
 def _seconds(
@@ -111,7 +110,7 @@ def _offers(
     engines: tuple[Engine, ...], real: str, options: Options, target: Target
 ) -> list[tuple[Engine, Block, float]]:
     """Each block that the direct route may use, and the whole GPU's best FLOP/s with it."""
-    recovering = _engines.serving(options, real, target.peaks)
+    recovering = recovery.serving(options, real, target.peaks)
     return [
         (engine, block, math.inf if block.estimate else target.sms * _rate(target, engine, block))
         for engine in engines
@@ -124,7 +123,7 @@ def candidates(problem: Problem, options: Options, target: Target) -> list[Candi
     """The blocks and slicings that each beat all before them, or else streaming, if it is best."""
     choices: list[Candidate] = []
     least, flops = math.inf, 2 * problem.count * math.prod(problem.extents)
-    for engine, block, rate in _offers(_engines.by_cost(), problem.arithmetic, options, target):
+    for engine, block, rate in _offers(recovery.by_cost(), problem.arithmetic, options, target):
         if flops / rate > least:
             continue
         for seconds, slicing in _estimates(problem, target, engine, block):

@@ -4,11 +4,10 @@ import itertools
 from typing import NamedTuple
 
 from ..._runtime.layout import ceil_div, round_up
-from ..._runtime.program import Step
+from ..._runtime.program import Launch
 from ..._runtime.structs import Flags
 from ..._runtime.workspace import ALIGNMENT, Workspace
-from .. import bound
-from .. import recovery as _engines
+from .. import bound, recovery
 from ..arguments import NORM_BYTES, Lists
 from ..cast import cast, convert, parts, pilot
 from ..first_pass import first_pass, streamed_pass, sums
@@ -19,7 +18,7 @@ from ..recovery.engine import Slicing
 from ..scoring import audit, guard, score
 from ..summation import even_depth
 from ..work import Work
-from . import recovery, unscored
+from . import recovering, unscored
 
 FirstPass = Schedule | streamed_pass.Schedule
 
@@ -47,7 +46,7 @@ class _Counters(NamedTuple):
 class _Buffers(NamedTuple):
     a: _Side
     b: _Side
-    recovery: recovery.Buffers
+    recovery: recovering.Buffers
     flags: Flags  # the scoring's progress and the cast's, and then marks, counts and counters
     counters: _Counters
     first_pass_counters: int
@@ -95,13 +94,13 @@ class Scored(NamedTuple):
             unscored.lay_out(problem, self.split_slicing.slices, workspace, Workspace(0))
         return workspace.size
 
-    def steps(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Step]:
+    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
         if not self.first_pass:
-            return unscored.steps(work, workspace, self.split_slicing, self.engines)
+            return unscored.launches(work, workspace, self.split_slicing, self.engines)
         unmet = audit.place(work, workspace, wants_report)
         buffers = _lay_out(self, self.first_pass, work.problem, workspace, Workspace(work.prepared))
         work = work._replace(call=work.call._replace(norms=buffers.norms))
-        return _steps(self, self.first_pass, work, buffers, workspace, wants_report, unmet)
+        return _launches(self, self.first_pass, work, buffers, workspace, wants_report, unmet)
 
 
 def _storage(
@@ -127,7 +126,7 @@ def _slots(
     route: Scored, chosen: FirstPass, problem: Problem, a: _Side, b: _Side, workspace: Workspace
 ) -> tuple[int, int]:
     """Where the sums of the first pass wait, and those of the split engine."""
-    slices, room = route.split_slicing.slices, recovery.room_of_low_parts(problem)
+    slices, room = route.split_slicing.slices, recovering.room_of_low_parts(problem)
     of_split = problem.tile_count * slices * split.SLOT_BYTES if slices > 1 else 0
     borrows = route.streaming or (route.makes_parts and chosen.slot_bytes <= room - ALIGNMENT)
     nbytes = of_split if borrows else max(chosen.slot_bytes, of_split)
@@ -146,7 +145,7 @@ def _lay_out(
     lengths += [
         chosen.counters,
         split.counters(tiles, route.split_slicing.slices),
-        len(_engines.TABLE) + 1,
+        len(recovery.TABLE) + 1,
     ]
     lengths += [1] * len(_Counters._fields)
     start = workspace.mark
@@ -154,7 +153,7 @@ def _lay_out(
     starts = [flags.words + 4 * words for words in itertools.accumulate(lengths[:-1])]
     redo_a, needed_a, redo_b, needed_b, strips, *starts = starts
     first_pass_counters, split_counters, listed, *counters = starts
-    lists = Lists(workspace.take("lists", 4 * len(_engines.TABLE) * tiles), listed)
+    lists = Lists(workspace.take("lists", 4 * len(recovery.TABLE) * tiles), listed)
     scores, engines = workspace.take("scores", 8 * tiles), workspace.take("engines", tiles)
     spent = workspace.mark
 
@@ -173,7 +172,7 @@ def _lay_out(
     return _Buffers(
         a,
         b,
-        recovery.Buffers(
+        recovering.Buffers(
             lists, engines, strips, split_counters, split_slots, a.first.data, spent, spent - start
         ),
         flags,
@@ -189,14 +188,14 @@ def _lay_out(
     )
 
 
-def _first_steps(
+def _first_launches(
     route: Scored,
     chosen: FirstPass,
     work: Work,
     buffers: _Buffers,
     casts: tuple[cast.Operand, cast.Operand],
     scores: bool,
-) -> list[Step]:
+) -> list[Launch]:
     """The cast and the first pass."""
     pilots, counters, options = pilot.Pilots(), buffers.counters, work.options
     if route.piloted:
@@ -222,22 +221,22 @@ def _first_steps(
     )
     waiting = buffers.first_pass_slots, buffers.first_pass_counters
     if isinstance(chosen, Schedule):
-        multiplying = first_pass.step(work, chosen, summing, pilots.hopeless, *waiting)
+        multiplying = first_pass.launch(work, chosen, summing, pilots.hopeless, *waiting)
     else:
         job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
-        multiplying = streamed_pass.step(work, chosen, summing, *waiting)
+        multiplying = streamed_pass.launch(work, chosen, summing, *waiting)
     originals = None if work.originals == work.sources else work.originals
-    return [*cast.steps(work.target, route.cast, job, originals), multiplying]
+    return [*cast.launches(work.target, route.cast, job, originals), multiplying]
 
 
-def _score_steps(
+def _score_launches(
     route: Scored,
     chosen: FirstPass,
     work: Work,
     buffers: _Buffers,
     judged: score.Judged,
     to_split: list[parts.PartsSide],
-) -> list[Step]:
+) -> list[Launch]:
     counters, order, product = buffers.counters, chosen.summation, work.product
     job = score.ScoreJob(
         judged,
@@ -263,16 +262,16 @@ def _score_steps(
         route.recovers,
     )
     if not (route.recovers and work.widening):
-        return [score.step(work, job)]
+        return [score.launch(work, job)]
     # What follows the scores reads float32, and its copies are made only if some tile is flagged.
     return [
-        score.step(work, job._replace(recovers=False)),
+        score.launch(work, job._replace(recovers=False)),
         *convert.when(counters.flagged, work.widening),
-        score.step(work, job._replace(progress=0)),
+        score.launch(work, job._replace(progress=0)),
     ]
 
 
-def _steps(
+def _launches(
     route: Scored,
     chosen: FirstPass,
     work: Work,
@@ -280,12 +279,12 @@ def _steps(
     workspace: Workspace,
     wants_report: bool,
     unmet: int,
-) -> list[Step]:
+) -> list[Launch]:
     sides = (work.sources.a, buffers.a), (work.sources.b, buffers.b)
     a, b = [cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides]
-    steps = _first_steps(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
+    launches = _first_launches(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
     if not (route.recovers or wants_report):
-        return steps
+        return launches
 
     a, b, own = (
         a._replace(marks=buffers.a.needed),
@@ -295,13 +294,13 @@ def _steps(
     judged = score.Judged(work.gemm, score.tolerance(work), a, b, buffers.norms, own.engines)
     of_a, of_b = [parts.side(x, side.parts, side.needed) for x, side in sides]
     to_split = [] if not route.makes_parts else [of_a] if work.problem.halved else [of_a, of_b]
-    steps += _score_steps(route, chosen, work, buffers, judged, to_split)
+    launches += _score_launches(route, chosen, work, buffers, judged, to_split)
     if route.makes_parts:
-        tiles = own.lists.of(_engines.code_of(split.ENGINE), work.product.tiles)
-        steps.append(
-            recovery.split_step(
+        tiles = own.lists.of(recovery.code_of(split.ENGINE), work.product.tiles)
+        launches.append(
+            recovering.split_launch(
                 work, own, tiles, route.split_slicing, (of_a, of_b), fallbacks=buffers.fallbacks
             )
         )
     engines = route.engines if route.recovers else ()
-    return steps + recovery.raw_steps(work, own, workspace, engines, judged, unmet)
+    return launches + recovering.raw_launches(work, own, workspace, engines, judged, unmet)

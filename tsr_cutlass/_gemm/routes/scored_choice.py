@@ -13,7 +13,7 @@ from ..problem import Problem
 from ..recovery import Engine
 from ..recovery.engine import Slicing
 from . import streamed_pass_choice
-from .recovery import room_of_low_parts
+from .recovering import room_of_low_parts
 from .scored import FirstPass, Scored
 
 PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay

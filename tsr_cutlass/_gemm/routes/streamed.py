@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._runtime.dtypes import SPLIT_CAST_BYTES
-from ..._runtime.program import Step
+from ..._runtime.program import Launch
 from ..._runtime.structs import Flags
 from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
-from .. import recovery as _engines
+from .. import recovery
 from ..arguments import Lists
 from ..bound import TILE
 from ..cast import parts
@@ -44,13 +44,13 @@ class Streamed(NamedTuple):
     def lay_out(self, problem: Problem, workspace: Workspace) -> _Buffers:
         (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
         name, matrices, rows = ("A", in_a, m) if self.transposed else ("B", in_b, n)
-        code = _engines.code_of(bf16.ENGINE)
+        code = recovery.code_of(bf16.ENGINE)
         flags = Flags(workspace.take("strips", 4 * (tiles + code + 1)), tiles + code + 1)
         lists = Lists(workspace.take("lists", 4 * code * tiles), flags.words + 4 * tiles)
         given_up = underflow.GivenUp(lists, flags.words, code)
         return _Buffers(parts.place(workspace, name, matrices, rows, k), flags, given_up)
 
-    def steps(self, work: Work, workspace: Workspace, share: Share) -> list[Step]:
+    def launches(self, work: Work, workspace: Workspace, share: Share) -> list[Launch]:
         storage, flags, given_up = self.lay_out(work.problem, workspace)
         job, sides, product = raw_job(work, share, work.sources), work.sources, work.product
         if self.transposed:
@@ -59,9 +59,9 @@ class Streamed(NamedTuple):
         casting = parts.job(work.target, product.batch, product.k, [short], flags, lifted=True)
         listed = job._replace(list=given_up.lists.of(given_up.fallback, product.tiles))
         return [
-            parts.step(work.target, casting),
-            split_streamed.step(work, job, sides, short, given_up),
-            bf16.step_for(work, listed, sides, ring.Form(TILE, TILE), given_up.strips),
+            parts.launch(work.target, casting),
+            split_streamed.launch(work, job, sides, short, given_up),
+            bf16.launch_for(work, listed, sides, ring.Form(TILE, TILE), given_up.strips),
         ]
 
     def codes(self, strips: np.ndarray) -> np.ndarray:
@@ -83,7 +83,7 @@ class Streamed(NamedTuple):
 
 
 def _codes(given_up: np.ndarray) -> np.ndarray:
-    return np.where(given_up, _engines.code_of(bf16.ENGINE), _engines.code_of(split.ENGINE))
+    return np.where(given_up, recovery.code_of(bf16.ENGINE), recovery.code_of(split.ENGINE))
 
 
 def is_possible(problem: Problem, options: Options, target: Target) -> bool:

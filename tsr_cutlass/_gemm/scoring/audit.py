@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..._runtime.abi import Bytes, Int
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
@@ -52,13 +52,13 @@ def place(work: Work, workspace: Workspace, wants_report: bool) -> int:
     return workspace.take("unmet", nbytes(work)) if wanted else 0
 
 
-def steps(
+def launches(
     work: Work, part: Part, judged: score.Judged, unmet: int, sole_engine: int = ACCEPTED
-) -> list[Step]:
+) -> list[Launch]:
     """`unmet` is what `place` gave."""
     if not unmet:
         return []
     a, b, raw = (x.struct() for x in (*work.exact, part.work.raw))
     is_band = part.work is not work
     job = AuditJob(judged, a, b, part.band, raw, unmet, sole_engine, work.stacked_rows, is_band)
-    return [Step(kernel(work.target), (_tiles(work, part.band), 1), job)]
+    return [Launch(kernel(work.target), (_tiles(work, part.band), 1), job)]

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._runtime.abi import Bytes, Double, Doubles, Float, Int, Ints, Memory, Unsigned
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.target import Target
 from ...epilogues._graph import Graph
-from .. import builds
-from .. import recovery as _engines
+from .. import builds, recovery
 from ..arguments import Gemm, Lists, NormSlots
 from ..cast import parts
 from ..cast.cast import CONSTANTS, Operand
@@ -54,8 +54,8 @@ class Ladder(NamedTuple):
     @classmethod
     @builds.cached
     def of(cls, engines: tuple[Engine, ...], insists: bool) -> "Ladder":
-        mask = sum(1 << _engines.code_of(engine) for engine in engines)
-        return cls(mask, _engines.code_of(last_resort(engines)), insists)
+        mask = sum(1 << recovery.code_of(engine) for engine in engines)
+        return cls(mask, recovery.code_of(last_resort(engines)), insists)
 
 
 class ScoreJob(NamedTuple):
@@ -85,7 +85,7 @@ class ScoreJob(NamedTuple):
 def last_resort(engines: Sequence[Engine]) -> Engine:
     """The most accurate of those that cope with anything."""
     coping = (x for x in engines if x.copes_with == EVERY_HAZARD)
-    return min(coping, key=lambda engine: engine.grade.base)
+    return min(coping, key=lambda engine: engine.error_bound.base)
 
 
 def tolerance(work: Work) -> Tolerance:
@@ -94,11 +94,9 @@ def tolerance(work: Work) -> Tolerance:
     return Tolerance(options.tau, options.atol_for(problem), options.has_tolerance, wide, rounds)
 
 
-def source(headers: Sequence[str], job: Any, constants: Mapping[str, float]) -> builds.Source:
+def source(headers: Sequence[str], job: Any, constants: Mapping[str, float]) -> Source:
     """Of a kernel that includes the engine table."""
-    return builds.Source(
-        headers, [job], {**CONSTANTS, **constants}, (("engines.cuh", _engines.header()),)
-    )
+    return Source(headers, [job], {**CONSTANTS, **constants}, (("engines.cuh", recovery.header()),))
 
 
 @builds.cached
@@ -112,15 +110,13 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
     code = source(["scoring_kernel.cuh", "operations.cuh"], ScoreJob, constants)
     # Where fewer blocks fit, each may have more registers.
     resident = min(_BLOCKS_PER_SM, target.shared_bytes // (guard.SHARED_BYTES + _STATIC_BYTES))
-    body = builds.fits("tsr::guarding::Guard", guard.SHARED_BYTES)
-    body += builds.entry(
-        "score", f"{THREADS}, {resident}", ScoreJob, "tsr::scoring::run<Judge>(job)"
-    )
+    body = fits("tsr::guarding::Guard", guard.SHARED_BYTES)
+    body += entry("score", f"{THREADS}, {resident}", ScoreJob, "tsr::scoring::run<Judge>(job)")
     build = builds.plain("score", target, code, body, lowered)
     return Kernel(build, "score", THREADS, guard.SHARED_BYTES)
 
 
-def step(work: Work, job: ScoreJob) -> Step:
+def launch(work: Work, job: ScoreJob) -> Launch:
     tiles, most = work.product.tiles, _BLOCKS_PER_SM * work.target.sms
     blocks = max(tiles, job.parts.items) if job.recovers else ceil_div(tiles * _LANES, THREADS)
-    return Step(kernel(work.target, work.options.score), (min(blocks, most), 1), job)
+    return Launch(kernel(work.target, work.options.score), (min(blocks, most), 1), job)

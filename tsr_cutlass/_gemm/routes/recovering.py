@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._runtime.layout import Layout, ceil_div
-from ..._runtime.program import Step
+from ..._runtime.program import Launch
 from ..._runtime.workspace import Matrices, Workspace
-from .. import bands
-from .. import recovery as _engines
+from .. import bands, recovery
 from ..arguments import Lists, TileList
 from ..cast import cast
 from ..cast.parts import PartsSide
@@ -45,7 +44,7 @@ def room_of_low_parts(problem: Problem) -> int:
     return 2 * matrices * m * cast.pitch_of(k, 1)
 
 
-def split_step(
+def split_launch(
     work: Work,
     buffers: Buffers,
     tiles: TileList,
@@ -53,81 +52,81 @@ def split_step(
     parts: tuple[PartsSide, PartsSide],
     fallback: int = 0,
     fallbacks: int = 0,
-) -> Step:
+) -> Launch:
     """See GivenUp for the last two."""
     given_up = GivenUp(buffers.lists, buffers.strips, fallback, fallbacks, buffers.engines)
     to = Matrices(buffers.split_slots, work.raw.layout)
     share = Share(tiles, to, slicing, None, parts, buffers.split_counters, given_up)
-    return split.ENGINE.step(work, share)
+    return split.ENGINE.launch(work, share)
 
 
-def _banded_steps(
+def _banded_launches(
     work: Work,
     buffers: Buffers,
     workspace: Workspace,
     lists: dict[Engine, TileList],
     judged: score.Judged,
     unmet: int,
-) -> list[Step]:
+) -> list[Launch]:
     """The engines with no visitor tree, and the finishing kernel, in memory that is spent."""
     workspace.rewind(buffers.spent)
-    cut, steps, divided = bands.cut(work, buffers.held_bytes + audit.nbytes(work)), [], []
+    cut, launches, divided = bands.cut(work, buffers.held_bytes + audit.nbytes(work)), [], []
     for engine, tiles in lists.items():
-        code = _engines.code_of(engine)
+        code = recovery.code_of(engine)
         dividing, by_band = finish.divide(work, cut, tiles, buffers.engines, code, workspace)
-        steps += dividing
+        launches += dividing
         divided.append(by_band)
     for part, *own in zip(bands.parts(work, cut, workspace), *divided, strict=True):
         for engine, tiles in zip(lists, own, strict=True):
             share = Share(tiles, part.work.raw, Slicing(1, work.product.k))
-            steps.append(engine.step(part.work, share))
-        steps += audit.steps(work, part, judged, unmet) + finish.steps(work, part, own)
-    return steps
+            launches.append(engine.launch(part.work, share))
+        launches += audit.launches(work, part, judged, unmet) + finish.launches(work, part, own)
+    return launches
 
 
-def _engine_steps(work: Work, buffers: Buffers, engine: Engine, share: Share) -> list[Step]:
+def _engine_launches(work: Work, buffers: Buffers, engine: Engine, share: Share) -> list[Launch]:
     """Of an engine that reads the operands as they are. A few deep tiles would leave most SMs
     idle, so it slices them, into A's cast, which is spent by then."""
     problem, k, sms = work.problem, work.product.k, work.target.sms
     has_many = problem.tile_count > _MOST_SLICED_WAVES * sms
     least_k = _LEAST_SLICED_FEW_K if 4 * problem.tile_count <= sms else _LEAST_SLICED_K
     if k < least_k or has_many or min(problem.m, problem.n) >= UNSLICED_SIDE:
-        return [engine.step(work, share)]
+        return [engine.launch(work, share)]
     waves = ceil_div(k // _CHEAP_SLICE * problem.tile_count, sms)
     most = max(waves * sms // problem.tile_count if waves > 2 else sms // problem.tile_count, 1)
     to = Matrices(buffers.spent_cast, Layout.dense(work.raw.layout.shape, "float64"))
     fitting = room_of_low_parts(problem) // to.layout.nbytes  # as large as the cast itself
     depth = even_depth(k, max(min(most, k // _LEAST_SLICE, fitting), 1))
     if (slices := ceil_div(k, depth)) == 1:
-        return [engine.step(work, share)]
-    flagged = gather.Flagged(buffers.engines, _engines.code_of(engine), share.tiles.length)
+        return [engine.launch(work, share)]
+    flagged = gather.Flagged(buffers.engines, recovery.code_of(engine), share.tiles.length)
     return [
-        engine.step(work, share._replace(to=to, slicing=Slicing(slices, depth))),
-        gather.step(work, to, slices, flagged),
+        engine.launch(work, share._replace(to=to, slicing=Slicing(slices, depth))),
+        gather.launch(work, to, slices, flagged),
     ]
 
 
-def raw_steps(
+def raw_launches(
     work: Work,
     buffers: Buffers,
     workspace: Workspace,
     engines: Sequence[Engine],
     judged: score.Judged,
     unmet: int,
-) -> list[Step]:
+) -> list[Launch]:
     """All that follows the split engine: those that read the operands as they are, the report's
     audit and the finishing kernel."""
     lists = {
-        x: buffers.lists.of(_engines.code_of(x), work.product.tiles)
+        x: buffers.lists.of(recovery.code_of(x), work.product.tiles)
         for x in engines
         if not x.on_fp16_parts
     }
-    steps, whole = [], bands.Part.whole(work)
+    launches, whole = [], bands.Part.whole(work)
     for engine, tiles in () if work.is_banded else lists.items():
-        steps += _engine_steps(
+        launches += _engine_launches(
             work, buffers, engine, Share(tiles, work.raw, Slicing(1, work.product.k))
         )
-    steps += audit.steps(work, whole, judged, unmet)
+    launches += audit.launches(work, whole, judged, unmet)
     if work.is_banded and lists:
-        return steps + _banded_steps(work, buffers, workspace, lists, judged, unmet)
-    return steps + finish.steps(work, whole, [*lists.values()])
+        return launches + _banded_launches(work, buffers, workspace, lists, judged, unmet)
+    return launches + finish.launches(work, whole, [*lists.values()])

@@ -1,0 +1,73 @@
+"""Writes a kernel's translation unit: a short stub around its headers."""
+
+import functools
+import importlib.metadata
+import importlib.util
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import BuildError
+from .. import abi, dtypes, program, structs
+from ..target import Target
+from .build import MAIN, Build
+
+CUTLASS_VERSION = "4.2.0.0"
+_DEVICE_HEADERS = Path(__file__).parents[2] / "_device"
+_TYPE_CODES = {name: dtypes.CODES[name] for name in dtypes.IN_PRODUCTS}
+
+
+class Source(NamedTuple):
+    """A kernel's headers, and the structs and constants that they take from Python."""
+
+    headers: Sequence[str]
+    structs: Sequence[Any] = ()
+    constants: Mapping[str, float] = {}
+    files: tuple[tuple[str, str], ...] = ()  # further generated headers: (name, text)
+    uses_cutlass: bool = False  # put CUTLASS on the include path
+
+
+@functools.cache
+def _cutlass() -> tuple[str, Path]:
+    spec = importlib.util.find_spec("cutlass_library")
+    found = importlib.metadata.version("nvidia-cutlass") if spec else "none"
+    if not spec or not spec.origin or found != CUTLASS_VERSION:
+        raise BuildError(
+            f"pip install nvidia-cutlass=={CUTLASS_VERSION}: the one installed is {found}"
+        )
+    return found, Path(spec.origin).parent / "source" / "include"
+
+
+def entry(name: str, bounds: str, job: Any, call: str, more: str = "") -> str:
+    """A kernel with those launch bounds, whose arguments are the struct `job` and then `more`."""
+    return (
+        f"TSR_KERNEL({name}, {bounds})(TSR_ARGUMENT(tsr::{job.__name__}) job{more}) {{ {call}; }}\n"
+    )
+
+
+def fits(kernel: str, shared_bytes: int) -> str:
+    """A compile-time check that the launch gives the kernel enough shared memory."""
+    return (
+        f'static_assert(sizeof({kernel}::SharedStorage) <= {shared_bytes}, "launch with more");\n'
+    )
+
+
+def build_of(
+    name: str,
+    target: Target,
+    source: Source,
+    body: str = "",
+    folders: Sequence[Path] = (),
+    prelude: str = "",
+    generator: Path | None = None,
+) -> Build:
+    """The stub is `prelude`, the headers and then `body`. `folders` hold the operation's headers.
+
+    The structs and constants are declared in abi.cuh.
+    """
+    constants = {**abi.constants_of(structs), **abi.constants_of(program), **_TYPE_CODES}
+    declarations = abi.header({**constants, **source.constants}, source.structs)
+    stub = prelude + "".join(f'#include "{x}"\n' for x in source.headers) + body
+    files = (MAIN, stub), ("abi.cuh", declarations), *source.files
+    libraries = (_cutlass(),) if source.uses_cutlass else ()
+    return Build(name, target.arch, files, (_DEVICE_HEADERS, *folders), libraries, generator)
