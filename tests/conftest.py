@@ -1,6 +1,5 @@
 """Fixtures that run one test on every backend, and the skips for what a machine lacks."""
 
-import contextlib
 import gc
 import importlib.util
 import os
@@ -8,13 +7,14 @@ from pathlib import Path
 
 import pytest
 from fp32_routes import ROUTES, take
-from helpers import forcing
 from hypothesis import HealthCheck, settings
 from places import CuPy, Host, Torch
+from planning import Forcing
 
 from tsr_cutlass._runtime import driver
 from tsr_cutlass._runtime.jit import toolchain
 from tsr_cutlass.errors import BuildError
+from tsr_cutlass.plan import _cached_plan
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for the tests of sharding
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # others use the GPU too
@@ -105,10 +105,10 @@ def hoppers_truncation():
 
 
 @pytest.fixture
-def force():
-    """`force(route="direct")` and the like hold for the plans that the test makes from then on."""
-    with contextlib.ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(forcing(**settings))
+def force(monkeypatch):
+    """`force(route="direct")` and the like hold for all that is planned later in the test."""
+    yield Forcing(monkeypatch)
+    _cached_plan.cache_clear()
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def scored(force):
 
 @pytest.fixture(params=ROUTES)
 def fp32_route(request, force, monkeypatch):
-    """Gives a function from a backend to the settings of a plan with FP32 grade on that route."""
+    """A function from a backend to the settings of an FP32-accurate plan on that route."""
     return lambda backend: take(ROUTES[request.param], backend, force, monkeypatch)
 
 

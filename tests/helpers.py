@@ -3,10 +3,6 @@
 The oracle is independent of `tsr_cutlass.testing`, which is itself under test.
 """
 
-import contextlib
-import dataclasses
-from unittest import mock
-
 import ml_dtypes
 import numpy as np
 from cases import TILE
@@ -17,22 +13,6 @@ TAU = 2e-3
 TERMS = ("rounding", "dominant", "drift", "products", "underflow", "narrowing", "output")
 NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8")
 DTYPES = ("float32", *NARROW, "float64", "complex64", "complex128")
-
-
-@contextlib.contextmanager
-def forcing(**settings):
-    """New plans take these private options: `route`, or `routed_for`."""
-    parse = tsr_cutlass.plan.parse
-
-    def forced(*arguments):
-        return dataclasses.replace(parse(*arguments), **settings)
-
-    tsr_cutlass.plan._cached_plan.cache_clear()
-    try:
-        with mock.patch.object(tsr_cutlass.plan, "parse", forced):
-            yield
-    finally:
-        tsr_cutlass.plan._cached_plan.cache_clear()
 
 
 def fp16_plan(tau=TAU, **settings):

@@ -11,8 +11,7 @@ import numpy as np
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._gemm.cast import cast
-from tsr_cutlass._gemm.routes import choice as routes
-from tsr_cutlass._gemm.routes import scored_choice
+from tsr_cutlass._gemm.routes import first_pass, query
 from tsr_cutlass._runtime import driver
 from tsr_cutlass.testing import assert_close
 
@@ -115,7 +114,7 @@ def main():
     check(*operands(131, 77, 45, np.float16))
     Plan(2e-3, epilogue=epilogues.abs_max, out_dtype="bfloat16").run(*operands(131, 77, 5))
 
-    routes.ALWAYS_SCORED = scored_choice.PILOT_TILES = scored_choice.PILOT_WORK = 1
+    query.LARGE_SIDE = first_pass.PILOT_TILES = first_pass.PILOT_WORK = 1
     for backend in ("sm90", "sm80")[driver.gpu(0).capability != 90 :]:
         scored_paths(backend)
         split_paths(backend)

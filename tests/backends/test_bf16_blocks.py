@@ -10,31 +10,29 @@ from planning import H100, launches, planned
 
 from tsr_cutlass import Plan
 from tsr_cutlass._gemm.mainloops import ring
+from tsr_cutlass._gemm.mainloops.slicing import Slicing
 from tsr_cutlass._gemm.problem import analyse
 from tsr_cutlass._gemm.recovery import bf16
-from tsr_cutlass._gemm.recovery.engine import Slicing
-from tsr_cutlass._gemm.routes import direct_choice
 from tsr_cutlass._gemm.routes.direct import Direct
 from tsr_cutlass._runtime.layout import Layout, ceil_div, round_up
-from tsr_cutlass._runtime.target import HOPPER, Target
 from tsr_cutlass._runtime.workspace import Matrices, symbol
 
 SHAPES = [(128, 128), (128, 64), (128, 32), (64, 128), (32, 128), (64, 32), (32, 64)]
 
 
 @pytest.fixture(params=list(zip(SHAPES * 2, itertools.cycle((1, 3)))), ids=str)
-def every_block(request, force, monkeypatch):
+def every_block(request, force):
     shape, slices = request.param
 
-    def candidates(problem, options, target):
-        blocks = bf16.ENGINE.blocks(target, options, "float32")
+    def fastest(query):
+        problem = query.stacked
+        blocks = bf16.ENGINE.blocks(query.target, query.options, "float32")
         if not (block := next((x for x in blocks if (x.rows, x.columns) == shape), None)):
             pytest.skip("only Hopper has blocks of half a tile's rows")
         depth = round_up(ceil_div(problem.k, slices), 64)
-        return [(0, Direct(bf16.ENGINE, block, Slicing(ceil_div(problem.k, depth), depth), True))]
+        return Direct(bf16.ENGINE, block, Slicing(ceil_div(problem.k, depth), depth), True)
 
-    force(route="direct", routed_for=Target.of(HOPPER, "sm90"))
-    monkeypatch.setattr(direct_choice, "candidates", candidates)
+    force(route=fastest)
 
 
 def laid_out(x, order, padding, offset):

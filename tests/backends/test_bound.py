@@ -9,8 +9,8 @@ from helpers import TERMS, Reference, after_a_spike, bound_of, operands, run_che
 from tensor_cores import HOPPER, mma, truncated
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm import costs
-from tsr_cutlass._gemm.reference import first_pass as first_pass_twin
+from tsr_cutlass._gemm.mainloops import slicing
+from tsr_cutlass._gemm.reference import first_pass
 
 pytestmark = pytest.mark.usefixtures("scored", "tensor_cores")
 STATS = (*TERMS, "error", "norm")
@@ -32,13 +32,13 @@ def tensor_cores(monkeypatch):
                 total = mma(x[..., None, :], y[..., None, :, :], total, HOPPER)
         return total.astype(np.float32)
 
-    monkeypatch.setattr(first_pass_twin, "add_products", truncating)
+    monkeypatch.setattr(first_pass, "add_products", truncating)
 
 
 @pytest.fixture
 def unsliced(monkeypatch):
     """Slices of K shorten a sum, by a count that depends on the batch. These need it whole."""
-    monkeypatch.setattr(costs, "UNSLICED_SIDE", 0)
+    monkeypatch.setattr(slicing, "UNSLICED_SIDE", 0)
 
 
 def statistic_by_batch(tile):

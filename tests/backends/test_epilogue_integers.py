@@ -10,7 +10,7 @@ from planning import H100, launches
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._gemm import assembly
 from tsr_cutlass._gemm.problem import analyse
-from tsr_cutlass._gemm.routes import choice as routes_of
+from tsr_cutlass._gemm.routes import choose
 from tsr_cutlass._runtime import dtypes
 from tsr_cutlass._runtime.jit import build
 from tsr_cutlass._runtime.layout import Layout
@@ -125,7 +125,7 @@ def test_a_gpu_is_given_ids_unrounded_and_other_operands_in_float32(aliasing_out
     layouts = dict.fromkeys(("A", "B", "out"), Layout.dense((8, 8), "float32"))
     layouts |= dict.fromkeys(graph.operands, Layout.dense((8,), "int64"))
     problem, traits = analyse(layouts, None, graph), assembly.Traits(aliasing_out=aliasing_out)
-    route = routes_of.choose(problem, options, H100)
+    route = choose(problem, options, H100)
     program = assembly.assemble(route, problem, options, H100, layouts, traits)
     given = [x.dtype for x in program.launches[-1].job.base.operands]
     assert given == [dtypes.CODES["int64"], dtypes.CODES["float32"]]

@@ -6,10 +6,9 @@ from helpers import Reference, operands
 from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm import stacking
+from tsr_cutlass._gemm import routes, stacking
 from tsr_cutlass._gemm.problem import analyse
-from tsr_cutlass._gemm.routes import choice as routes
-from tsr_cutlass._gemm.routes.scored import Scored
+from tsr_cutlass._gemm.routes.direct import Direct
 from tsr_cutlass._runtime.layout import Layout
 
 
@@ -42,7 +41,7 @@ def test_matrices_are_stacked_only_where_every_array_has_their_rows_in_turn():
 def test_a_large_stack_is_scored_as_one_matrix(tau, m, stacks):
     plan = Plan(tau)
     problem, route, _ = planned(plan, H100, m, 4096, 4096, batch=(256,))
-    assert isinstance(route, Scored)
+    assert not isinstance(route, Direct)
     assert routes.computed(route, problem, plan._options).m == (256 * m if stacks else m)
 
 

@@ -4,16 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
+from fp32_routes import Route, on_whole_tiles
 from helpers import Reference, engines_of, normal, operands, run_checked, wide_range
 from planning import H100, launches, planned
 from test_bf16_blocks import laid_out
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm.mainloops.slicing import divided
-from tsr_cutlass._gemm.recovery import bf16, split_streamed, underflow
-from tsr_cutlass._gemm.routes import direct_choice
-from tsr_cutlass._gemm.routes.direct import Direct
-from tsr_cutlass._gemm.routes.streamed import Streamed
+from tsr_cutlass._gemm.reference import fused_split, underflow
 from tsr_cutlass._runtime.target import Target
 
 
@@ -22,20 +19,13 @@ def hopper(request):
     return request.param if request.param == "numpy" else request.getfixturevalue("sm90")
 
 
-def stream(force, monkeypatch, transposed=False, slices=1):
-    """Not as a short path, so that the report tells the engines apart."""
-
-    def candidates(problem, options, target):
-        slicing = divided(problem, slices)
-        return [(0, Direct(bf16.ENGINE, bf16.WHOLE_TILE, slicing, False, Streamed(transposed)))]
-
-    force(route="direct", routed_for=H100)
-    monkeypatch.setattr(direct_choice, "candidates", candidates)
+def stream(force, transposed=False, slices=1):
+    force(route=on_whole_tiles(Route("fused", slices, transposed)))
 
 
 @pytest.fixture(params=[(False, 1), (True, 1), (False, 2), (True, 3)], ids=str)
-def streaming(request, force, monkeypatch):
-    stream(force, monkeypatch, *request.param)
+def streaming(request, force):
+    stream(force, *request.param)
 
 
 @pytest.mark.parametrize("k", [64, 131, 520, 1700])
@@ -144,22 +134,22 @@ def test_an_epilogue_follows(hopper, streaming):
 )
 def test_the_underflow_check_gives_up_little(make, least, most):
     a, b = make()
-    _, kept = split_streamed.twin(a, b.T, [slice(None)], underflow.Context(1.0, False))
+    _, kept = fused_split.multiply(a, b.T, [slice(None)], underflow.Context(1.0, False))
     assert least <= kept.mean() <= most
 
 
 @pytest.mark.gpu
-def test_the_kernel_keeps_ordinary_strips(sm90, force, monkeypatch):
+def test_the_kernel_keeps_ordinary_strips(sm90, force):
     a, b = operands(2048, 512, 1024)
     a[1024:] = np.maximum(a[1024:], 0)
-    stream(force, monkeypatch)
+    stream(force)
     run_checked(sm90, a, b, tau=0, engines={"split"})
 
 
 def test_a_long_product_with_a_short_side_is_streamed_on_hopper_alone():
     for shape, transposed in ((65536, 256, 4096), False), ((256, 65536, 4096), True):
         _, route, program = planned(Plan(0), H100, *shape)
-        assert route.streamed == Streamed(transposed)
+        assert route.transposed == transposed
         assert launches(program)[-2:] == ["streamed", "bf16"]
         assert program.workspace_bytes < 1.1 * 4 * 256 * 4096
         assert route.label == "short"

@@ -10,33 +10,34 @@ from test_bf16_blocks import laid_out
 from test_streamed import HARD, hopper  # noqa: F401
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm.routes import scored_choice, streamed_pass_choice
+from tsr_cutlass._gemm.routes import fused_first_pass, split
 from tsr_cutlass._runtime.target import Target
 
 # ruff: noqa: F811
 FORMS = [(False, 256, 1), (True, 256, 1), (False, 128, 2), (True, 128, 3), (True, 256, 2)]
 
 
-def stream(force, monkeypatch, transposed, width, slices):
-    def first_pass(problem, options, target, *_):
+def stream(force, transposed, width, slices):
+    def fastest(query):
+        problem, target = query.problem, query.target
+        slicing = split.slicing_of(problem, split.best_slices(problem, target))
         for count in slices, 1:
-            if chosen := streamed_pass_choice.schedule(problem, target, transposed, width, count):
-                return chosen
-        raise AssertionError("it cannot be streamed")
+            if chosen := fused_first_pass.schedule(problem, target, transposed, width, count):
+                return fused_first_pass.FusedFirstPass.of(query, chosen, slicing)
+        raise AssertionError("its conversion cannot be fused")
 
-    force(route="scored", routed_for=H100)
-    monkeypatch.setattr(scored_choice, "_first_pass", first_pass)
+    force(route=fastest)
 
 
 @pytest.fixture(params=FORMS, ids=str)
-def streaming(request, force, monkeypatch):
-    stream(force, monkeypatch, *request.param)
+def streaming(request, force):
+    stream(force, *request.param)
 
 
 @pytest.fixture(params=[False, True], ids=["A", "B"])
-def long_side(request, force, monkeypatch):
+def long_side(request, force):
     """Turns a long operand and a short one into A and B."""
-    stream(force, monkeypatch, request.param, 256, 1)
+    stream(force, request.param, 256, 1)
     return (lambda a, b: (b.T, a.T)) if request.param else (lambda a, b: (a, b))
 
 
@@ -95,11 +96,11 @@ def test_the_score_bounds_the_error_closely(hopper, streaming):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["softmax", "tiny in A", "tiny in B", "1e-20 by 1e-20"])
-def test_the_twin_gives_the_kernels_scores(sm90, streaming, name):
+def test_the_reference_gives_the_kernels_scores(sm90, streaming, name):
     a, b = HARD[name]()
     a[20:30] = a[20]
-    ours, twins = (Plan(2e-3, backend=x).run_with_report(a, b)[1] for x in (sm90, "numpy"))
-    np.testing.assert_allclose(ours.scores, twins.scores, rtol=0.03)
+    ours, expected = (Plan(2e-3, backend=x).run_with_report(a, b)[1] for x in (sm90, "numpy"))
+    np.testing.assert_allclose(ours.scores, expected.scores, rtol=0.03)
 
 
 @pytest.mark.gpu
@@ -131,9 +132,9 @@ def test_it_needs_no_clean_workspace_where_few_blocks_cast(sm90, long_side, torc
         assert torch.equal(d, clean) and engines_of(report) == {"fp16"}
 
 
-def test_prepared_weights_give_the_same_bits(hopper, force, monkeypatch):
+def test_prepared_weights_give_the_same_bits(hopper, force):
     """Nothing is then left to cast."""
-    stream(force, monkeypatch, False, 128, 1)
+    stream(force, False, 128, 1)
     a, b = operands(700, 128, 1024)
     cancelling(a, b)
     expected, _ = run_checked(hopper, a, b, engines={"fp16", "split"})

@@ -5,8 +5,8 @@ import pytest
 from helpers import Reference, engines_of, normal
 from planning import H100
 
+from tsr_cutlass._gemm import routes
 from tsr_cutlass._gemm.problem import analyse
-from tsr_cutlass._gemm.routes import choice as routes
 from tsr_cutlass._runtime.layout import Layout
 
 

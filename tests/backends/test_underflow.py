@@ -6,7 +6,7 @@ from fp32_routes import ON_PARTS
 from helpers import Reference, engines_of, operands, run_checked, wide_range
 from test_bf16_blocks import laid_out
 
-from tsr_cutlass._gemm.recovery import underflow
+from tsr_cutlass._gemm.reference import underflow
 
 M, N, K = 24, 40, 640
 POWERS = range(12, 44, 2)  # from where FP16's parts lose nothing to where they lose all

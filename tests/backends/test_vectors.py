@@ -47,9 +47,9 @@ def test_only_a_deep_product_with_few_entries_takes_two_launches():
     for shape in (1, 512, 512), (1, 3072, 1024), (4096, 4, 4096), (1, 1, 10**4):
         assert len(planned(Plan(2e-3), H100, *shape).program.launches) == 1
     for shape in (1, 1, 10**7), (4, 512, 500000):
-        steps = planned(Plan(2e-3), H100, *shape).program.launches
-        assert [x.kernel.name for x in steps[1:]] == ["gather"]
-        assert steps[0].grid[0] * steps[0].grid[1] >= H100.sms
+        issued = planned(Plan(2e-3), H100, *shape).program.launches
+        assert [x.kernel.name for x in issued[1:]] == ["gather"]
+        assert issued[0].grid[0] * issued[0].grid[1] >= H100.sms
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)

@@ -1,4 +1,4 @@
-"""Every way of casting gives the bits of the NumPy twin."""
+"""Every way of casting gives the bits of the NumPy reference."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from helpers import Reference, operands
 
 from tsr_cutlass import Plan
 from tsr_cutlass._gemm.cast import cast
-from tsr_cutlass._gemm.reference import cast as cast_twin
+from tsr_cutlass._gemm.reference.cast import cast as cast_in_numpy
 from tsr_cutlass._runtime import driver
 
 pytestmark = pytest.mark.gpu
@@ -35,13 +35,13 @@ def cast_by(team, monkeypatch):
 
 @pytest.mark.parametrize("team", TEAMS)
 @pytest.mark.parametrize("k", [576, 1101])
-def test_a_row_rounds_as_in_the_twin_in_a_or_b_and_either_layout(
+def test_a_row_rounds_as_in_the_reference_in_a_or_b_and_either_layout(
     torch, scored, monkeypatch, team, k
 ):
     cast_by(team, monkeypatch)
     rows, plan, identity = awkward_rows(k), Plan(np.inf), torch.eye(k, device="cuda")
-    twin = cast_twin.cast(rows, stochastic=True)
-    expected = (twin.half * twin.scale).astype(np.float32)
+    rounded = cast_in_numpy(rows, stochastic=True)
+    expected = (rounded.half * rounded.scale).astype(np.float32)
     for order in "CF":
         a = torch.from_numpy(np.asarray(rows, order=order)).cuda()
         np.testing.assert_array_equal(plan.run(a, identity).cpu(), expected)

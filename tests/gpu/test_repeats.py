@@ -66,11 +66,11 @@ def test_each_launch_has_its_own_grid_and_cluster(torch):
         pytest.skip("needs a Hopper GPU")
     for count in 8, 400:
         wanted, out = [[count, 2], [3, 1], [2 * count, 8]], torch.zeros(3, 2).int().cuda()
-        steps = [
+        launches = [
             Launch(noting_kernel(), (blocks, 1), Note(symbol(0) + 8 * i), cluster=cluster)
             for i, (blocks, cluster) in enumerate(wanted)
         ]
-        Executable(gpu, Program(tuple(steps), (), 0), 1, 0).run([out.data_ptr()], 0)
+        Executable(gpu, Program(tuple(launches), (), 0), 1, 0).run([out.data_ptr()], 0)
         assert out.tolist() == wanted
 
 

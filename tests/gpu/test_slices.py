@@ -6,7 +6,7 @@ from helpers import operands, run_checked
 from planning import launches, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm import bound, costs, summation
+from tsr_cutlass._gemm import bound, routes, summation
 from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._runtime import driver
 from tsr_cutlass._runtime.target import Target
@@ -31,8 +31,8 @@ def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slic
     for config in first_pass.shipped(target):
         for width in config.widths(target):
             monkeypatch.setattr(
-                costs,
-                "best_first_pass",
+                routes.first_pass,
+                "best_schedule",
                 lambda problem, *_, x=(config, width): first_pass.schedule(
                     problem, target, *x, order
                 ),
@@ -50,7 +50,8 @@ def test_every_width_has_the_same_bits_and_scores(gpu_backend, monkeypatch, slic
 def test_slices_repeat_their_bits_and_give_the_epilogue_the_whole_sum(gpu_backend, tau, engine):
     shape = 300, 450, 40000
     route = planned(Plan(tau), target_of(gpu_backend), *shape).route
-    assert (route.first_pass.summation if engine == "fp16" else route.split_slicing).slices > 1
+    of_split = route.split_slicing if tau else route.slicing
+    assert (route.first_pass.summation if engine == "fp16" else of_split).slices > 1
     a, b = operands(*shape)
     a[200] = a[3]
     d, _ = run_checked(gpu_backend, a, b, tau=tau, engines={engine})

@@ -46,7 +46,7 @@ def test_bands_cover_each_tile_once_within_the_workspaces_limit(target, settings
         if "finish_shallow" in launches(program):  # which has no bands
             assert k <= 16 and not plan.tau
             continue
-        jobs = [step.job for step in program.launches if step.kernel.name == "finish"]
+        jobs = [launch.job for launch in program.launches if launch.kernel.name == "finish"]
         whole, (room,) = jobs[0].base.base.base, (x for x in program.buffers if x.name == "band")
         done = 0
         for (own, matrix, row, column), raw in ((job.band, job.raw) for job in jobs):

@@ -7,9 +7,9 @@ import pytest
 import tensor_cores
 from tensor_cores import AMPERE, HOPPER
 
-from tsr_cutlass._gemm.mainloops import ring
-from tsr_cutlass._gemm.recovery import bf16, split, underflow
-from tsr_cutlass._gemm.reference import parts as parts_twin
+from tsr_cutlass._gemm import costs
+from tsr_cutlass._gemm.recovery import bf16, split
+from tsr_cutlass._gemm.reference import parts, underflow
 from tsr_cutlass._runtime.target import Target
 
 MOST_SLOPE = 2e-8
@@ -66,7 +66,7 @@ def test_results_do_not_drift(name, draw, k):
 @EACH_ENGINE
 @pytest.mark.parametrize("draw", ["gaussian", "uniform"])
 def test_the_shallowest_slices_do_not_drift(name, draw):
-    depth = ring._LEAST_SLICE
+    depth = costs.LEAST_PIPELINED_SLICE
     assert abs(slope(functools.partial(ENGINES[name], depth=depth), draw, 2 * depth)) <= MOST_SLOPE
 
 
@@ -79,7 +79,7 @@ def test_with_no_correction_they_would(name):
 def is_given_up(a, b):
     """Per pair of rows."""
     context = underflow.Context(1.0, False)
-    return split.gives_up(*(x[:, None].astype(np.float32) for x in (a, b)), context).ravel()
+    return underflow.gives_up(*(x[:, None].astype(np.float32) for x in (a, b)), context).ravel()
 
 
 def assert_exact(name, a, b):
@@ -87,7 +87,7 @@ def assert_exact(name, a, b):
     if "bf16" not in name:
         kept = ~is_given_up(a, b)
         share, (a, b) = kept.mean(), (x[kept] for x in (a, b))
-        a, b = (parts_twin.scaled(x, parts_twin.scales(x)).astype(float) for x in (a, b))
+        a, b = (parts.scaled(x, parts.scales(x)).astype(float) for x in (a, b))
     else:
         share = 1
     for pair in (a, b), (b, a):

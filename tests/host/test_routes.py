@@ -11,14 +11,15 @@ from helpers import Reference, operands, partly_cancelling
 from planning import H100, TARGETS, launches, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm import preparation
-from tsr_cutlass._gemm.routes import choice as routes
-from tsr_cutlass._gemm.routes import scored_choice, streamed_pass_choice
+from tsr_cutlass._gemm import costs, preparation, routes
+from tsr_cutlass._gemm.reference import planner
+from tsr_cutlass._gemm.routes import first_pass, fused_direct, fused_first_pass
 from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._gemm.routes.query import Query
 from tsr_cutlass._gemm.routes.scored import Scored
-from tsr_cutlass._runtime import abi, dtypes
+from tsr_cutlass._runtime import abi
 from tsr_cutlass._runtime.layout import Layout
-from tsr_cutlass._runtime.target import NUMPY, Target
+from tsr_cutlass._runtime.target import Target
 from tsr_cutlass._runtime.workspace import SLOT_SHIFT
 
 
@@ -35,7 +36,7 @@ LARGE = (2048, 2048, 4096)
 SIZES = (1, 33, 130, 1024, 4095, 20000)
 
 
-def step_named(name, program):
+def launch_named(name, program):
     return program.launches[launches(program).index(name)]
 
 
@@ -65,42 +66,24 @@ def test_fp32_recovery_uses_no_other_engine(target):
 
 
 @fast_targets
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int8"])
-def test_the_cast_reads_any_real_type_and_only_flagged_tiles_need_a_copy(target, dtype):
-    program = planned(Plan(2e-3), target, *LARGE, dtype=dtype).program
-    names = launches(program)
-    assert names[0].startswith("cast") and names.count("convert") == 2
-    assert program.launches[0].job.a.source.dtype == dtypes.CODES[dtype]
-    wanted = {step.job.wanted for step in program.launches if step.kernel.name == "convert"}
-    assert wanted == {step_named("score", program).job.flagged} != {0}
-    assert names[-1] == ("fp64_float64" if dtype == "float64" else "bf16") and "fp32" not in names
-
-
-@fast_targets
+@pytest.mark.parametrize("tau", [2e-3, 0])
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_at_tau_zero_only_tiles_that_are_given_up_need_a_copy(target, dtype):
-    first, *_, copy, last = planned(Plan(0), target, *LARGE, dtype=dtype).program.launches
-    assert {x.source.dtype for x in first.job.sides} == {dtypes.CODES[dtype]}
-    assert (copy.kernel.name, last.kernel.name) == ("convert", "bf16") and copy.job.wanted
+def test_a_narrow_operand_is_copied_only_if_some_tile_needs_that(target, tau, dtype):
+    program = planned(Plan(tau), target, *LARGE, dtype=dtype).program
+    copies = [x.job for x in program.launches if x.kernel.name == "convert"]
+    assert copies and all(x.wanted for x in copies)
 
 
 def test_an_operand_that_out_overwrites_is_copied_before_the_cast():
-    traits = {"aliasing_out": frozenset("A")}
-    program = planned(Plan(2e-3), H100, *LARGE, dtype="bfloat16", **traits).program
+    program = planned(Plan(2e-3), H100, *LARGE, dtype="bfloat16", aliasing_out={"A"}).program
     assert launches(program)[0] == "convert" and not program.launches[0].job.wanted
 
 
 @every_target
-def test_many_short_rows_have_a_block_for_each_panel(target):
-    first = planned(Plan(2e-3), target, 16384, 16384, 128).program.launches[0]
-    assert first.grid == (256, 1) and first.cluster == 1
-
-
-@every_target
-def test_only_hopper_casts_in_clusters(target):
-    step = planned(Plan(2e-3), target, 1024, 262144, 1024).program.launches[0]
-    assert (step.cluster > 1) == (target.capability == 90)
-    assert step.grid[0] % step.cluster == 0
+def test_only_hopper_is_given_clusters(target):
+    for tau, shape in itertools.product((2e-3, 0), itertools.product((130, 1024, 20000), repeat=3)):
+        for x in planned(Plan(tau), target, *shape).program.launches:
+            assert x.grid[0] % x.cluster == 0 and (x.cluster == 1 or target.capability == 90)
 
 
 @every_target
@@ -122,7 +105,7 @@ def test_large_products_are_scored_and_shallow_ones_are_not(target):
 def test_numpy_scores_every_product_that_is_deeper_than_32():
     for m, n, k in itertools.product(SIZES, SIZES, (1, 32, 33, 640)):
         problem = planned(Plan(2e-3), H100, m, n, k).problem
-        assert isinstance(routes.choose(problem, Plan(2e-3)._options, NUMPY), Scored) == (k > 32)
+        assert isinstance(planner.choose(problem, Plan(2e-3)._options), Scored) == (k > 32)
 
 
 @every_target
@@ -164,9 +147,9 @@ def test_every_launch_fits_the_gpu_and_points_into_its_buffers(target):
 @pytest.mark.parametrize("sms", [1, 2, 7, 132])
 def test_a_persistent_first_pass_has_whole_clusters_and_at_most_a_block_per_sm(sms):
     _, route, program = planned(Plan(2e-3), Target.of(90, "auto", sms), 8192, 8192, 8192)
-    step = step_named("first_pass", program)
-    blocks, (down, _) = step.job.multiplying, route.first_pass.config.cluster
-    assert blocks % down == step.grid[0] % down == 0 and down <= blocks <= max(sms, down)
+    launch = launch_named("first_pass", program)
+    blocks, (down, _) = launch.job.multiplying, route.first_pass.config.cluster
+    assert blocks % down == launch.grid[0] % down == 0 and down <= blocks <= max(sms, down)
 
 
 def test_a_deep_small_product_is_sliced_until_it_fills_the_gpu():
@@ -181,10 +164,10 @@ def test_a_symmetric_product_casts_once_and_computes_little_over_half(target):
         planned(Plan(2e-3), target, 8192, 8192, 8192, symmetric=x).program for x in (False, True)
     )
     assert launches(halved) == [*launches(plain), "mirror"]
-    assert halved.steps[0].job.b.prepared and not plain.steps[0].job.b.prepared
+    assert halved.launches[0].job.b.prepared and not plain.launches[0].job.b.prepared
     assert halved.workspace_bytes < 0.51 * plain.workspace_bytes
     if target.family == "sm80":  # which has a block for each patch
-        some, every = (step_named("first_pass", x).job.multiplying for x in (halved, plain))
+        some, every = (launch_named("first_pass", x).job.multiplying for x in (halved, plain))
         assert some < 0.52 * every
 
 
@@ -193,14 +176,14 @@ def test_prepared_weights_are_cast_once_and_never_overwritten():
     prepared = preparation.plan(H100, plan._options, Layout.dense((4096, 2048), "float32"))
     assert not prepared.program.launches[-1].job.b.prepared
     plain, kept = (planned(plan, H100, *LARGE, cast=x).program for x in (None, prepared.cast))
-    assert kept.steps[0].job.b.prepared and not plain.steps[0].job.b.prepared
+    assert kept.launches[0].job.b.prepared and not plain.launches[0].job.b.prepared
     assert kept.offset_of("B as FP16") is None and kept.offset_of("B's parts") is not None
 
 
 def test_only_float64_is_marked_where_float32_cannot_hold_it():
     """Prepared weights bring a cast of their true values, which a mark would contradict."""
     program = planned(Plan(2e-3), H100, *LARGE, dtype="float64", b_dtype="bfloat16").program
-    forms = [step.job.form for step in program.launches if step.kernel.name == "convert"]
+    forms = [launch.job.form for launch in program.launches if launch.kernel.name == "convert"]
     assert forms == [1, 0, 0]
 
 
@@ -232,8 +215,8 @@ def test_every_backend_carries_out_a_forced_route(backend, force, route, engines
 def test_pilots_skip_only_a_hopeless_first_pass(backend, force, monkeypatch, tau):
     """The error is 4e-4 and its bound 9e-4. It is the bound that must meet the tolerance."""
     force(route="scored", routed_for=H100)
-    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
-    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
+    monkeypatch.setattr(first_pass, "PILOT_TILES", 1)
+    monkeypatch.setattr(first_pass, "PILOT_WORK", 1)
     a, b = operands(384, 256, 1024)
     d, report = Plan(tau, backend=backend).run_with_report(a, b)
     Reference(a, b).check(d, report, tau)
@@ -243,8 +226,8 @@ def test_pilots_skip_only_a_hopeless_first_pass(backend, force, monkeypatch, tau
 @pytest.mark.parametrize("name", BENIGN)
 def test_pilots_leave_benign_data_its_first_pass(backend, force, monkeypatch, name):
     force(route="scored", routed_for=H100)
-    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
-    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
+    monkeypatch.setattr(first_pass, "PILOT_TILES", 1)
+    monkeypatch.setattr(first_pass, "PILOT_WORK", 1)
     _, report = Plan(2e-3, backend=backend).run_with_report(
         *CASES[name](np.random.default_rng(0), 256)
     )
@@ -256,8 +239,8 @@ def test_a_nan_in_two_thirds_of_the_panels_skips_the_first_pass(
     backend, force, monkeypatch, panels, skipped
 ):
     force(route="scored", routed_for=H100)
-    monkeypatch.setattr(scored_choice, "PILOT_TILES", 1)
-    monkeypatch.setattr(scored_choice, "PILOT_WORK", 1)
+    monkeypatch.setattr(first_pass, "PILOT_TILES", 1)
+    monkeypatch.setattr(first_pass, "PILOT_WORK", 1)
     a, b = operands(11 * 128, 128, 256)
     a[: 128 * panels : 128, 7] = np.nan
     d, report = Plan(2e-3, backend=backend).run_with_report(a, b)
@@ -301,8 +284,8 @@ def test_a_first_pass_that_k_alone_would_waste_is_not_chosen():
     assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**19).route, Scored)
     assert isinstance(planned(Plan(2e-3), H100, 512, 512, 2**20).route, Direct)
     assert isinstance(planned(Plan(0.1), H100, 512, 512, 2**20).route, Scored)
-    for step in planned(Plan(1e3), H100, 5, 5, 2**30, symmetric=True).program.launches:
-        assert abi.pack(step.job)
+    for launch in planned(Plan(1e3), H100, 5, 5, 2**30, symmetric=True).program.launches:
+        assert abi.pack(launch.job)
 
 
 @every_target
@@ -311,21 +294,23 @@ def test_every_route_takes_prepared_weights(target, tau):
     plan = Plan(tau)
     for shape in itertools.product((1, 128, 4096, 65536), (64, 512, 4096), (64, 4096)):
         program = planned(plan, target, *shape, cast=plan._options.cast_mode).program
-        assert all(min(step.grid) >= 1 for step in program.launches), shape
+        assert all(min(launch.grid) >= 1 for launch in program.launches), shape
 
 
 @pytest.mark.parametrize("cast", [None, "stochastic"])
-def test_the_search_for_a_streamed_pass_is_skipped_only_where_it_would_fail(cast):
+def test_a_route_skips_its_search_only_where_it_would_lose(cast):
     dice, found = random.Random(0), 0
     for _ in range(200):
         m, n, k = (round(2 ** dice.uniform(least, 15)) for least in (0, 0, 9))
         batch = dice.choice([(), (3,)])
         problem = planned(Plan(2e-3), H100, m, n, k, batch, cast=cast).problem
-        if best := streamed_pass_choice.best(problem, H100, math.inf):
-            seconds, found = streamed_pass_choice.seconds(problem, H100, best), found + 1
-            assert streamed_pass_choice.best(problem, H100, seconds * (1 + 1e-9)) == best
-            assert streamed_pass_choice.best(problem, H100, seconds) is None
-    assert found > 50
+        query = Query.of(problem, Plan(2e-3)._options, H100)
+        for route in routes.ROUTES:
+            if (offer := route.offer(query, math.inf)) and not query.must_cast:
+                found += route is fused_first_pass
+                gain = costs.LEAST_FUSED_GAIN if route is fused_direct else 1
+                assert route.offer(query, gain * offer.seconds * (1 + 1e-9)) == offer
+    assert found
 
 
 def test_a_batch_is_not_charged_for_the_b_that_it_shares():

@@ -9,7 +9,7 @@ from planning import GEFORCE, H100, TARGETS, planned
 
 from tsr_cutlass import Plan
 from tsr_cutlass._gemm import bound, summation
-from tsr_cutlass._gemm.routes.scored import Scored
+from tsr_cutlass._gemm.routes.direct import Direct
 from tsr_cutlass._gemm.scoring import guard
 from tsr_cutlass._runtime.target import Target
 
@@ -63,7 +63,7 @@ def test_waiting_sums_keep_the_workspace_limit(scored, target, tau):
     sides = (128, 300, 768, 1024, 2100, 2600, 8192)
     for m, n, k in itertools.product(sides, sides, (2048, 5000, 16385, 70000)):
         problem, route, program = planned(Plan(tau), target, m, n, k)
-        assert isinstance(route, Scored) or (tau, target) == (0, GEFORCE)  # which casts nothing
+        assert not isinstance(route, Direct) or (tau, target) == (0, GEFORCE)  # which casts nothing
         assert program.workspace_bytes <= problem.workspace_limit, (m, n, k)
 
 

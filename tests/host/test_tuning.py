@@ -10,11 +10,13 @@ import pytest
 from planning import planned, tuned_to
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm import costs, tuning
+from tsr_cutlass._gemm import routes, tuning
 from tsr_cutlass._gemm.backends import tuner
 from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._gemm.problem import analyse
-from tsr_cutlass._gemm.routes import choice as routes
+from tsr_cutlass._gemm.routes.direct import Direct
+from tsr_cutlass._gemm.routes.first_pass import FirstPass, best_schedule
+from tsr_cutlass._gemm.routes.fused_first_pass import FusedFirstPass
 from tsr_cutlass._runtime.layout import Layout
 from tsr_cutlass._runtime.target import Target
 from tsr_cutlass.errors import BuildError
@@ -161,9 +163,11 @@ def test_an_entry_never_streams_less_or_changes_the_route(cast):
         problem, untuned, _ = planned(plan, HOPPER, *shape, cast=cast)
         for config in dice.sample(first_pass.candidates(HOPPER), 4):
             route = routes.choose(problem, plan._options, HOPPER, config)
-            assert routes.schedule_of(route) if routes.schedule_of(untuned) else route == untuned
-        kinds.add(type(getattr(untuned, "first_pass", None)))
-    assert len(kinds) == 3  # direct, streamed, and on two casts
+            assert (
+                isinstance(route, FirstPass) if isinstance(untuned, FirstPass) else route == untuned
+            )
+        kinds.add(type(untuned))
+    assert kinds >= {Direct, FirstPass, FusedFirstPass}
 
 
 def test_an_entry_that_would_leave_most_sms_idle_is_ignored():
@@ -187,7 +191,7 @@ def test_a_winner_must_beat_the_untuned_call_twice(at_first, later, wins):
 
 def modelled(target, m, n, k, batch=(), narrow=False):
     layouts = {"A": Layout.dense((*batch, m, k), "float32"), "B": Layout.dense((k, n), "float32")}
-    return costs.best_first_pass(analyse(layouts, None), target, first_pass.shipped(target, narrow))
+    return best_schedule(analyse(layouts, None), target, first_pass.shipped(target, narrow))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda x: f"{x.arch}-{x.family}")

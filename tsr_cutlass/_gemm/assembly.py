@@ -23,7 +23,7 @@ from .._runtime.workspace import (
     merged,
     symbol,
 )
-from . import stacking
+from . import routes, stacking
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue
 from .cast import convert
@@ -31,9 +31,8 @@ from .cast.convert import Copier
 from .finish import fold, lowering, mirror
 from .options import Options
 from .problem import Problem
-from .routes import choice as routes
-from .routes.choice import Route
-from .routes.scored import Scored
+from .routes import Route
+from .routes.direct import Direct
 from .work import Sides, Work
 
 Arrays = dict[str | int, Matrices]  # extra outputs go by their numbers
@@ -79,17 +78,14 @@ class _Side(NamedTuple):
 
 
 def _block_reads(route: Route, problem: Problem, x: Matrices) -> bool:
-    return not isinstance(route, Scored) and route.block.reads_in_place(problem, x)
+    return isinstance(route, Direct) and route.block.reads_in_place(problem, x)
 
 
 def _side(
     name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
 ) -> _Side:
-    real, aliases_out, casts = (
-        problem.arithmetic,
-        name in traits.aliasing_out,
-        isinstance(route, Scored),
-    )
+    real, aliases_out = problem.arithmetic, name in traits.aliasing_out
+    casts = not isinstance(route, Direct)
     if problem.is_complex:
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
         x, aliases_out = copiers.early.copy(f"complex {name}", x, real, form, factor), False

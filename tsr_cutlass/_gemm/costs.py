@@ -1,173 +1,342 @@
-"""A small model of how long the routes take, in seconds.
+"""The cost model: every measured rate and launch cost, and each kernel's seconds.
 
-Its rates were measured in one SM of an H100, and the target adjusts them for another GPU. Only
-their ratios matter.
+Rates were measured in one SM of an H100. `Target` scales them by another GPU's peaks. Alignment is
+guessed from the shape alone, so that no layout or address changes the route, and with it the bits.
 """
 
-import functools
 from typing import NamedTuple
 
-from .._runtime.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
-from .._runtime.layout import ceil_div
+from .._runtime import dtypes
+from .._runtime.layout import VECTOR_BYTES, ceil_div
 from .._runtime.target import Target
-from . import bound, summation
-from .bound import TILE
-from .first_pass import first_pass
-from .first_pass.first_pass import Config, Schedule
-from .problem import UNSLICED_SIDE, Problem
-from .recovery import split
+from .bound import SHORT_K, TILE
+from .mainloops.in_place import DEPTH
+from .mainloops.slicing import Slicing, divided, undivided
+from .problem import Problem
 
-_FP16_RATE = {"sm90": 6.9e12, "sm80": 4.1e12}  # FLOP/s, in the first pass
-_IDLE_COLUMNS = 32  # what else one of its stages costs, so that narrow blocks are less efficient
-_SPLIT_RATE = {"sm90": 5.7e12, "sm80": 2.7e12}
-_DIVIDED_TILE = {1: 1.0, 2: 0.7, 4: 0.5}  # the split engine's time for a part of a tile
-_L2_RATE = 78e9  # bytes/s
+
+class Estimate(NamedTuple):
+    seconds: float  # with any split-K reduction, but without the call's first launch
+    slicing: Slicing
+
+
+# ---- Memory, in bytes/s
+
 MEMORY_RATE = 20e9
+TMA_RATE = 22e9
+_L2_RATE = 78e9
 _STORE_RATE = 31e9  # of a block's result, into L2
-_MOVING_LOSS = 1.1  # while blocks multiply, memory is not always busy
+_MEMORY_LOSS = 1.1  # while blocks multiply, memory is not always busy
 _LATENCY = 1e-6  # of a load that misses L2
+_VECTOR = VECTOR_BYTES // 4  # float32 values
+
+# ---- Launches, in seconds
+
+_SMALL_LAUNCH = 2e-6  # of a copy, an epilogue or a split-K reduction, apart from its bytes
 # Beyond one bare launch: the cast's start, the first load of the kernel that multiplies, and the
 # kernels that find nothing to do.
-_SCORED_LAUNCHES, _SPLIT_LAUNCHES = 16e-6, 11e-6
-_SAMPLED_BYTES = 400  # what guessing a row's scale costs
-_SURVEYED_BYTES = 800  # and all of its survey, where no cast hides any of that
+_FIRST_PASS_LAUNCHES, _SPLIT_LAUNCHES, _FUSED_DIRECT_LAUNCHES = 16e-6, 11e-6, 10e-6
+_FUSED_PASS_START = 3e-6  # a short operand cannot fill the GPU while it is cast
 
-_LEAST_SLICE = 1024  # of K
-# The workspace limit leaves 0.4 bytes for each entry of A and B, and 1 MiB. The cast's statistics
-# and its padding may take half, and the sums of slices the rest.
-_ENTRIES_PER_SPARE_BYTE, _SPARE_BYTES = 5, 1 << 19
+# Fused conversion suits fewer kinds of data, so it must be this much faster than the plain route.
+LEAST_FUSED_GAIN = 1.1
+
+# ---- Whole calls from PyTorch, for the hand-back. Fitted to single calls of random shapes.
+
+DIRECT_CALL, CAST_CALL = 26e-6, 62e-6  # seconds beyond those of a call to cuBLAS
+CUBLAS_FP32_SHARE = 0.64  # of the GPU's peak
+CUBLAS_READING = 1.35  # how much longer than a copy it takes to read two matrices
+WAVE_EFFICIENCY = 0.854  # of SPLIT_RATE, on average, for a model that does not count waves
+DIRECT_PRODUCTS = 9  # FP16 products that take as long as one product on the direct route
+MISALIGNED_READING, MISALIGNED_WRITING = 1.5, 3.5  # our slowdown on rows that TMA cannot take
+
+# ---- Casts and copies
+
+CAST_BYTES, SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: float32 in, one or two FP16 parts out
+_WIDENED_BYTES = 2 + 4
+_SAMPLED_BYTES = 400  # per row, to guess its scale
+_SURVEYED_BYTES = 800  # per row that is only sampled, so that no cast hides the latency
 
 
-def of_adding(slices: int, nbytes: int) -> float:
-    """Each block stores its slice, and then one loads them all."""
+def widening(problem: Problem, target: Target, in_place: frozenset[str] = frozenset()) -> float:
+    """Float32 copies of the narrow operands, except those of a type that is read in place."""
+    if problem.types == ("float32", "float32"):  # the usual case, asked once for each block shape
+        return 0.0
+    of_a, of_b = (x in dtypes.NARROW and x not in in_place for x in problem.types)
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    rows, copies = of_a * in_a * m + of_b * in_b * n, of_a + of_b
+    return copies * _SMALL_LAUNCH + _WIDENED_BYTES * rows * k / target.bandwidth(MEMORY_RATE)
+
+
+def finishing(problem: Problem, target: Target, has_epilogue: bool) -> float:
+    """The separate kernel that a direct route needs for an epilogue or a narrow result."""
+    if not has_epilogue and problem.result not in dtypes.NARROW:
+        return 0.0
+    nbytes = 2 * dtypes.SIZES[problem.real] * problem.count * problem.m * problem.n
+    return _SMALL_LAUNCH + nbytes / target.bandwidth(MEMORY_RATE)
+
+
+def with_casts(problem: Problem, target: Target, multiplying: float, in_parts: bool) -> float:
+    """A whole route that casts both operands, to FP16 or `in_parts`, and then multiplies."""
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    rows, bandwidth = in_a * m + in_b * n, target.bandwidth(MEMORY_RATE)
+    launches = _SPLIT_LAUNCHES if in_parts else _FIRST_PASS_LAUNCHES
+    per_entry = SPLIT_CAST_BYTES if in_parts else CAST_BYTES
+    casting = (in_a * m if problem.prepared else rows) * (k * per_entry + _SAMPLED_BYTES)
+    moving = rows * k * (per_entry - 4) + 4 * problem.count * m * n
+    return launches + casting / bandwidth + max(multiplying, _MEMORY_LOSS * moving / bandwidth)
+
+
+def _adding(slices: int, nbytes: int) -> float:
+    """A split-K reduction inside a kernel: each block stores its sums, and one loads them all."""
     return (slices + 1) * (nbytes / _L2_RATE) + 2 * _LATENCY if slices > 1 else 0.0
 
 
-class _Block(NamedTuple):
-    """What the model knows of a first pass's block before it sees a product."""
+# ---- The first pass
 
+_FP16_RATE = {"sm90": 6.9e12, "sm80": 4.1e12}  # FLOP/s
+_IDLE_COLUMNS = 32  # a stage's overhead, as extra columns. It makes narrow blocks less efficient
+
+
+class FirstPassBlock(NamedTuple):
     per_sm: int
     depth: int  # of a stage
     working: float  # a stage's seconds, bound by the Tensor Cores or by L2
-    waiting: float  # its least seconds, by the depth of the prefetch
+    waiting: float  # its least seconds, bound by the depth of the pipeline
     storing: float
-    slot_bytes: int
+    slot_bytes: int  # of its partial sums
+
+    def seconds(self, sms: int, blocks: int, k: int, slices: int) -> float:
+        per_sm, depth, working, waiting, storing, slot_bytes = self
+        together = min(per_sm, ceil_div(blocks * slices, sms))
+        waves, stages = ceil_div(blocks * slices, sms * together), ceil_div(k, slices * depth)
+        seconds = waves * (stages * max(together * working, waiting) + storing)
+        return seconds + _adding(slices, slot_bytes)
 
 
-@functools.cache
-def _blocks(config: Config, target: Target) -> dict[int, _Block]:
-    """By width."""
-    depth, (down, across), blocks = config.depth(target), config.cluster, {}
-    rate = min(_FP16_RATE[target.family], target.fp16_limit)
-    for width in config.widths(target):
-        fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
-        multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
-        blocks[width] = _Block(
-            config.blocks_per_sm(target),
-            depth,
-            max(multiplying, fetching),
-            _LATENCY / (config.stages - 1),
-            4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE,
-            first_pass.slot_bytes(config.width),
-        )
-    return blocks
+def first_pass_times(
+    target: Target, width: int, depth: int, cluster: tuple[int, int], stages: int
+) -> tuple[float, float, float]:
+    """A FirstPassBlock's `working`, `waiting` and `storing`."""
+    rate, (down, across) = min(_FP16_RATE[target.family], target.fp16_limit), cluster
+    fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
+    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
+    storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
+    return max(multiplying, fetching), _LATENCY / (stages - 1), storing
 
 
-def _of_waves(block: _Block, sms: int, blocks: int, k: int, slices: int) -> float:
-    per_sm, depth, working, waiting, storing, slot_bytes = block
-    together = min(per_sm, ceil_div(blocks * slices, sms))
-    waves, stages = ceil_div(blocks * slices, sms * together), ceil_div(k, slices * depth)
-    seconds = waves * (stages * max(together * working, waiting) + storing)
-    return seconds + of_adding(slices, slot_bytes)
+# ---- The first pass with fused conversion. The tables are by the width of a block.
+
+_FUSED_STAGE = {256: 0.66e-6, 128: 0.53e-6}
+_FUSED_ITEM = {256: 6e-6, 128: 3.5e-6}
+_FUSED_ADDING = {256: 2, 128: 1}  # a wide block has few registers left to load partial sums
+_FUSED_MISALIGNED_STAGE = 1.5e-6
+_FUSED_EXPOSED = 0.12  # of the arithmetic or the traffic, whichever should hide behind the other
 
 
-def of_first_pass(chosen: Schedule, target: Target) -> float:
-    config, width, order, patches, _ = chosen
-    blocks = patches * config.cluster[0] * config.cluster[1]
-    return _of_waves(_blocks(config, target)[width], target.sms, blocks, order.k, order.slices)
+def _least_stage(target: Target, height: int, width: int, products: int) -> float:
+    return 2 * products * height * width * DEPTH / target.fp16_limit
 
 
-def _room_for_slices(problem: Problem, target: Target, borrowed: int = 0) -> int:
-    """In bytes. Zero where K is not sliced."""
-    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
-    large = min(problem.m, problem.n) >= UNSLICED_SIDE
-    if large or k < 2 * _LEAST_SLICE or target.family == "numpy":
-        return 0
-    return max(k * (in_a * m + in_b * n) // _ENTRIES_PER_SPARE_BYTE + _SPARE_BYTES, borrowed)
+def fused_pass_item(target: Target, k: int, width: int, stages: float) -> float:
+    """One block's seconds for that many stages."""
+    stage = max(_FUSED_STAGE[width], _least_stage(target, TILE, width, 1))
+    if k % _VECTOR:
+        stage = max(stage, _FUSED_MISALIGNED_STAGE)
+    return stages * stage + _FUSED_ITEM[width]
 
 
-def _slice_counts(places: int, blocks: int, k: int, room: int, slot_bytes: int) -> list[int]:
-    """One, and those that nearly fill a wave or two."""
-    if not room or blocks > places:
-        return [1]
-    most = max(1, min(k // _LEAST_SLICE, room // (blocks * slot_bytes)))
-    return [1, *(min(waves * places // blocks, most) for waves in (1, 2))]
+def fused_pass_adding(width: int, slices: int, nbytes: int) -> float:
+    return _FUSED_ADDING[width] * _adding(slices, nbytes)
 
 
-def best_first_pass(
-    problem: Problem, target: Target, configs: tuple[Config, ...], borrowed: int = 0
-) -> Schedule:
-    """`borrowed` is the bytes of another buffer that the sums of slices may use."""
-    k, room, choices = problem.extents[2], _room_for_slices(problem, target, borrowed), []
-    sms = target.sms
-    for config in configs:
-        for width, block in _blocks(config, target).items():
-            if problem.halved and width & (width - 1):  # its patches must make up squares
-                continue
-            blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
-            for slices in _slice_counts(sms * block.per_sm, blocks, k, room, block.slot_bytes):
-                seconds = _of_waves(block, sms, blocks, k, slices)
-                choices.append((seconds, config, width, slices))
-    _, config, width, slices = min(choices, key=lambda choice: choice[0])
-    order = summation.choose(k, bound.truncation(target), slices)
-    return first_pass.schedule(problem, target, config, width, order)
+def fused_pass(problem: Problem, target: Target, working: float, long: int, short: int) -> float:
+    """The whole route, if its blocks work for that long on operands of that many rows."""
+    moved = problem.k * (4 * long + 2 * short) + 4 * problem.count * problem.m * problem.n
+    moving, cast = moved / target.bandwidth(TMA_RATE), 0 if problem.prepared else short
+    nbytes = cast * (problem.k * CAST_BYTES + _SAMPLED_BYTES) + long * _SURVEYED_BYTES
+    casting = _FIRST_PASS_LAUNCHES + nbytes / target.bandwidth(MEMORY_RATE)
+    multiplying = max(working, moving) + _FUSED_EXPOSED * min(working, moving)
+    return _FUSED_PASS_START + casting + multiplying
 
 
-def _of_split(problem: Problem, target: Target, slices: int) -> float:
-    """As split_sm90.cuh divides the last wave."""
+# ---- The split engine
+
+SPLIT_RATE = {"sm90": 5.7e12, "sm80": 2.7e12}  # FP16 FLOP/s
+SPLIT_PRODUCTS = 3
+_DIVIDED_TILE = {1: 1.0, 2: 0.7, 4: 0.5}  # a tile's relative time, if so many blocks share it
+
+
+def split_engine(problem: Problem, target: Target, slices: int, slot_bytes: int) -> float:
+    """On every tile. On Hopper it divides the tiles of the last wave: see split_sm90.cuh."""
     whole, rest = divmod(problem.tile_count * slices, target.sms)
     parts = 1
     if rest and target.family == "sm90" and not (whole and slices > 1):
         parts = max(x for x in _DIVIDED_TILE if x * rest <= target.sms)
-    flops = split.PRODUCTS * 2 * TILE * TILE * problem.extents[2] / slices
+    flops = SPLIT_PRODUCTS * 2 * TILE * TILE * problem.extents[2] / slices
     waves = whole + bool(rest) * _DIVIDED_TILE[parts]
-    rate = min(_SPLIT_RATE[target.family], target.fp16_limit)
-    seconds = waves * (flops / rate + split.SLOT_BYTES / _STORE_RATE)
-    return seconds + of_adding(slices, split.SLOT_BYTES // parts)
+    rate = min(SPLIT_RATE[target.family], target.fp16_limit)
+    return waves * (flops / rate + slot_bytes / _STORE_RATE) + _adding(slices, slot_bytes // parts)
 
 
-def best_split_slices(problem: Problem, target: Target) -> int:
-    """For a product whose every tile it takes."""
-    k, room = problem.extents[2], _room_for_slices(problem, target)
-    counts = _slice_counts(target.sms, problem.tile_count, k, room, split.SLOT_BYTES)
-    return min(counts, key=lambda slices: _of_split(problem, target, slices)) if counts[1:] else 1
+# ---- The direct routes. Each kernel's `estimate` also chooses its split of K. It gives None for a
+# product that the kernel does not take, and may do so for one that would take longer than `limit`.
+
+BF16_PRODUCTS = 6
+_EXPOSED = 0.05  # as _FUSED_EXPOSED
+_LEAST_ITEM = 1.8e-6  # for the producer warp to find it
+_SCATTERED = 6  # misaligned rows of a result are stored value by value, at this further cost
+_SLICE_BYTES = 16  # a partial sum is written and read in FP64
+LEAST_PIPELINED_SLICE = 256  # shallower sums have too few spare bits for the drift's correction
 
 
-def of_casting(target: Target, cast: int, sampled: int, k: int) -> float:
-    """Of casting some rows and only sampling others, with the route's fixed costs."""
-    nbytes = cast * (k * CAST_BYTES + _SAMPLED_BYTES) + sampled * _SURVEYED_BYTES
-    return _SCORED_LAUNCHES + nbytes / target.bandwidth(MEMORY_RATE)
+class Pipelined(NamedTuple):
+    """A Tensor Core kernel that converts its operands on chip. Times are in seconds."""
+
+    height: int
+    width: int
+    stage: float
+    item: float  # a block's start and its stores
+    line: float = 0.0  # to copy one of a stage's lines that TMA cannot read
+    products: int = BF16_PRODUCTS
+
+    def estimate(
+        self, transposed: bool, problem: Problem, target: Target, limit: float
+    ) -> Estimate | None:
+        """A `transposed` block computes Bᵀ·Aᵀ."""
+        (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+        height, width, stage, item, line, products = self
+        if not problem.tile_count or (width < height and (m < n) != transposed):
+            return None
+        rows, columns = (n, m) if transposed else (m, n)
+        blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
+        if blocks * k * stage > limit * DEPTH * target.sms:
+            return None
+        stage = max(stage, _least_stage(target, height, width, products))
+        if k % _VECTOR or (transposed and rows % _VECTOR):
+            stage = max(stage, (height + width) * line)
+        bandwidth, entries = target.bandwidth(TMA_RATE), problem.count * m * n
+        scattered = _SCATTERED if n % _VECTOR and n > TILE else 0
+        moving = 4 * (k * (in_a * m + in_b * n) + (1 + scattered) * entries) / bandwidth
+
+        def seconds(slices: int, depth: int) -> float:
+            turns = ceil_div(blocks * slices, target.sms)
+            working = turns * max(depth // DEPTH * stage + item, _LEAST_ITEM)
+            return working + _EXPOSED * moving if working > moving else moving + _EXPOSED * working
+
+        whole, least = undivided(problem), LEAST_PIPELINED_SLICE
+        best = Estimate(seconds(*whole), whole)
+        deep_enough = k // least + (k > 4 * least)  # depths are rounded up
+        if (most := min(target.sms // blocks, deep_enough)) > 1:
+            slicing = divided(problem, most)
+            reducing = _SMALL_LAUNCH + _SLICE_BYTES * slicing.slices * entries / bandwidth
+            if (sliced := seconds(*slicing) + reducing) < best.seconds:
+                return Estimate(sliced, slicing)
+        return best
 
 
-def _around(problem: Problem, target: Target, has_first_pass: bool, multiplying: float) -> float:
-    """The seconds of a scored route whose blocks multiply for that long."""
-    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
-    rows, memory_rate = in_a * m + in_b * n, target.bandwidth(MEMORY_RATE)
-    launches = _SCORED_LAUNCHES if has_first_pass else _SPLIT_LAUNCHES
-    per_entry = CAST_BYTES if has_first_pass else SPLIT_CAST_BYTES
-    casting = (in_a * m if problem.prepared else rows) * (k * per_entry + _SAMPLED_BYTES)
-    moving = rows * k * (per_entry - 4) + 4 * problem.count * m * n
-    return launches + casting / memory_rate + max(multiplying, _MOVING_LOSS * moving / memory_rate)
+BF16 = {
+    "sm90": (
+        Pipelined(128, 128, 1.42e-6, 1.5e-6, 13e-9),
+        Pipelined(128, 64, 0.92e-6, 0.75e-6, 10e-9),
+        Pipelined(128, 32, 0.635e-6, 0.5e-6, 10e-9),
+        Pipelined(64, 64, 0.64e-6, 0.75e-6, 10e-9),
+        Pipelined(64, 32, 0.42e-6, 0.5e-6, 10e-9),
+    ),
+    "sm80": (
+        Pipelined(128, 128, 2.75e-6, 7e-6),
+        Pipelined(128, 64, 1.9e-6, 5e-6),
+        Pipelined(128, 32, 1.5e-6, 4e-6),
+    ),
+}
+FUSED_SPLIT = Pipelined(128, 128, 0.8e-6, 2.6e-6, 6.5e-9, SPLIT_PRODUCTS)
 
 
-def of_scored(problem: Problem, target: Target, chosen: Schedule | None) -> float:
-    """On data that the first pass, if there is one, accepts."""
-    if chosen:
-        return _around(problem, target, True, of_first_pass(chosen, target))
-    splitting = _of_split(problem, target, best_split_slices(problem, target))
-    return _around(problem, target, False, splitting)
+def fused_direct_cast(target: Target, entries: int) -> float:
+    """The cast of the short operand, and the route's further launches."""
+    return _FUSED_DIRECT_LAUNCHES + SPLIT_CAST_BYTES * entries / target.bandwidth(TMA_RATE)
 
 
-def least_scored(problem: Problem, target: Target, has_first_pass: bool) -> float:
-    """Of any schedule on two casts: as if multiplying took no time."""
-    return _around(problem, target, has_first_pass, 0.0)
+_LEAST_TILED_SLICE = 128
+_TILED_LATENCY = 2e-6  # such a block keeps few loads in flight
+
+
+class Tiled(NamedTuple):
+    """An FP32 or FP64 kernel, bound by its arithmetic or by memory."""
+
+    rows: int
+    columns: int
+    per_sm: int  # blocks, which split-K tries to reach
+    rate: float  # FLOP/s
+    setup: float = 0.0  # seconds for each wave of blocks
+    is_fp64: bool = False
+
+    def estimate(self, problem: Problem, target: Target, limit: float) -> Estimate | None:
+        (m, n, k), count, sms = problem.extents, problem.count, target.sms
+        rate = self.rate * (target.speed.fp64 if self.is_fp64 else target.speed.fp32)
+        if 2 * count * m * n * k > limit * sms * rate:
+            return None
+        blocks = count * ceil_div(m, self.rows) * ceil_div(n, self.columns)
+
+        def seconds(slices: int, depth: int) -> float:
+            working = ceil_div(blocks * slices, sms) * 2 * self.rows * self.columns * depth / rate
+            results = 1 if slices == 1 else 4 * slices  # partial sums are written and read in FP64
+            moving = 4 * count * (m * k + n * k + m * n * results) / target.bandwidth(MEMORY_RATE)
+            setup = self.setup * ceil_div(blocks, sms) + (_SMALL_LAUNCH if slices > 1 else 0)
+            return _TILED_LATENCY + max(working, _MEMORY_LOSS * moving) + setup
+
+        slicings = [undivided(problem)]
+        if blocks and (most := min(sms * self.per_sm // blocks, k // _LEAST_TILED_SLICE)) > 1:
+            slicings.append(divided(problem, most))
+        return min([Estimate(seconds(*x), x) for x in slicings], key=lambda x: x.seconds)
+
+
+_FP32_RATE = 0.3e12
+# An SM runs one of these at a time, but two slices of K for each SM even out the waves.
+FP32_GROUPED = Tiled(TILE, TILE, per_sm=2, rate=_FP32_RATE, setup=3e-6)
+FP32_SQUARE = Tiled(64, 64, per_sm=4, rate=0.7 * _FP32_RATE)
+FP32_WIDE = Tiled(16, 128, per_sm=4, rate=0.6 * _FP32_RATE)
+FP32_TALL = Tiled(128, 16, per_sm=4, rate=0.6 * _FP32_RATE)
+FP64 = Tiled(64, 64, per_sm=2, rate=0.33e12, is_fp64=True)
+
+TINY_DEPTH = 16  # of a step along K
+_TINY_LATENCY = 0.3e-6  # of a step, whose loads wait for the step before
+_TINY_MEMORY_RATE = 19e9
+
+
+class Tiny(NamedTuple):
+    """An FP32 kernel for batches of tiny matrices, and for shallow products."""
+
+    rows: int
+    columns: int
+    per_sm: int
+    setup: float  # an SM's seconds for each block
+    step: float  # and for each of its steps
+
+    def estimate(self, problem: Problem, target: Target, limit: float) -> Estimate | None:
+        m, n, k = problem.extents
+        if not problem.tile_count or (k > SHORT_K and min(m, n) > 2 * self.rows):
+            return None
+        blocks = problem.count * ceil_div(m, self.rows) * ceil_div(n, self.columns)
+        steps = ceil_div(k, TINY_DEPTH)
+        block = self.setup + steps * (self.step / target.speed.fp32)
+        working = ceil_div(blocks, target.sms) * block
+        moving = 4 * problem.count * (k * (m + n) + m * n) / target.bandwidth(_TINY_MEMORY_RATE)
+        return Estimate(steps * _TINY_LATENCY + max(working, moving), undivided(problem))
+
+
+FP32_TINY = Tiny(32, 32, 10, 0.215e-6, 0.155e-6), Tiny(16, 16, 24, 0.1e-6, 0.066e-6)
+
+_VECTOR_MEMORY_RATE = 23e9
+_VECTOR_PRODUCT_RATE = 33e9  # products/s, from L2
+_VECTOR_ENTRY = 0.85e-9  # seconds to add up the lanes' sums for one entry, and write it
+_VECTOR_START = 0.28e-6  # for each vector of a block, however little it reads
+
+
+def matrix_vector(problem: Problem, target: Target, is_sliced: bool) -> float:
+    m, n, k = problem.extents
+    vectors, lines = problem.count * min(m, n), max(m, n)
+    nbytes = 4 * problem.count * (k * (m + n) + m * n)
+    moving = nbytes / (_VECTOR_MEMORY_RATE * target.speed.memory)
+    working = vectors * (lines * (k / _VECTOR_PRODUCT_RATE + _VECTOR_ENTRY) + _VECTOR_START)
+    return is_sliced * _SMALL_LAUNCH + max(moving, working) / target.sms

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._runtime import dtypes
-from .._runtime.target import NUMPY, Target
 from ..epilogues._graph import Graph
 from ..epilogues._tracer import trace_epilogue, trace_score
 from ..errors import EpilogueError
@@ -27,9 +26,8 @@ class Options:
     epilogue: Graph
     out_dtype: str | None
     backend: str
-    # Tests set these, so that the backends can be compared like with like.
-    route: str = "auto"  # or "scored" or "direct", wherever the product allows it
-    routed_for: Target = NUMPY  # the NumPy backend chooses its route as this target would
+    # Run a first pass even where another route is faster, so that the report has scores.
+    always_scores: bool = False
 
     @property
     def recovers_all(self) -> bool:

@@ -16,12 +16,12 @@ from .._runtime.workspace import (
     merged,
     symbol,
 )
-from . import bound
+from . import bound, recovery
 from .arguments import Gemm, Product
 from .cast import cast, parts
 from .cast.convert import Copier
 from .options import Options
-from .routes import choice as routes
+from .routes.query import uses_casts
 
 MOST_MEMORY = 2.5  # times B's own
 
@@ -34,10 +34,9 @@ class Preparation(NamedTuple):
 
 
 def _is_ever_cast(target: Target, options: Options, b: Layout, k: int) -> bool:
-    one_engine = routes.needs_no_cast(
-        options, "float64" if b.dtype == "float64" else "float32", target
-    )
-    return not one_engine and k > bound.SHORT_K and b.dtype not in dtypes.REAL_OF and b.nbytes > 0
+    real = "float64" if b.dtype == "float64" else "float32"
+    casts = uses_casts(options, real, recovery.serving(options, real, target.peaks))
+    return casts and k > bound.SHORT_K and b.dtype not in dtypes.REAL_OF and b.nbytes > 0
 
 
 def _is_kept_along_k(b: Layout) -> bool:

@@ -104,10 +104,3 @@ def per_matrix(tiles: np.ndarray, problem: Problem) -> np.ndarray:
     first = np.arange(problem.stack) * problem.m
     upper, lower = (tiles[:, row // TILE] for row in (first, first + problem.m - 1))
     return np.maximum(upper, lower).reshape(*problem.batch, *problem.grid)
-
-
-def pooled(reduce: np.ufunc, x: np.ndarray, problem: Problem) -> np.ndarray:
-    """For the NumPy backend: each matrix's row of x, reduced over those that share its tile."""
-    together, rows = TILE // problem.m, x.reshape(-1, problem.stack, x.shape[-1])
-    pools = reduce.reduceat(rows, np.arange(0, problem.stack, together), 1)
-    return pools.repeat(together, 1)[:, : problem.stack].reshape(x.shape)

@@ -23,7 +23,6 @@ COMPLEX_OF = {"float32": "complex64", "float64": "complex128"}
 REAL_OF = {name: real for real, name in COMPLEX_OF.items()}
 NARROW = frozenset(IN_PRODUCTS) - {*COMPLEX_OF, *REAL_OF}  # float32 holds these exactly
 OUT_DTYPES = ("float32", "float16", "bfloat16")
-CAST_BYTES, SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # moved for an entry: float32 in, FP16 parts out
 _SAVED_AS_BYTES = {"void16": "bfloat16", "void8": "float8_e4m3fn"}
 
 

@@ -20,7 +20,7 @@ class Target:
     """A GPU, as far as building and planning go."""
 
     capability: int
-    family: str  # sm90, sm80 or numpy: which kernels run
+    family: str  # sm90 or sm80: which kernels run
     sms: int = H100_SMS
     name: str = ""
 
@@ -57,7 +57,7 @@ class Target:
 
     @functools.cached_property
     def speed(self) -> _gpus.Peaks:
-        """Its peaks over an H100's. The cost models scale what was measured there by these."""
+        """Its peaks over an H100's. Cost models scale what was measured there by these."""
         return _gpus.Peaks(*(own / h100 for own, h100 in zip(self.peaks, _gpus.H100, strict=True)))
 
     @functools.cached_property
@@ -69,6 +69,3 @@ class Target:
     def bandwidth(self, rate: float) -> float:
         """The whole GPU's bytes/s, in a kernel that moves `rate` in each SM of an H100."""
         return self.sms * rate * self.speed.memory
-
-
-NUMPY = Target(HOPPER, "numpy")  # it bounds errors as Hopper does

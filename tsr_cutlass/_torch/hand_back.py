@@ -1,7 +1,7 @@
 """Which products cuBLAS would finish sooner in true FP32, the host's time included.
 
-This is asked of every product, so it is a roofline of a few lines and not the planner's model,
-which takes longer to evaluate than a small product takes to run.
+This is asked of every product, and the planner's search takes longer than a small product does. So
+it is a roofline of a few lines, on the rates of the planner's cost model.
 """
 
 import functools
@@ -10,22 +10,18 @@ import warnings
 from typing import NamedTuple
 
 from .. import _gpus
+from .._gemm import costs
 from .._gemm.bound import SHORT_K, TILE
 from .._gemm.options import FP16_TAU
-from .._gemm.recovery import split
-from .._runtime.dtypes import CAST_BYTES, SPLIT_CAST_BYTES
 from .._runtime.layout import HOST, VECTOR_BYTES, Shape, ceil_div
 from .._runtime.target import AMPERE
 from ..plan import Plan
 
 _KHZ = 1e3
 
-# These were fitted on an H100, to single calls of random shapes and layouts, each timed to its end.
-_FP32_SHARE, _FP16_SHARE, _MEMORY_SHARE = 0.64, 0.6, 0.86  # of the peaks
-_DIRECT_SECONDS, _SCORED_SECONDS = 26e-6, 62e-6  # beyond the fixed time of a product handed back
-_DIRECT_PRODUCTS = 9  # FP16 products that take as long as one on the direct route
-_CUBLAS_READING = 1.35  # how much longer than a copy it takes over a matrix by a matrix
-_MISALIGNED_READING, _MISALIGNED_WRITING = 1.5, 3.5  # and we, over rows that TMA cannot take
+# The cost model's rates, as shares of an H100's peaks.
+_FP16_SHARE = costs.WAVE_EFFICIENCY * costs.SPLIT_RATE["sm90"] / (_gpus.CLOCK * _gpus.H100.fp16)
+_MEMORY_SHARE = costs.TMA_RATE / (_gpus.CLOCK * _gpus.H100.memory)
 _THIN_BLOCK, _WIDE_BLOCK, _STEP = 32, 64, 32  # what a product is padded to, and its K
 
 # Below this, A's entries times B's are too few for any gain. Most products stop at this quick test.
@@ -50,7 +46,7 @@ class Rates(NamedTuple):
         peaks = _gpus.peaks_of(10 * capability[0] + capability[1], name)
         cycles = sms * (clock or _gpus.CLOCK)
         return cls(
-            _FP32_SHARE * cycles * peaks.fp32,
+            costs.CUBLAS_FP32_SHARE * cycles * peaks.fp32,
             _FP16_SHARE * cycles * peaks.fp16,
             _MEMORY_SHARE * (bandwidth or cycles * peaks.memory),
         )
@@ -93,19 +89,20 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
     theirs = reading + writing
     if short > 1:
         flops = 2 * count * _padded(m, _THIN_BLOCK) * _padded(n, _THIN_BLOCK) * k
-        theirs = max(_CUBLAS_READING * reading + writing, flops / rates.fp32)
+        theirs = max(costs.CUBLAS_READING * reading + writing, flops / rates.fp32)
 
-    moving = reading + writing * (_MISALIGNED_WRITING if 4 * n % VECTOR_BYTES else 1)
+    moving = reading + writing * (costs.MISALIGNED_WRITING if 4 * n % VECTOR_BYTES else 1)
     flops = 2 * count * _padded(short, _THIN_BLOCK) * _padded(long, _WIDE_BLOCK) * _padded(k, _STEP)
-    direct = max(moving, _DIRECT_PRODUCTS * flops / rates.fp16)
-    direct = _DIRECT_SECONDS + direct * (1 if aligned else _MISALIGNED_READING)
+    direct = max(moving, costs.DIRECT_PRODUCTS * flops / rates.fp16)
+    direct = costs.DIRECT_CALL + direct * (1 if aligned else costs.MISALIGNED_READING)
     if k <= SHORT_K:
         return theirs - direct
 
-    products, cast_bytes = (1, CAST_BYTES) if scores else (split.PRODUCTS, SPLIT_CAST_BYTES)
+    products = 1 if scores else costs.SPLIT_PRODUCTS
+    cast_bytes = costs.CAST_BYTES if scores else costs.SPLIT_CAST_BYTES
     flops = 2 * count * _padded(m, TILE) * _padded(n, TILE) * k
     casting = cast_bytes * entries / rates.memory
-    scored = _SCORED_SECONDS + casting + max(moving, products * flops / rates.fp16)
+    scored = costs.CAST_CALL + casting + max(moving, products * flops / rates.fp16)
     return theirs - min(direct, scored)
 
 
@@ -116,7 +113,7 @@ def _why_no_gain(plan: Plan, rates: Rates) -> str:
             f'recovery="{plan.recovery}" is slower than cuBLAS at tau=0. Use recovery="auto", or '
             "hand_back=False for that engine's accuracy"
         )
-    if plan.tau < _LEAST_TAU and not plan.atol and rates.fp16 / split.PRODUCTS <= rates.fp32:
+    if plan.tau < _LEAST_TAU and not plan.atol and rates.fp16 / costs.SPLIT_PRODUCTS <= rates.fp32:
         return (
             f"its Tensor Cores are too slow to beat FP32 at tau={plan.tau:g}. Only the FP16 pass "
             f"gains there: use tau={FP16_TAU:g} if that is accurate enough"

@@ -56,7 +56,7 @@ def test_precompile_covers_every_route_and_type(target, succeeds, requested):
     for own, shape, (a, b, out_dtype) in itertools.product(settings, shapes, calls):
         plan = Plan(**own, out_dtype=out_dtype)
         program = planned(plan, target, *shape, dtype=a, b_dtype=b, wants_report=True).program
-        needed |= {step.kernel.build for step in program.launches}
+        needed |= {launch.kernel.build for launch in program.launches}
     assert [x.name for x in needed - set(requested)] == []
     assert len(needed) > 0.75 * len(requested)
 
@@ -110,8 +110,8 @@ def test_precompile_covers_every_route_of_an_epilogue(succeeds, requested):
     shapes = [(2048, 2048, 2048), (65536, 256, 4096), (1, 4096, 4096), (4096, 4096, 8)]
     for tau, shape in itertools.product((2e-3, 0), shapes):
         plan = Plan(tau, epilogue=tsr_cutlass.epilogues.swiglu)
-        steps = planned(plan, H100, *shape, wants_report=True).program.launches
-        assert [x.kernel.name for x in steps if x.kernel.build not in requested] == []
+        issued = planned(plan, H100, *shape, wants_report=True).program.launches
+        assert [x.kernel.name for x in issued if x.kernel.build not in requested] == []
 
 
 @pytest.mark.parametrize("name", ["bias_gelu", "swiglu"])

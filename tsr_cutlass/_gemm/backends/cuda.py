@@ -17,12 +17,13 @@ from ..._runtime.executable import Executable
 from ..._runtime.layout import HOST, Layout
 from ...epilogues._graph import Graph
 from ...report import Report
-from .. import preparation, recovery, stacking
+from .. import preparation, recovery, routes, stacking
 from ..first_pass.first_pass import Config
 from ..options import Options
 from ..problem import Problem
-from ..routes import choice as routes
 from ..routes.direct import Direct
+from ..routes.fused_direct import FusedDirect
+from ..routes.split import Split
 from .programs import Planned, Programs, Reported, key_of
 from .reports import make_report
 from .request import Outcome, Request
@@ -163,10 +164,13 @@ class Cuda:
         scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
         if isinstance(route, Direct):
             scores, codes = np.full(shape, np.nan), np.full(shape, recovery.code_of(route.engine))
-            if route.streamed and (offset := program.offset_of("strips")) is not None:
+            if (
+                isinstance(route, FusedDirect)
+                and (offset := program.offset_of("strips")) is not None
+            ):
                 strips = download(offset, np.int32, computed)
-                codes = per_matrix(route.streamed.codes(strips), computed)
-        elif not route.first_pass:  # only the tiles that the split engine gave up have a code
+                codes = per_matrix(route.codes(strips), computed)
+        elif isinstance(route, Split):  # only the tiles that the split engine gave up have a code
             assert codes is not None
             scores = np.full(shape, np.nan)
             codes = np.where(codes, codes, recovery.code_of(route.engines[0]))

@@ -12,11 +12,10 @@ from ..._runtime.layout import VECTOR_BYTES, Layout
 from ..._runtime.program import Program
 from ..._runtime.target import Target
 from ...epilogues._graph import Graph
-from .. import assembly, tuning
+from .. import assembly, routes, tuning
 from ..first_pass.first_pass import Config
 from ..options import Options
 from ..problem import Problem
-from ..routes import choice as routes
 from .request import Request
 
 _NONE: frozenset[str] = frozenset()

@@ -4,10 +4,14 @@ import numpy as np
 
 from ...report import Report
 from .. import recovery
-from ..finish import mirror
 from ..problem import Problem
-from ..routes.choice import Route
+from ..routes import Route
 from ..routes.direct import Direct
+
+
+def mirrored(x: np.ndarray) -> np.ndarray:
+    """With its lower triangle copied to the upper."""
+    return np.where(np.tri(x.shape[-1], dtype=bool), x, x.mT)
 
 
 def make_report(
@@ -22,7 +26,7 @@ def make_report(
         pairs = np.arange(0, scores.shape[-1], 2)
         scores, codes, unmet = (np.maximum.reduceat(x, pairs, -1) for x in (scores, codes, unmet))
     if problem.symmetric:
-        scores, codes, unmet = map(mirror.twin, (scores, codes, unmet))
+        scores, codes, unmet = map(mirrored, (scores, codes, unmet))
     names = recovery.names()
     if isinstance(route, Direct) and route.label not in names:
         names = [route.label] * len(names)

@@ -12,13 +12,14 @@ from ..._runtime import driver
 from ..._runtime.jit import build
 from ..._runtime.layout import Layout, ceil_div
 from ..._runtime.target import Target
+from .. import routes
 from ..bound import TILE
 from ..builds import Epilogue
 from ..first_pass import first_pass
 from ..first_pass.first_pass import Config
 from ..options import FP16_TAU, parse
 from ..problem import analyse
-from ..routes import choice as routes
+from ..routes.first_pass import FirstPass
 from .timing import Stopwatch
 
 _ROUNDS = 5
@@ -73,8 +74,8 @@ def tune(m: int, n: int, k: int, backend: str, progress: Progress) -> Tuned:
     )
 
     def taken(tuned: Config | None) -> Config | None:
-        chosen = routes.schedule_of(routes.choose(problem, options, target, tuned))
-        return chosen.config if chosen else None
+        route = routes.choose(problem, options, target, tuned)
+        return route.first_pass.config if isinstance(route, FirstPass) else None
 
     if not (modelled := taken(None)):
         return Tuned(target, {})

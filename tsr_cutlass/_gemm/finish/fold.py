@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int, Long, Memory
 from ..._runtime.jit.source import Source, entry
@@ -82,14 +80,3 @@ def launch(
     job = Fold(partials, results, count, rows, columns, *block, *blocks, log_shares, wide)
     items = ceil_div(count, _THREADS >> log_shares)
     return persistent(target, kernel(target, output.reduction), items, _BLOCKS_PER_SM, job)
-
-
-def twin(output: Output, values: np.ndarray) -> np.ndarray:
-    reduce, values = REDUCTIONS[output.reduction], values.astype(np.float64)
-    if output.per != "tile":
-        return reduce(values, -1 if output.per == "row" else -2)
-    for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
-        if length := values.shape[axis]:
-            panels = np.split(values, range(side, length, side), axis)
-            values = np.stack([reduce(panel, axis) for panel in panels], axis)
-    return values

@@ -1,4 +1,4 @@
-"""Adds up the slices of K that an engine wrote."""
+"""The split-K reduction: adds up the partial sums that an engine wrote."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from ..arguments import Gemm
 from ..work import Work
 
 THREADS = 256
-SECONDS = 2e-6  # of its launch, apart from the bytes that it moves
 _BLOCKS_PER_SM = 4  # for flagged tiles, of which there are usually none
 _LOG_THREADS = THREADS.bit_length() - 1
 _RUN = 8  # slices that a thread has in flight

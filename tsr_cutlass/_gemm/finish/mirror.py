@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
 from ..._runtime.jit.source import Source
@@ -39,7 +37,3 @@ def launch(target: Target, out: Matrices) -> Launch:
     job = MirrorJob(batch_struct(out.batch), in_parts.struct(), side, dtypes.part_size(dtype))
     blocks = job.batch.size * ceil_div(side, _SIDE) ** 2
     return Launch(kernel(target), (min(blocks, _MOST_BLOCKS), parts), job)
-
-
-def twin(x: np.ndarray) -> np.ndarray:
-    return np.where(np.tri(x.shape[-1], dtype=bool), x, x.mT)

@@ -1,4 +1,4 @@
-"""The job and the tensor maps of ring_sm90.cuh, for the kernels that are built on it."""
+"""The parameters and tensor maps of ring_sm90.cuh's TMA pipeline, for the kernels that use it."""
 
 import math
 from typing import Annotated, NamedTuple
@@ -8,29 +8,19 @@ from ..._runtime.abi import Int, Ints, Length
 from ..._runtime.layout import VECTOR_BYTES, ceil_div
 from ..._runtime.program import TiledMap
 from ..._runtime.structs import MAX_BATCH_RANK
-from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
 from ..bound import TILE
-from ..finish import gather
 from ..problem import Problem
-from ..recovery.engine import Estimate, RawJob
+from ..recovery.engine import RawJob
 from ..work import Sides, is_misaligned
-from .slicing import divided, undivided
+from . import in_place
 
 THREADS = 384  # two warpgroups multiply, and a third feeds them
-DEPTH = 32  # of K in a stage, and the side of a box
+DEPTH = in_place.DEPTH  # of K in a stage, and the side of a box
 CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH, "ANY_TYPE": 0}
 MAPS_ARGUMENT = ", TSR_ARGUMENT(tsr::ring::Maps) maps"
 _CONTROL_BYTES = 2048  # barriers and items
 _MOST_MATRICES, _MOST_STRIDE = 2**31, 2**40  # TMA's limits, the second in bytes
-_VECTOR = VECTOR_BYTES // 4
-
-MEMORY_RATE = 22e9  # bytes/s in one SM of an H100
-_EXPOSED = 0.05  # of the work or the traffic, whichever should hide behind the other
-_LEAST_ITEM = 1.8e-6  # for the loader to find it
-_SCATTERED = 6  # a result whose rows are misaligned is stored value by value, at this further cost
-_LEAST_SLICE = 256  # shallower sums have too few bits below their last for the drift's correction
-_SLICE_BYTES = 16  # each is written and read in FP64
 
 
 class RingJob(NamedTuple):
@@ -48,58 +38,15 @@ class Mapped(NamedTuple):
 
 
 class Form(NamedTuple):
-    """Of a block. A transposed one takes Bᵀ·Aᵀ."""
+    """A block's shape. A transposed block computes Bᵀ·Aᵀ."""
 
     height: int
     width: int
     transposed: bool = False
 
 
-class Speed(NamedTuple):
-    """Of a kernel in one SM of an H100, in seconds."""
-
-    stage: float
-    item: float  # its start and its stores
-    line: float = 0.0  # to copy one of a stage's lines that TMA cannot read
-
-
-def least_stage(target: Target, height: int, width: int, products: int = 1) -> float:
-    """The seconds that the Tensor Cores need for so many products of a stage."""
-    return 2 * products * height * width * DEPTH / target.fp16_limit
-
-
-def estimate(problem: Problem, target: Target, form: Form, speed: Speed, products: int) -> Estimate:
-    """With K whole, or divided until the blocks fill the GPU. Bound by the kernel or by memory."""
-    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
-    height, width, transposed = form
-    rows, columns = (n, m) if transposed else (m, n)
-    blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
-    # Alignment is guessed from the shape alone, so that no layout or address changes the bits.
-    stage = max(speed.stage, least_stage(target, height, width, products))
-    if k % _VECTOR or (transposed and rows % _VECTOR):
-        stage = max(stage, (height + width) * speed.line)
-    bandwidth, entries = target.bandwidth(MEMORY_RATE), problem.count * m * n
-    scattered = _SCATTERED if n % _VECTOR and n > TILE else 0
-    moving = 4 * (k * (in_a * m + in_b * n) + (1 + scattered) * entries) / bandwidth
-
-    def seconds(slices: int, depth: int) -> float:
-        turns = ceil_div(blocks * slices, target.sms)
-        working = turns * max(depth // DEPTH * stage + speed.item, _LEAST_ITEM)
-        return working + _EXPOSED * moving if working > moving else moving + _EXPOSED * working
-
-    whole = undivided(problem)
-    best = Estimate(seconds(*whole), whole)
-    deep_enough = k // _LEAST_SLICE + (k > 4 * _LEAST_SLICE)  # depths are rounded up
-    if (most := min(target.sms // blocks, deep_enough)) > 1:
-        slicing = divided(problem, most)
-        gathering = gather.SECONDS + _SLICE_BYTES * slicing.slices * entries / bandwidth
-        if (sliced := seconds(*slicing) + gathering) < best.seconds:
-            return Estimate(sliced, slicing)
-    return best
-
-
 def slots(width: int, more_bytes: int, shared_bytes: int) -> int:
-    """Of a ring whose stages each have `more_bytes` besides the operands."""
+    """How many stages fit in the pipeline, if each has `more_bytes` besides the operands."""
     return (shared_bytes - _CONTROL_BYTES) // (4 * DEPTH * (TILE + width) + more_bytes)
 
 

@@ -1,13 +1,17 @@
-"""Divides K among blocks, whose sums the gathering kernel then adds."""
+"""Split-K: how K is divided among blocks, within the workspace's limit."""
 
 from typing import NamedTuple
 
 from ..._runtime import dtypes
 from ..._runtime.layout import ceil_div, round_up
-from ..problem import Problem
+from ..problem import UNSLICED_SIDE, Problem
 
 _ALIGNMENT = 64  # so that a slice starts on a whole step of every engine
 _SPARE_BYTES = 4096  # for padding between buffers
+_LEAST_CAST_SLICE = 1024  # of K, in a kernel that reads both casts
+# Beside the casts, the workspace's limit leaves 0.4 bytes for each entry of A and B, and 1 MiB. The
+# cast's statistics and padding may take half of that, and partial sums the rest.
+_ENTRIES_PER_SPARE_BYTE, _SPARE_BESIDE_CASTS = 5, 1 << 19
 
 
 class Slicing(NamedTuple):
@@ -26,3 +30,19 @@ def divided(problem: Problem, most: int) -> Slicing:
 
 def undivided(problem: Problem) -> Slicing:
     return Slicing(1, round_up(max(problem.extents[2], 1), _ALIGNMENT))
+
+
+def room_beside_casts(problem: Problem, borrowed: int = 0) -> int:
+    """The bytes for partial sums, or zero if K stays whole. Another buffer may lend `borrowed`."""
+    (m, n, k), (in_a, in_b) = problem.extents, problem.distinct
+    if min(problem.m, problem.n) >= UNSLICED_SIDE or k < 2 * _LEAST_CAST_SLICE:
+        return 0
+    return max(k * (in_a * m + in_b * n) // _ENTRIES_PER_SPARE_BYTE + _SPARE_BESIDE_CASTS, borrowed)
+
+
+def slice_counts(places: int, blocks: int, k: int, room: int, slot_bytes: int) -> list[int]:
+    """Those worth trying: one, and those that nearly fill one or two waves of `places` blocks."""
+    if not room or blocks > places:
+        return [1]
+    most = max(1, min(k // _LEAST_CAST_SLICE, room // (blocks * slot_bytes)))
+    return [1, *(min(waves * places // blocks, most) for waves in (1, 2))]

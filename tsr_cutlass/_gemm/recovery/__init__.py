@@ -1,6 +1,7 @@
-"""The engines: the ways of computing a tile at FP32 grade or better.
+"""The engines, which each compute a tile at FP32's accuracy or better.
 
-To add one, write name.py and name.cuh here, and add its row to TABLE. See docs/architecture.md.
+To add one, write name.py and name.cuh here, and add its row to TABLE. Its rates go in costs.py, and
+its NumPy version in reference/engines.py.
 """
 
 import functools
@@ -43,8 +44,8 @@ def _unbeaten(peaks: Peaks, *engines: Engine) -> tuple[Engine, ...]:
 
 
 def serving(options: Options, real: str, peaks: Peaks) -> tuple[Engine, ...]:
-    """Those that take a plan's flagged tiles on a GPU with those peaks, by cost."""
-    return _unbeaten(peaks, *[x for x in by_cost() if x.serves(options, real)])
+    """The engines that take a plan's flagged tiles on a GPU with those peaks, cheapest first."""
+    return _unbeaten(peaks, *[x for x in _by_cost(TABLE) if x.serves(options, real)])
 
 
 @functools.cache
@@ -67,8 +68,8 @@ def header() -> str:
     hazards = [f"{abi.cpp_name(str(x.name))} = {x.value}" for x in Hazard]
     rows = "".join(
         f"    case {enumerators[code_of(x)]}:\n"
-        f"      return {{{x.error_bound.base.hex()}, {x.error_bound.growth.hex()}, {x.error_bound.every}, "
-        f"{x.copes_with.value}, {str(x.on_fp16_parts).lower()}}};\n"
+        f"      return {{{x.error_bound.base.hex()}, {x.error_bound.growth.hex()}, "
+        f"{x.error_bound.every}, {x.copes_with.value}, {str(x.on_fp16_parts).lower()}}};\n"
         for x in by_cost()
     )
     return (

@@ -3,36 +3,31 @@
 from functools import cache, partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
 from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
 from ..._runtime.workspace import Matrices
-from .. import builds
+from .. import builds, costs
 from ..bound import MMA_DEPTH, TILE
 from ..builds import Epilogue
 from ..mainloops import in_place, ring
 from ..options import Options
 from ..problem import Problem
-from ..reference.cast import spacing_of
 from ..work import Sides, Work
-from . import fp32
 from .engine import (
     EVERY_HAZARD,
     Block,
     Engine,
     ErrorBound,
-    Estimate,
     RawJob,
     Share,
     raw_job,
     transposed,
 )
 
-PARTS, _PRODUCTS = 3, 6
+PARTS = 3
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
@@ -42,20 +37,6 @@ _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up wi
 
 _WIDTHS = TILE, TILE // 2, TILE // 4
 _MOST_BLOCKS_IN_TILE = 2 * TILE // min(_WIDTHS)
-_SPEEDS = {  # by a block's height and width
-    "sm90": {
-        (128, 128): ring.Speed(1.42e-6, 1.5e-6, 13e-9),
-        (128, 64): ring.Speed(0.92e-6, 0.75e-6, 10e-9),
-        (128, 32): ring.Speed(0.635e-6, 0.5e-6, 10e-9),
-        (64, 64): ring.Speed(0.64e-6, 0.75e-6, 10e-9),
-        (64, 32): ring.Speed(0.42e-6, 0.5e-6, 10e-9),
-    },
-    "sm80": {
-        (128, 128): ring.Speed(2.75e-6, 7e-6),
-        (128, 64): ring.Speed(1.9e-6, 5e-6),
-        (128, 32): ring.Speed(1.5e-6, 4e-6),
-    },
-}
 
 
 @cache
@@ -64,32 +45,25 @@ def _form(rows: int, columns: int) -> ring.Form:
     return ring.Form(max(rows, columns), min(rows, columns), rows < columns)
 
 
-def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | None:
-    m, n, _ = problem.extents
-    if form.width < form.height and (m < n) != form.transposed:
-        return None
-    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]], _PRODUCTS)
-
-
 def _can_map(problem: Problem, x: Matrices) -> bool:
     return bool(ring.tensor_map(problem, x, TILE).map)
 
 
-def _block(family: str, rows: int, columns: int) -> Block:
-    form = _form(rows, columns)
-    block = Block(rows, columns, 1, rate=0, least_k=_LEAST_K, estimate=partial(_estimate, form))
-    if family == "sm90" and form.width < TILE:
+def _block(family: str, cost: costs.Pipelined, is_transposed: bool) -> Block:
+    rows, columns = (cost.width, cost.height) if is_transposed else (cost.height, cost.width)
+    block = Block(rows, columns, partial(cost.estimate, is_transposed), _LEAST_K)
+    if family == "sm90" and cost.width < TILE:
         return block._replace(types=frozenset(dtypes.NARROW), reads=_can_map)
     return block
 
 
 _BLOCKS = {
     family: tuple(
-        _block(family, *x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]])
+        _block(family, x, flip) for x in shapes for flip in sorted({False, x.width < x.height})
     )
-    for family, shapes in _SPEEDS.items()
+    for family, shapes in costs.BF16.items()
 }
-WHOLE_TILE = _block("sm90", TILE, TILE)
+WHOLE_TILE = _BLOCKS["sm90"][0]
 
 
 class FeedJob(NamedTuple):
@@ -152,7 +126,7 @@ def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    return _BLOCKS.get(target.family, ()) if options.recovery == "auto" else ()
+    return _BLOCKS[target.family] if options.recovery == "auto" else ()
 
 
 def launch_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Launch:
@@ -176,30 +150,11 @@ def _launch(work: Work, share: Share) -> Launch:
     return launch_for(work, job, work.sources, form)
 
 
-def _parts(rows: np.ndarray) -> list[np.ndarray]:
-    """High, middle and low, in FP64."""
-    rest, parts = rows.astype(np.float64), []
-    for _ in range(PARTS):
-        step = spacing_of(rest, 8, 2.0**-1000)
-        parts.append(np.rint(rest / step) * step)
-        rest = rest - parts[-1]
-    return parts
-
-
-def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kernel's sums are nearly as good as these in FP64. Its inf and NaN are those of FP32."""
-    (high_a, middle_a, low_a), (high_b, middle_b, low_b) = _parts(a), _parts(b)
-    total = high_a @ (high_b + middle_b + low_b).mT + middle_a @ (high_b + middle_b).mT
-    total += low_a @ high_b.mT
-    finite = np.isfinite(total.astype(np.float32))
-    return total if finite.all() else np.where(finite, total, fp32.ENGINE.twin(a, b))
-
-
 ENGINE = Engine(
     name="bf16",
     error_bound=ErrorBound(2.0**-19),
     cost=7,
-    peak=lambda peaks: peaks.fp16 / _PRODUCTS,
+    peak=lambda peaks: peaks.fp16 / costs.BF16_PRODUCTS,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,
     sums="float32",
@@ -207,5 +162,4 @@ ENGINE = Engine(
     blocks=_blocks,
     kernels=_kernels,
     launch=_launch,
-    twin=_twin,
 )

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._gpus import Peaks
 from ..._runtime.abi import Int, Long
 from ..._runtime.layout import ceil_div
@@ -18,6 +16,7 @@ from ..arguments import Gemm, Product, TileList
 from ..bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
 from ..builds import Epilogue
 from ..cast.parts import PartsSide
+from ..costs import Estimate
 from ..mainloops.slicing import Slicing
 from ..options import Options
 from ..problem import Problem
@@ -50,25 +49,16 @@ class ErrorBound(NamedTuple):
         return self.base + ceil_div(k, self.every) * self.growth
 
 
-class Estimate(NamedTuple):
-    seconds: float  # with the gathering of any slices, but not the first launch
-    slicing: Slicing
-
-
 class Block(NamedTuple):
-    """A shape in which an engine can run with no scoring, for the cost model."""
+    """A block shape that an engine offers to the direct route."""
 
     rows: int
     columns: int
-    per_sm: int
-    rate: float  # FLOP/s in one SM of an H100, which the planner scales by the engine's `peak`
-    setup: float = 0.0  # seconds for each wave of blocks
+    estimate: Callable[[Problem, Target, float], Estimate | None]  # see costs.py
     least_k: int = 0
-    if_recovering: bool = False  # it is on offer only where its engine takes the flagged tiles
-    # Its own model, in place of the numbers above. That gives None for a product that it refuses.
-    estimate: Callable[[Problem, Target], Estimate | None] | None = None
-    types: frozenset[str] = frozenset()  # the narrow ones that it takes with no copy in float32
-    reads: Callable[[Problem, Matrices], bool] | None = None  # if only some layouts of those
+    if_recovering: bool = False  # offered only where its engine would also take flagged tiles
+    types: frozenset[str] = frozenset()  # narrow types that it reads with no float32 copy
+    reads: Callable[[Problem, Matrices], bool] | None = None  # which layouts of those, if not all
 
     def reads_in_place(self, problem: Problem, x: Matrices) -> bool:
         """`x` has a unit stride."""
@@ -98,11 +88,10 @@ class Engine:
     # operands as they are and write `raw`, which the finishing kernel then visits.
     on_fp16_parts: bool
     sums: str  # the type that it adds in
-    serves: Callable[[Options, str], bool]  # a plan's flagged tiles, for arithmetic of that type
+    serves: Callable[[Options, str], bool]  # whether it takes a plan's flagged tiles of that type
     blocks: Callable[[Target, Options, str], tuple[Block, ...]]  # that it offers the direct route
     kernels: Callable[[Target, Epilogue], list[Kernel]]  # all that it may launch
     launch: Callable[[Work, Share], Launch]
-    twin: Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows of A by rows of B transposed
 
     def outdoes(self, other: "Engine", peaks: Peaks) -> bool:
         """Whether it can take all of the other's tiles, and is faster on that GPU."""
@@ -110,14 +99,14 @@ class Engine:
         return faster and other.copes_with in self.copes_with
 
     def __post_init__(self) -> None:
-        # Any engine may take a tile at tau=0. Past that depth the floor grows with K, as the bounds do.
+        # Any engine may take a tile at tau=0, so each must keep the bound that the docs promise.
         keeps_floor = self.error_bound.at(ENTRY_FLOOR_DEPTH) <= RECOVERED_ENTRY_FLOOR
         if not (self.error_bound.base <= LOOSEST_BOUND and keeps_floor):
-            raise ValueError(f"the {self.name} engine's {self.error_bound} is not FP32's")
+            raise ValueError(f"the {self.name} engine's {self.error_bound} is looser than FP32's")
 
 
 class RawJob(NamedTuple):
-    """The job of an engine that reads the operands as they are: see raw.cuh."""
+    """The parameters of an engine that reads the operands as they are: see raw.cuh."""
 
     base: Gemm
     a: Matrix

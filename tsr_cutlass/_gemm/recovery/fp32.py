@@ -1,57 +1,40 @@
 """The IEEE FP32 engine: CUTLASS's grouped GEMM, and kernels for small and thin products."""
 
 import itertools
-
-import numpy as np
+from typing import NamedTuple
 
 from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
 from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
-from .. import builds
-from ..bound import SHORT_K, TILE
+from .. import builds, costs
+from ..bound import TILE
 from ..builds import Epilogue
 from ..finish import finish
-from ..mainloops.slicing import undivided
-from ..problem import Problem
 from ..work import Work
 from . import fp32_vector
-from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, Estimate, RawJob, Share, raw_job
+from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawJob, Share, raw_job
 
-# Terms between compensations. Each can lose 2^-24 of the sum, and the floor is 2^-20.
+# Terms between compensations. Each can lose 2^-24 of the sum, and the error bound is 2^-20.
 CHAIN = 16
-RATE = 0.3e12  # FLOP/s in one SM of an H100
-
-_TINY_DEPTH = 16  # of a step
-_TINY_LATENCY = 0.3e-6  # of a step, whose loads wait for the one before
-_MEMORY_RATE = 19e9  # bytes/s in one SM of an H100
 
 
-def _tiny(side: int, per_sm: int, setup: float, step: float) -> Block:
-    """For batches of tiny matrices, and shallow products. Seconds are an SM's, for each block."""
-
-    def estimate(problem: Problem, target: Target) -> Estimate | None:
-        m, n, k = problem.extents
-        if k > SHORT_K and min(m, n) > 2 * side:
-            return None
-        blocks = problem.count * ceil_div(m, side) * ceil_div(n, side)
-        steps = ceil_div(k, _TINY_DEPTH)
-        working = ceil_div(blocks, target.sms) * (setup + steps * (step / target.speed.fp32))
-        moving = 4 * problem.count * (k * (m + n) + m * n) / target.bandwidth(_MEMORY_RATE)
-        return Estimate(steps * _TINY_LATENCY + max(working, moving), undivided(problem))
-
-    return Block(side, side, per_sm, rate=0, estimate=estimate)
+class _Small(NamedTuple):
+    per_sm: int
+    depth: int  # of a step along K
+    thread_rows: int  # a thread also has four columns
 
 
-# An SM runs one of these at a time, but K is divided into two for each, which evens out the waves.
-GROUPED = Block(TILE, TILE, per_sm=2, rate=RATE, setup=3e-6, least_k=TILE + 1, if_recovering=True)
-# Each with the depth of a step, and the rows of a thread, which has four columns.
+GROUPED = Block(TILE, TILE, costs.FP32_GROUPED.estimate, least_k=TILE + 1, if_recovering=True)
 _SMALL = {
-    Block(64, 64, per_sm=4, rate=0.7 * RATE): (16, 8),
-    Block(16, 128, per_sm=4, rate=0.6 * RATE): (32, 4),
-    Block(128, 16, per_sm=4, rate=0.6 * RATE): (32, 4),
-    _tiny(32, per_sm=10, setup=0.215e-6, step=0.155e-6): (_TINY_DEPTH, 4),
-    _tiny(16, per_sm=24, setup=0.1e-6, step=0.066e-6): (_TINY_DEPTH, 2),
+    Block(x.rows, x.columns, x.estimate): _Small(x.per_sm, depth, thread_rows)
+    for x, depth, thread_rows in (
+        (costs.FP32_SQUARE, 16, 8),
+        (costs.FP32_WIDE, 32, 4),
+        (costs.FP32_TALL, 32, 4),
+        (costs.FP32_TINY[0], costs.TINY_DEPTH, 4),
+        (costs.FP32_TINY[1], costs.TINY_DEPTH, 2),
+    )
 }
 _BLACKWELL = 100  # its small blocks need a few more registers, so one fewer fits
 _MOST_BLOCKS = {86: 16, 87: 16}  # in an SM, where that is fewer than the tiniest blocks ask for
@@ -84,10 +67,10 @@ def _grouped(target: Target, along_k: tuple[bool, bool]) -> Kernel:
 def _small(target: Target) -> dict[Block, Kernel]:
     """All in one build."""
     body, entries = "", {}
-    for x, (depth, thread_rows) in _SMALL.items():
+    for x, (per_sm, depth, thread_rows) in _SMALL.items():
         name, threads = f"short_{x.rows}x{x.columns}", x.rows * x.columns // (4 * thread_rows)
         call = f"tsr::small_product<{x.rows}, {x.columns}, {depth}, {thread_rows}>(job)"
-        per_sm = x.per_sm - (target.capability >= _BLACKWELL)
+        per_sm -= target.capability >= _BLACKWELL
         per_sm = min(per_sm, _MOST_BLOCKS.get(target.capability, per_sm))
         body += entry(name, f"{threads}, {per_sm}", RawJob, call)
         entries[x] = name, threads
@@ -120,14 +103,6 @@ def _launch(work: Work, share: Share) -> Launch:
     return persistent(work.target, grouped, product.tiles * job.slices, 1, job)
 
 
-def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kernels' compensated total is as good as the FP64 one here."""
-    total = np.asarray(a[..., :CHAIN] @ b[..., :CHAIN].mT, np.float64)
-    for k in range(CHAIN, a.shape[-1], CHAIN):
-        total += a[..., k : k + CHAIN] @ b[..., k : k + CHAIN].mT
-    return total
-
-
 ENGINE = Engine(
     name="fp32",
     error_bound=ErrorBound(2.0**-19),  # a chain's roundings, and those of the total, alpha and C
@@ -140,5 +115,4 @@ ENGINE = Engine(
     blocks=lambda target, options, real: (fp32_vector.BLOCK, *_SMALL, GROUPED),
     kernels=_kernels,
     launch=_launch,
-    twin=_twin,
 )

@@ -12,13 +12,12 @@ from ..._runtime.layout import ceil_div
 from ..._runtime.program import Kernel, Launch
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
-from .. import builds
+from .. import builds, costs
 from ..bound import SHORT_K
-from ..finish import gather
 from ..mainloops.slicing import divided, undivided
 from ..problem import Problem
 from ..work import Work, is_misaligned
-from .engine import Block, Estimate, RawJob, Share, raw_job, transposed
+from .engine import Block, RawJob, Share, raw_job, transposed
 
 THREADS = 256
 MOST_VECTORS = 4  # in a block
@@ -26,21 +25,17 @@ _LOG_THREADS = THREADS.bit_length() - 1
 _LINES = 4  # of the matrix for each thread, which then loads the vectors that much less often
 TYPES = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16"}  # in C++
 
-# In one SM of an H100.
-_MEMORY_RATE = 23e9  # bytes/s
-_PRODUCT_RATE = 33e9  # products/s, from L2
-_ENTRY_SECONDS = 0.85e-9  # to add up the lanes' sums for one entry, and write it
-_VECTOR_SECONDS = 0.28e-6  # for each vector of a block, however little it reads
-_MOST_PRODUCTS = 2**26  # past these, Tensor Cores always take more vectors sooner
+_MOST_PRODUCTS = 2**26  # beyond this, Tensor Cores are faster for more than MOST_VECTORS
 
 _STRIP = 16  # lines: fewer that lie side by side would waste much of each fetch
-_LEAST_SLICED = 2**16  # entries in a strip: a block reads fewer sooner than slices are gathered
+_LEAST_SLICED = 2**16  # entries in a strip: below this, split-K saves less than its reduction costs
 _LEAST_SLICE = 2**13  # entries of a strip
 _BLOCKS_PER_SM = 4
 _LEAST_FILL = 0.7  # of the SMs: longer runs of memory repay leaving the others idle
-_MOST_EARLY_LOADS = 2**21  # blocks that start early crowd some SMs, which a longer product pays for
+# With PDL, blocks crowd into the SMs that are free first. That slows a product with more loads.
+_MOST_PDL_LOADS = 2**21
 _LOG_WARP, _LOG_SECTOR = 5, 3  # in float32 values
-_LOG_TERMS = 6  # of a lane, which make light of adding up the lanes' sums
+_LOG_TERMS = 6  # per lane: with so many, adding up the lanes' sums costs little
 
 
 class VectorJob(NamedTuple):
@@ -80,24 +75,21 @@ def kernels(target: Target, vectors: str, matrix: str) -> dict[_Form, Kernel]:
     return {x: Kernel(build, name, THREADS) for x, name in names.items()}
 
 
-def _estimate(problem: Problem, target: Target) -> Estimate | None:
+def _estimate(problem: Problem, target: Target, limit: float) -> costs.Estimate | None:
     m, n, k = problem.extents
-    vectors, lines = problem.count * min(m, n), max(m, n)
-    if min(m, n) > MOST_VECTORS and (k <= SHORT_K or vectors * lines * k > _MOST_PRODUCTS):
+    suits_others = k <= SHORT_K or problem.count * m * n * k > _MOST_PRODUCTS
+    if not problem.tile_count or (min(m, n) > MOST_VECTORS and suits_others):
         return None
-    panels, slicing = problem.count * ceil_div(min(m, n), MOST_VECTORS), undivided(problem)
-    strips, in_strip, gathering = panels * ceil_div(lines, _STRIP), k * min(m + n, _STRIP), 0.0
-    if strips < target.sms and in_strip > _LEAST_SLICED:
+    lines, slicing = max(m, n), undivided(problem)
+    panels, in_strip = problem.count * ceil_div(min(m, n), MOST_VECTORS), k * min(m + n, _STRIP)
+    if is_sliced := panels * ceil_div(lines, _STRIP) < target.sms and in_strip > _LEAST_SLICED:
         to_fill_gpu = _BLOCKS_PER_SM * target.sms // (panels * ceil_div(lines, 4 * _STRIP))
         slicing = divided(problem, min(to_fill_gpu, in_strip // _LEAST_SLICE))
-        gathering = gather.SECONDS
-    moving = 4 * problem.count * (k * (m + n) + m * n) / (_MEMORY_RATE * target.speed.memory)
-    working = vectors * (lines * (k / _PRODUCT_RATE + _ENTRY_SECONDS) + _VECTOR_SECONDS)
-    return Estimate(gathering + max(moving, working) / target.sms, slicing)
+    return costs.Estimate(costs.matrix_vector(problem, target, is_sliced), slicing)
 
 
 _NARROW = frozenset(TYPES) - {"float32"}
-BLOCK = Block(MOST_VECTORS, _STRIP, _BLOCKS_PER_SM, rate=0, estimate=_estimate, types=_NARROW)
+BLOCK = Block(MOST_VECTORS, _STRIP, _estimate, types=_NARROW)
 
 
 def _log_up(x: int) -> int:
@@ -145,7 +137,7 @@ def launch(work: Work, share: Share) -> Launch:
     across = ceil_div(n, form.lines << log_lanes)
     kernel = kernels(work.target, vectors.dtype, matrix.dtype)[form]
     panels = work.product.batch.size * ceil_div(m, form.vectors)
-    if panels * n * work.product.k <= _MOST_EARLY_LOADS:
+    if panels * n * work.product.k <= _MOST_PDL_LOADS:
         kernel = kernel._replace(pdl_when_first=True)
     return Launch(
         kernel, (panels * across, job.slices), VectorJob(job, _LOG_THREADS - log_lanes, across)

@@ -2,25 +2,21 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
 from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
-from .. import builds
+from .. import builds, costs
 from ..arguments import UTILITY_THREADS
 from ..bound import FP64_FLOOR, TILE
-from ..options import Options
 from ..work import Work
 from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawJob, Share, raw_job
 
-# Terms between compensations. Each can lose 2^-53 of the sum, and the grade allows 128 such losses:
+# Terms between compensations. Each can lose 2^-53 of the sum, and the bound allows 128 such losses:
 # the others are for adding up slices, and for alpha and C.
 CHAIN = 112
 _DEPTH = 16  # of a stage
-_RATE = 0.33e12  # FLOP/s in one SM of an H100
 
 
 class Fp64Job(NamedTuple):
@@ -40,6 +36,7 @@ class _Shape(NamedTuple):
 
 
 _WHOLE, _QUARTER = _Shape("Whole", TILE, 3, 1), _Shape("Quarter", TILE // 2, 4, 2)
+BLOCK = Block(_QUARTER.side, _QUARTER.side, costs.FP64.estimate)
 
 
 @builds.cached
@@ -62,12 +59,6 @@ def _kernels(target: Target, real: str) -> dict[_Shape, Kernel]:
         x: Kernel(build, name, UTILITY_THREADS, x.shared_bytes(real), pdl_when_first=True)
         for x, name in names.items()
     }
-
-
-def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    if not options.may_use_fp64(real):
-        return ()
-    return (Block(_QUARTER.side, _QUARTER.side, _QUARTER.per_sm, _RATE),)
 
 
 def _prefers_whole(work: Work, share: Share) -> bool:
@@ -100,8 +91,7 @@ ENGINE = Engine(
     on_fp16_parts=False,
     sums="float64",
     serves=lambda options, real: options.may_use_fp64(real),
-    blocks=_blocks,
+    blocks=lambda target, options, real: (BLOCK,) if options.may_use_fp64(real) else (),
     kernels=lambda target, epilogue: list(_kernels(target, epilogue.real).values()),
     launch=_launch,
-    twin=lambda a, b: a.astype(np.float64) @ b.astype(np.float64).mT,
 )

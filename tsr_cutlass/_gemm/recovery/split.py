@@ -1,35 +1,28 @@
 """The split engine: each value as two FP16 parts, and three products on Tensor Cores."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Annotated, NamedTuple
-
-import numpy as np
 
 from ..._runtime.abi import Int, Ints, Length
 from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
-from .. import builds
+from .. import builds, costs
 from ..arguments import TileList
 from ..bound import MMA_DEPTH, NARROWING, TILE
 from ..builds import Epilogue
 from ..cast.parts import Profiles
 from ..first_pass.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
 from ..mainloops import slices
-from ..reference import parts as parts_twin
 from ..work import Work
 from . import underflow
 from .engine import NO_HAZARD, Engine, ErrorBound, Share
 
-PRODUCTS = 3
-_STEP = 2 * MMA_DEPTH  # of K in one stage
+STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
 _MOST_PARTS = TILE // min(WIDTHS)
 SLOT_BYTES = 4 * TILE * TILE + 16 * 32 * slices.WARPS  # per tile and slice: sums, and doubts
-_CHECKED_DEPTH = 16 * _STEP  # between two looks of the underflow check
 _NOTES_BYTES = 2048  # see TileNotes, in split.cuh
-_STAGE_DEPTH = 2 * _STEP
+_STAGE_DEPTH = 2 * STEP
 
 
 class SplitJob(NamedTuple):
@@ -50,7 +43,7 @@ def counters(tiles: int, slice_count: int) -> int:
 
 def promotion(target: Target) -> int:
     """The depth that is summed inside the Tensor Core, where Ampere and Ada lose twice as much."""
-    return _STEP if target.capability >= HOPPER else MMA_DEPTH
+    return STEP if target.capability >= HOPPER else MMA_DEPTH
 
 
 def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
@@ -122,46 +115,11 @@ def _launch(work: Work, share: Share) -> Launch:
     return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
 
 
-def _parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    scale = parts_twin.scales(rows)
-    return *parts_twin.split(parts_twin.scaled(rows, scale)), scale
-
-
-def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
-    """Those that the kernels' sums give the underflow check, for scaled rows."""
-    for start in range(0, k := a.shape[-1], _CHECKED_DEPTH):
-        end = min(start + _CHECKED_DEPTH, k)
-        runs = slice(start, end), slice((end - 1) // _STEP * _STEP, end)
-        yield np.maximum(*(np.abs(a[..., x] @ b[..., x].mT) for x in runs))
-    yield np.abs(a @ b.mT)
-
-
-def gives_up(a: np.ndarray, b: np.ndarray, context: underflow.Context) -> np.ndarray:
-    """In NumPy: per tile, whether it fails the underflow check."""
-    of_a, of_b = parts_twin.profile(a), parts_twin.profile(b)
-    sizes = _sizes(parts_twin.scaled(a, of_a.scale), parts_twin.scaled(b, of_b.scale))
-    return underflow.per_tile(underflow.fails(of_a, of_b, a.shape[-1], context, sizes))
-
-
-def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kernels' compensated sum is as good as the FP64 one here."""
-    (high_a, low_a, scale_a), (high_b, low_b, scale_b) = (
-        _parts(x.astype(np.float32)) for x in (a, b)
-    )
-    total = np.zeros((len(a), len(b)))
-    for row, start in itertools.product(range(0, len(a), TILE), range(0, a.shape[1], _STEP)):
-        rows, k = slice(row, row + TILE), slice(start, start + _STEP)
-        stage = low_a[rows, k] @ high_b[:, k].T
-        stage += high_a[rows, k] @ low_b[:, k].T
-        total[rows] += stage + high_a[rows, k].astype(float) @ high_b[:, k].T
-    return total.astype(np.float32) * scale_a * scale_b.T
-
-
 ENGINE = Engine(
     name="split",
     error_bound=ErrorBound(2.0**-19 + NARROWING),
-    cost=PRODUCTS,
-    peak=lambda peaks: peaks.fp16 / PRODUCTS,
+    cost=costs.SPLIT_PRODUCTS,
+    peak=lambda peaks: peaks.fp16 / costs.SPLIT_PRODUCTS,
     copes_with=NO_HAZARD,
     on_fp16_parts=True,
     sums="float32",
@@ -169,5 +127,4 @@ ENGINE = Engine(
     blocks=lambda target, options, real: (),
     kernels=lambda target, epilogue: [kernel(target, epilogue)],
     launch=_launch,
-    twin=_twin,
 )

@@ -1,22 +1,11 @@
-"""The split engine's underflow check: what its kernels are given, and the check in NumPy.
+"""The parameters and constants of the split engine's underflow check, which is in underflow.cuh."""
 
-Per-tile arrays have the shape (..., tiles down, tiles across), and per-strip ones a row for each
-16 rows of the result.
-"""
-
-from collections.abc import Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from ..._runtime.abi import Bytes, Int, Ints
 from .. import bound
-from ..arguments import STRIP_ROWS, Lists
-from ..bound import TILE
+from ..arguments import Lists
 from ..cast import parts
-from ..cast.parts import Trait
-from ..reference.parts import Profile
-from ..reference.tiles import per_panel
 
 _MARGIN = 0.97  # the sums that bound |A|*|B| from below have errors of their own
 NORM_NEED, ENTRY_NEED = (1 / (_MARGIN * x) for x in (bound.NORM_SHARE, bound.ENTRY_SHARE))
@@ -37,78 +26,3 @@ class GivenUp(NamedTuple):
     fallback: Int  # the code of the engine that takes them
     fallbacks: Bytes = 0  # or that of each tile's
     engines: Bytes = 0  # per tile, which that code then replaces. May be null
-
-
-class Context(NamedTuple):
-    """What the check needs to know of a call, besides its operands."""
-
-    alpha: float
-    is_strict: bool  # see needs_of, in underflow.cuh
-
-    @classmethod
-    def of(cls, alpha: float, c: np.ndarray | None, is_line: bool, stacks: bool) -> "Context":
-        """`c` is beta*C, which `is_line` if it is broadcast from a row or a column."""
-        is_plain = c is None or (is_line and bool((np.abs(c) < SAFE_RESULT).all()))
-        return cls(alpha, stacks or not is_plain)
-
-
-def _per_strip(reduce: np.ufunc, x: np.ndarray) -> np.ndarray:
-    return reduce.reduceat(x, np.arange(0, x.shape[-2], STRIP_ROWS), -2)
-
-
-def _spread(x: np.ndarray, side: int, length: int, axis: int) -> np.ndarray:
-    return np.take(x, np.arange(length) // side, axis)
-
-
-def _conflicts(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    def one_way(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        selects = (x & Trait.SELECTS != 0) & (y & Trait.INEXACT != 0)
-        return selects | (x & Trait.WHOLE != 0) & (y & Trait.WHOLE_INEXACT != 0)
-
-    return (
-        one_way(a, b) | one_way(b, a) | (a & b & Trait.WHOLE_WIDE | (a | b) & Trait.NON_FINITE != 0)
-    )
-
-
-def fails(
-    a: Profile, b: Profile, k: int, context: Context, sizes: Iterable[np.ndarray], slack: float = 1
-) -> np.ndarray:
-    """Per strip. Each of `sizes` bounds every entry's |A|*|B| from below, in scaled units.
-
-    They are read only while doubts remain. `slack` multiplies what the norm needs.
-    """
-    (m, _), (n, _) = a.top.shape[-2:], b.top.shape[-2:]
-    unit, top, total, tiny, tinier = (
-        per_panel(np.maximum, x).mT for x in (b.scale, b.top, b.total, b.tiny_loss, b.tinier_loss)
-    )
-    large = per_panel(np.minimum, np.where(b.top == 0, k, b.large)).mT
-
-    def loss(of_a: np.ndarray, of_b: np.ndarray) -> np.ndarray:
-        lost = np.minimum(of_a * top, a.step * total) + np.minimum(of_b * a.top, b.step * a.total)
-        return np.where(a.occupied & per_panel(np.bitwise_or, b.occupied).mT, lost, 0)
-
-    need = NORM_NEED * loss(a.tiny_loss, tiny)
-    cleared = (need == 0) | (need <= (a.large + large - k) * bound.LARGE_VALUE**2)
-    strict = context.is_strict | ~(
-        a.scale * unit * abs(context.alpha) * k < SAFE_RESULT / bound.HALF_MAX**2
-    )
-    entry = ~cleared * np.where(strict, need, ENTRY_NEED * loss(a.tinier_loss, tinier))
-    doubted = (_spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
-    lacks_norm = _per_strip(np.logical_or, ~cleared & ~strict)
-
-    rows = ~strict * a.scale
-    rows = rows / _spread(np.maximum(_per_strip(np.maximum, rows), 2.0**-999), STRIP_ROWS, m, -2)
-    columns = b.scale.mT / _spread(np.where(unit == 0, 1, unit), TILE, n, -1)
-    wanted = _per_strip(np.add, (slack * rows * need) ** 2) * per_panel(np.add, columns**2, -1)
-    unread = iter(sizes)
-    while (doubted.any() or lacks_norm.any()) and (size := next(unread, None)) is not None:
-        doubted &= size < _spread(entry, TILE, n, -1)
-        found = _per_strip(np.add, rows**2 * per_panel(np.add, (size * columns) ** 2, -1))
-        lacks_norm &= ~(found >= wanted)
-    traits = _per_strip(np.bitwise_or, a.traits), per_panel(np.bitwise_or, b.traits).mT
-    doubts = _per_strip(np.logical_or, per_panel(np.logical_or, doubted, -1))
-    return doubts | lacks_norm | _conflicts(*traits)
-
-
-def per_tile(strips: np.ndarray) -> np.ndarray:
-    return np.logical_or.reduceat(strips, np.arange(0, strips.shape[-2], TILE // STRIP_ROWS), -2)

@@ -1,4 +1,4 @@
-"""The NumPy backend: carries out a route with the twins of its stages and engines."""
+"""The NumPy backend: carries out a route with the NumPy versions of its stages and engines."""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,27 +7,34 @@ import numpy as np
 
 from ..._arrays import host
 from ..._runtime import dtypes
+from ...epilogues._graph import Output
+from ...epilogues._reductions import REDUCTIONS
 from ...epilogues._types import evaluate
-from .. import bound, recovery, stacking
-from ..backends.reports import make_report
+from .. import bound, recovery, routes, stacking
+from ..backends.reports import make_report, mirrored
 from ..backends.request import Outcome, Request
 from ..bound import TILE
-from ..cast import pilot
-from ..finish import fold, mirror
+from ..cast.pilot import Truncation
 from ..options import Options
 from ..problem import Problem
-from ..recovery import ACCEPTED, Engine, Hazard, split, underflow
-from ..routes import choice as routes
+from ..recovery import ACCEPTED, Engine, Hazard, bf16, split
 from ..routes.direct import Direct
+from ..routes.fused_direct import FusedDirect, engine_codes
 from ..routes.scored import Scored
+from ..routes.split import Split
 from ..scoring import guard
-from ..summation import Summation
-from . import cast as cast_twin
-from . import first_pass as first_pass_twin
-from . import fused_first_pass as streamed_twin
-from . import pilot as pilot_twin
-from . import scoring as scoring
-from .tiles import per_panel, tile_entries, tile_norms
+from . import (
+    cast,
+    engines,
+    first_pass,
+    fused_first_pass,
+    fused_split,
+    pilot,
+    planner,
+    scoring,
+    underflow,
+)
+from .tiles import per_panel, per_tile, pooled, tile_entries, tile_norms
 
 
 class Gemm(NamedTuple):
@@ -65,8 +72,25 @@ class Tiled(NamedTuple):
     size: np.ndarray  # a bound on the norm of |alpha|*|A|*|B|
 
 
+def _direct_product(
+    route: Direct, a: np.ndarray, b: np.ndarray, context: underflow.Context
+) -> tuple[np.ndarray, np.ndarray | int]:
+    """With the codes of the tiles' engines."""
+    count, depth = route.slicing
+    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
+    if not isinstance(route, FusedDirect):
+        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
+        return sum(sums, np.zeros(())), recovery.code_of(route.engine)
+    long, short = (b, a) if route.transposed else (a, b)
+    product, kept = fused_split.multiply(long, short, slices, context)
+    if not kept.all():
+        product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
+    codes = engine_codes(per_tile(np.logical_or, ~kept))
+    return (product.mT, codes.mT) if route.transposed else (product, codes)
+
+
 def _direct(route: Direct, gemm: Gemm, context: underflow.Context) -> Tiled:
-    product, codes = route.twin(gemm.a, gemm.b, context)
+    product, codes = _direct_product(route, gemm.a, gemm.b, context)
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
@@ -90,7 +114,9 @@ def _recover(engine: Engine, tiles: np.ndarray, gemm: Gemm, d: np.ndarray) -> No
         for pattern in np.unique(own[own.any(-1)], axis=0):
             rows, columns = (own == pattern).all(-1).repeat(TILE)[:m], pattern.repeat(TILE)[:n]
             where = (*matrix, *np.ix_(rows, columns))
-            d[where] = gemm.linear(engine.twin(a[matrix][rows], b[matrix][columns]), where)
+            d[where] = gemm.linear(
+                engines.multiply(engine, a[matrix][rows], b[matrix][columns]), where
+            )
 
 
 class FirstPass(NamedTuple):
@@ -102,38 +128,36 @@ class FirstPass(NamedTuple):
     least_norm: np.ndarray  # of the exact tile
 
 
-def _sums(route: Scored, gemm: Gemm, a: cast_twin.Cast, b: cast_twin.Cast) -> scoring.Sums:
+def _sums(route: Scored, gemm: Gemm, a: cast.Cast, b: cast.Cast) -> scoring.Sums:
     if not route.streaming:
         return scoring.sums(a, b)
     if route.streaming.transposed:
-        return scoring.Sums(*(x.mT for x in streamed_twin.sums(gemm.b, b, a)))
-    return streamed_twin.sums(gemm.a, a, b)
+        return scoring.Sums(*(x.mT for x in fused_first_pass.sums(gemm.b, b, a)))
+    return fused_first_pass.sums(gemm.a, a, b)
 
 
 def _first_pass(
     route: Scored,
-    casts: tuple[cast_twin.Cast, cast_twin.Cast],
-    order: Summation,
+    casts: tuple[cast.Cast, cast.Cast],
     gemm: Gemm,
     options: Options,
     problem: Problem,
 ) -> FirstPass:
+    order = route.first_pass.summation
     if route.streaming and route.streaming.transposed:
-        product, checkpoints = (x.mT for x in first_pass_twin.multiply(*casts[::-1], order))
+        product, checkpoints = (x.mT for x in first_pass.multiply(*casts[::-1], order))
     else:
-        product, checkpoints = first_pass_twin.multiply(*casts, order)
+        product, checkpoints = first_pass.multiply(*casts, order)
     d = gemm.linear(product)
     stacks = stacking.for_scoring(problem, options) is not problem
     if stacks:
-        x, v, w = (
-            stacking.pooled(np.maximum, y, problem) for y in (casts[0].x, casts[0].v, casts[0].w)
-        )
+        x, v, w = (pooled(np.maximum, y, problem) for y in (casts[0].x, casts[0].v, casts[0].w))
         casts = casts[0]._replace(x=x, v=v, w=w), casts[1]
     tile = scoring.tile_stats(*casts, _sums(route, gemm, *casts), d, checkpoints, gemm.alpha, order)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
     if stacks:
-        scores = stacking.pooled(np.maximum, scores, problem)
-        accepted = stacking.pooled(np.logical_and, accepted, problem)
+        scores = pooled(np.maximum, scores, problem)
+        accepted = pooled(np.logical_and, accepted, problem)
     accepted = (accepted | options.accepts_all) & guard.may_accept(options, order)
     return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
 
@@ -150,43 +174,46 @@ def _whole_pairs(codes: np.ndarray, fallbacks: np.ndarray) -> np.ndarray:
     return np.where((codes == ACCEPTED) & (worse != ACCEPTED), fallbacks, codes)
 
 
-def _scored(
-    route: Scored, gemm: Gemm, options: Options, problem: Problem, context: underflow.Context
+def _on_casts(
+    route: Scored | Split,
+    gemm: Gemm,
+    options: Options,
+    problem: Problem,
+    context: underflow.Context,
 ) -> Tiled:
     a, b, wide = _narrow(gemm.a), _narrow(gemm.b), gemm.a.dtype == np.float64
-    cast_a, cast_b = cast_twin.cast(a, options.stochastic), cast_twin.cast(b, options.stochastic)
+    cast_a, cast_b = cast.cast(a, options.stochastic), cast.cast(b, options.stochastic)
     not_finite = scoring.not_finite(a, b)
     size = abs(gemm.alpha) * scoring.magnitude(cast_a.x, cast_b.x)
-    casts, order = (cast_a, cast_b), route.first_pass and route.first_pass.summation
-    if order and route.piloted:
-        tolerance, truncation = (options.tau, options.atol), pilot.Truncation.of(order)
-        if pilot_twin.is_hopeless(
-            (a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation
-        ):
-            order = None
-    if order:
-        d, scores, accepted, least_norm = _first_pass(route, casts, order, gemm, options, problem)
+    casts, scored = (cast_a, cast_b), route if isinstance(route, Scored) else None
+    insists = options.may_use_fp64(problem.arithmetic)
+    if scored and scored.piloted:
+        tolerance = options.tau, options.atol
+        truncation = Truncation.of(scored.first_pass.summation)
+        if pilot.is_hopeless((a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation):
+            scored = None
+    if scored:
+        d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
     else:
         d, scores, accepted, least_norm = _skipped_pass(gemm, size.shape)
 
     def suffices(engine: Engine) -> np.ndarray | bool:
         error = gemm.with_c(size, least_norm) * engine.error_bound.at(gemm.k)
-        return not route.insists or scoring.meets(
-            error, least_norm, tile_entries(*d.shape[-2:]), options
-        )
+        return not insists or scoring.meets(error, least_norm, tile_entries(*d.shape[-2:]), options)
 
     hazards = not_finite * Hazard.NOT_FINITE
     fallbacks = scoring.choose_engines(route.engines, hazards | Hazard.WIDE_RANGE, suffices)
     codes = np.where(accepted, ACCEPTED, scoring.choose_engines(route.engines, hazards, suffices))
 
-    if route.guards_accepted and accepted.any():
-        most = guard.most_stages(problem, options.routed_for)
-        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), route.need_per_tiny, most)
+    if scored and scored.guards_accepted and accepted.any():
+        most = guard.most_stages(problem, planner.TARGET)
+        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), scored.need_per_tiny, most)
         codes = np.where(accepted & lost, fallbacks, codes)
     if (on_parts := codes == recovery.code_of(split.ENGINE)).any():
-        codes = np.where(on_parts & split.gives_up(a, b, context), fallbacks, codes)
-    if route.guards_accepted and not problem.symmetric and a.shape[-2] == b.shape[-2]:
+        codes = np.where(on_parts & underflow.gives_up(a, b, context), fallbacks, codes)
+    is_square = a.shape[-2] == b.shape[-2]
+    if scored and scored.guards_accepted and is_square and not problem.symmetric:
         images = scoring.recovered_images(cast_a, cast_b, codes != ACCEPTED)
         codes = np.where(images & (codes == ACCEPTED), fallbacks, codes)
     if problem.is_complex:
@@ -201,8 +228,8 @@ def _unmet(tiled: Tiled, gemm: Gemm, options: Options, problem: Problem) -> np.n
     """The recovered tiles that are not sure to meet the tolerance."""
     norm, entries, k = tile_norms(tiled.d), tile_entries(*gemm.shape[-2:]), gemm.k
     size = gemm.with_c(tiled.size, norm)
-    grades = np.array([np.nan, *(engine.error_bound.at(k) for engine in recovery.by_cost())])
-    error = size * grades[tiled.codes]
+    bounds = np.array([np.nan, *(engine.error_bound.at(k) for engine in recovery.by_cost())])
+    error = size * bounds[tiled.codes]
     if problem.real == "float32":
         # An FP64 sum is still stored as float32, and each addition may round to a subnormal step.
         steps = (k + 1) * max(abs(gemm.alpha), 1) * np.sqrt(entries)
@@ -246,6 +273,17 @@ def _matrices(request: Request, problem: Problem, name: str) -> np.ndarray:
     return x[..., :1] if x.strides[-1] == 0 and paired else x  # which may be used at both widths
 
 
+def _reduced(output: Output, values: np.ndarray) -> np.ndarray:
+    reduce, values = REDUCTIONS[output.reduction], values.astype(np.float64)
+    if output.per != "tile":
+        return reduce(values, -1 if output.per == "row" else -2)
+    for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
+        if length := values.shape[axis]:
+            panels = np.split(values, range(side, length, side), axis)
+            values = np.stack([reduce(panel, axis) for panel in panels], axis)
+    return values
+
+
 def _tiled(
     request: Request, route: routes.Route, options: Options, problem: Problem
 ) -> tuple[Tiled, np.ndarray]:
@@ -262,13 +300,14 @@ def _tiled(
     if isinstance(route, Direct):
         tiled = _direct(route, gemm, context)
     else:
-        tiled = _scored(route, gemm, options, problem, context)
+        assert isinstance(route, Scored | Split)
+        tiled = _on_casts(route, gemm, options, problem, context)
     return tiled, _unmet(tiled, gemm, options, problem)
 
 
 def run(request: Request, options: Options) -> Outcome:
     problem, graph = request.problem(options), request.typed(options).epilogue
-    route = routes.choose(problem, options, options.routed_for)
+    route = planner.choose(problem, options)
     options = dataclasses.replace(options, atol=options.atol_for(problem))
     out, extras = request.results(problem, graph)
     with np.errstate(all="ignore"):
@@ -276,11 +315,11 @@ def run(request: Request, options: Options) -> Outcome:
         d = tiled.d
         if problem.is_complex:
             d = np.ascontiguousarray(d, problem.real).view(problem.result)
-        d = mirror.twin(d) if problem.symmetric else d
+        d = mirrored(d) if problem.symmetric else d
         values = evaluate(graph, [d, *(_matrices(request, problem, x) for x in graph.operands)])
         for output, view in zip(graph.outputs, extras, strict=True):
             value = values[output.step]
-            value = value if output.per == "entry" else fold.twin(output, value)
+            value = value if output.per == "entry" else _reduced(output, value)
             host.store(view, np.reshape(value, view.layout.shape))
         if out and graph.result is not None:
             host.store(out, values[graph.result].reshape(out.layout.shape))

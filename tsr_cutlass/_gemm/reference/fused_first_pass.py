@@ -1,4 +1,4 @@
-"""What the streamed first pass sums for the bound, in NumPy and in true units."""
+"""The sums for the error bound, as the first pass with fused conversion takes them, unscaled."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from .. import bound
 from ..arguments import STRIP_ROWS
 from ..bound import TILE
 from ..first_pass import streamed_pass
-from . import cast as cast_twin
+from . import cast
 from .cast import Cast
 from .scoring import Sums, commonest
 from .tiles import per_panel
@@ -35,7 +35,7 @@ def _counted_as_tiny(size: np.ndarray, grid: np.ndarray) -> np.ndarray:
 def sums(rows: np.ndarray, long: Cast, short: Cast) -> Sums:
     """Per tile of `long`, whose values are `rows`, by `short` transposed."""
     size, k = np.abs(rows, dtype=float), rows.shape[-1]
-    grid = cast_twin.sampled_scales(size, may_recast=False) * bound.SHARED_ROOT**2
+    grid = cast.sampled_scales(size, may_recast=False) * bound.SHARED_ROOT**2
     in_range = (grid >= streamed_pass.LARGEST_ROOT**-2) & (grid <= streamed_pass.LARGEST_ROOT**2)
     top, tiny = size.max(-1, keepdims=True), _counted_as_tiny(size, grid)
     misfit = per_panel(np.logical_or, ~(top <= bound.HALF_MAX * grid * in_range))

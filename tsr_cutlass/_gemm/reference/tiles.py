@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..bound import TILE
+from ..problem import Problem
 
 
 def per_panel(reduce: np.ufunc, x: np.ndarray, axis: int = -2) -> np.ndarray:
@@ -29,3 +30,10 @@ def tile_norms(x: np.ndarray) -> np.ndarray:
 
 def tile_entries(m: int, n: int) -> np.ndarray:
     return np.outer(*(np.minimum(size - np.arange(0, size, TILE), TILE) for size in (m, n)))
+
+
+def pooled(reduce: np.ufunc, x: np.ndarray, problem: Problem) -> np.ndarray:
+    """Each matrix's row of x, reduced over the stacked matrices that share its tile."""
+    together, rows = TILE // problem.m, x.reshape(-1, problem.stack, x.shape[-1])
+    pools = reduce.reduceat(rows, np.arange(0, problem.stack, together), 1)
+    return pools.repeat(together, 1)[:, : problem.stack].reshape(x.shape)

@@ -1,33 +1,37 @@
 """The direct route: one engine takes every tile, with no first pass and no scores."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
-import numpy as np
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from ..._runtime import dtypes
 from ..._runtime.layout import Layout, ceil_div
 from ..._runtime.program import Launch
+from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices, Workspace
-from .. import bands, recovery
+from .. import bands, costs, recovery
 from ..arguments import TileList
 from ..cast import cast
 from ..finish import finish, gather
 from ..mainloops.slicing import Slicing
-from ..problem import Problem
-from ..recovery import Engine, fp32, underflow
-from ..recovery.engine import Block, Share
+from ..options import Options
+from ..problem import UNSLICED_SIDE, Problem
+from ..recovery import Engine, fp32
+from ..recovery.engine import EVERY_HAZARD, Block, Share
 from ..scoring import audit, score
 from ..work import Work
-from .streamed import Streamed
+from .query import Offer, Query, is_large
+
+_THIN = 16  # the short side of the thinnest block
 
 
-class Direct(NamedTuple):
+@dataclass(frozen=True)
+class Direct:
     engine: Engine
     block: Block
     slicing: Slicing
     is_short: bool  # it was chosen for its speed, and not because the plan allows nothing else
-    streamed: Streamed | None = None  # if so, `engine` takes only what that gives up
 
     @property
     def label(self) -> str:
@@ -39,37 +43,24 @@ class Direct(NamedTuple):
         return self.slicing.slices > 1
 
     def _lay_out(self, problem: Problem, workspace: Workspace) -> int:
-        """The address of the slices' sums."""
+        """The address of the split-K partial sums, or null."""
         (m, n, _), slices = problem.extents, self.slicing.slices
         nbytes = slices * problem.count * m * n * dtypes.SIZES["float64"]
         return workspace.take("slices", nbytes) if slices > 1 else 0
 
     def workspace_bytes(self, problem: Problem) -> int:
         self._lay_out(problem, workspace := Workspace(0))
-        if self.streamed:
-            self.streamed.lay_out(problem, workspace)
         return workspace.size
 
-    def twin(
-        self, a: np.ndarray, b: np.ndarray, context: underflow.Context
-    ) -> tuple[np.ndarray, np.ndarray | int]:
-        """Rows of A by rows of B transposed, in NumPy, and the codes of the tiles' engines."""
-        count, depth = self.slicing
-        slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
-        if self.streamed:
-            return self.streamed.twin(a, b, slices, context)
-        parts = (self.engine.twin(a[..., k], b[..., k]) for k in slices)
-        return sum(parts, np.zeros(())), recovery.code_of(self.engine)
+    def _engine_launches(self, work: Work, workspace: Workspace, share: Share) -> list[Launch]:
+        return [self.engine.launch(work, share)]
 
     def _multiply(self, work: Work, workspace: Workspace) -> list[Launch]:
         to, address = work.raw, self._lay_out(work.problem, workspace)
         if address:
             to = Matrices(address, Layout.dense(work.raw.layout.shape, "float64"))
         share = Share(TileList(), to, self.slicing, self.block)
-        if self.streamed:
-            launches = self.streamed.launches(work, workspace, share)
-        else:
-            launches = [self.engine.launch(work, share)]
+        launches = self._engine_launches(work, workspace, share)
         if address:
             launches.append(gather.launch(work, to, self.slicing.slices))
         return launches
@@ -93,3 +84,64 @@ class Direct(NamedTuple):
                 launches += audit.launches(work, part, judged, unmet, recovery.code_of(self.engine))
             launches += finish.launches(work, part, [TileList()])
         return launches
+
+
+def _blocks(engine: Engine, real: str, options: Options, target: Target) -> Sequence[Block]:
+    """Empty unless the engine is safe for tiles that nothing has scored."""
+    too_coarse = options.may_use_fp64(real) and engine.sums != "float64"
+    if too_coarse or engine.copes_with != EVERY_HAZARD:
+        return ()
+    return engine.blocks(target, options, real)
+
+
+@functools.lru_cache(maxsize=256)
+def _every_block(
+    engines: tuple[Engine, ...], real: str, options: Options, target: Target
+) -> list[tuple[Engine, Block]]:
+    recovering = recovery.serving(options, real, target.peaks)
+    return [
+        (engine, block)
+        for engine in engines
+        for block in _blocks(engine, real, options, target)
+        if not block.if_recovering or engine in recovering
+    ]
+
+
+def _keeps_whole_tiles(query: Query) -> bool:
+    """Whether the plan's only engine takes the product, and no faster block shape is tried."""
+    if query.may_cast or query.is_shallow:
+        return False
+    if query.options.may_use_fp64(query.problem.arithmetic):
+        return True
+    if query.options.recovery == "auto":
+        return is_large(query.problem)
+    return min(query.stacked.m, query.stacked.n) > _THIN  # or else its tiles are nearly empty
+
+
+def whole_tiles(query: Query) -> Direct:
+    """The most accurate engine's largest blocks, as it would take flagged tiles."""
+    problem, options, target = query.stacked, query.options, query.target
+    real, k = problem.arithmetic, problem.extents[2]
+    engine = score.last_resort([x for x in query.engines if _blocks(x, real, options, target)])
+    block = max(_blocks(engine, real, options, target), key=lambda x: x.rows * x.columns)
+    may_slice = min(problem.m, problem.n) < UNSLICED_SIDE and k >= block.least_k
+    found = block.estimate(problem, target, math.inf) if may_slice else None
+    return Direct(engine, block, found.slicing if found else Slicing(1, k), is_short=False)
+
+
+def offer(query: Query, limit: float) -> Offer | None:
+    if query.must_cast:
+        return None
+    if _keeps_whole_tiles(query):  # then no other route applies
+        return Offer(0.0, whole_tiles(query))
+    problem, options, target = query.stacked, query.options, query.target
+    best = None
+    for engine, block in _every_block(recovery.by_cost(), problem.arithmetic, options, target):
+        if problem.extents[2] >= block.least_k and (
+            found := block.estimate(problem, target, limit)
+        ):
+            seconds = found.seconds + costs.widening(problem, target, block.types)
+            if seconds < limit:
+                limit, best = seconds, (engine, block, found.slicing)
+    finishing = costs.finishing(problem, target, not options.epilogue.is_identity)
+    return Offer(limit + finishing, Direct(*best, is_short=True)) if best else None

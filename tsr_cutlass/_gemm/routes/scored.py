@@ -1,7 +1,9 @@
-"""The scored route: cast, first pass, score, and an engine for each tile that is not accepted."""
+"""What the two routes with a first pass share: their buffers, the cast, scoring and recovery."""
 
 import itertools
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from ..._runtime.layout import ceil_div, round_up
 from ..._runtime.program import Launch
@@ -10,7 +12,7 @@ from ..._runtime.workspace import ALIGNMENT, Workspace
 from .. import bound, recovery
 from ..arguments import NORM_BYTES, Lists
 from ..cast import cast, convert, parts, pilot
-from ..first_pass import first_pass, streamed_pass, sums
+from ..first_pass import streamed_pass, sums
 from ..first_pass.first_pass import Schedule
 from ..problem import Problem
 from ..recovery import Engine, split
@@ -18,9 +20,11 @@ from ..recovery.engine import Slicing
 from ..scoring import audit, guard, score
 from ..summation import even_depth
 from ..work import Work
-from . import recovering, unscored
+from . import recovering
+from .query import Query
 
-FirstPass = Schedule | streamed_pass.Schedule
+AnySchedule = Schedule | streamed_pass.Schedule
+S = TypeVar("S", bound=AnySchedule)
 
 _NO_PARTS = parts.Storage(0, 0, 0, 0)
 
@@ -36,7 +40,7 @@ class _Side(NamedTuple):
 
 
 class _Counters(NamedTuple):
-    """One word each, as the jobs describe them."""
+    """One word each. The kernels' parameters describe them."""
 
     hopeless: int
     finished: int
@@ -59,15 +63,32 @@ class _Buffers(NamedTuple):
     missed: int  # per pilot
 
 
-class Scored(NamedTuple):
-    cast: str  # its mode
-    first_pass: FirstPass | None  # None when no tile can be accepted
+@dataclass(frozen=True)
+class Scored(ABC, Generic[S]):
+    cast_mode: str
+    first_pass: S
     split_slicing: Slicing
     piloted: bool
-    engines: tuple[Engine, ...]  # by cost
+    engines: tuple[Engine, ...]  # cheapest first
     recovers: bool
-    guards_accepted: bool  # accepted tiles keep the floor per entry
+    guards_accepted: bool  # accepted tiles get the underflow check
     insists: bool  # a tile goes to the first engine that meets the tolerance, not only copes
+
+    @classmethod
+    def of(cls, query: Query, schedule: S, slicing: Slicing, piloted: bool = False) -> Self:
+        options, real = query.options, query.problem.arithmetic
+        # tau=inf accepts every tile, except one whose float64 values float32 cannot hold.
+        recovers, insists = not options.accepts_all or real == "float64", options.may_use_fp64(real)
+        # A wrong guess by the pilots must cost little.
+        piloted = piloted and recovers and not insists and split.ENGINE in query.engines
+        settings = query.engines, recovers, options.guards_accepted, insists
+        return cls(options.cast_mode, schedule, slicing, piloted, *settings)
+
+    @abstractmethod
+    def multiply(
+        self, work: Work, job: cast.CastJob, summing: sums.SumsJob, slots: int, counters: int
+    ) -> tuple[cast.CastJob, Launch]:
+        """The cast's parameters, and the first pass's launch. The last two are for split-K."""
 
     @property
     def makes_parts(self) -> bool:
@@ -75,32 +96,26 @@ class Scored(NamedTuple):
 
     @property
     def streaming(self) -> streamed_pass.Schedule | None:
+        """The schedule, if the first pass converts its long operand on chip."""
         return self.first_pass if isinstance(self.first_pass, streamed_pass.Schedule) else None
 
     @property
     def divides_k(self) -> bool:
-        pieces = self.first_pass.summation.pieces if self.first_pass else 1
-        return pieces > 1 or self.split_slicing.slices > 1
+        return self.first_pass.summation.pieces > 1 or self.split_slicing.slices > 1
 
     @property
     def need_per_tiny(self) -> float:
-        return guard.need_per_tiny(self.first_pass.summation) if self.first_pass else 0.0
+        return guard.need_per_tiny(self.first_pass.summation)
 
     def workspace_bytes(self, problem: Problem) -> int:
-        workspace = Workspace(0)
-        if self.first_pass:
-            _lay_out(self, self.first_pass, problem, workspace, Workspace(0))
-        else:
-            unscored.lay_out(problem, self.split_slicing.slices, workspace, Workspace(0))
+        _lay_out(self, problem, workspace := Workspace(0), Workspace(0))
         return workspace.size
 
     def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
-        if not self.first_pass:
-            return unscored.launches(work, workspace, self.split_slicing, self.engines)
         unmet = audit.place(work, workspace, wants_report)
-        buffers = _lay_out(self, self.first_pass, work.problem, workspace, Workspace(work.prepared))
+        buffers = _lay_out(self, work.problem, workspace, Workspace(work.prepared))
         work = work._replace(call=work.call._replace(norms=buffers.norms))
-        return _launches(self, self.first_pass, work, buffers, workspace, wants_report, unmet)
+        return _launches(self, work, buffers, workspace, wants_report, unmet)
 
 
 def _storage(
@@ -123,27 +138,26 @@ def _streamed(side: _Side) -> _Side:
 
 
 def _slots(
-    route: Scored, chosen: FirstPass, problem: Problem, a: _Side, b: _Side, workspace: Workspace
+    route: Scored, problem: Problem, a: _Side, b: _Side, workspace: Workspace
 ) -> tuple[int, int]:
-    """Where the sums of the first pass wait, and those of the split engine."""
+    """The addresses of the first pass's partial sums, and of the split engine's."""
     slices, room = route.split_slicing.slices, recovering.room_of_low_parts(problem)
     of_split = problem.tile_count * slices * split.SLOT_BYTES if slices > 1 else 0
-    borrows = route.streaming or (route.makes_parts and chosen.slot_bytes <= room - ALIGNMENT)
-    nbytes = of_split if borrows else max(chosen.slot_bytes, of_split)
+    of_pass = route.first_pass.slot_bytes
+    borrows = route.streaming or (route.makes_parts and of_pass <= room - ALIGNMENT)
+    nbytes = of_split if borrows else max(of_pass, of_split)
     own = workspace.take("partial sums", nbytes) if nbytes else 0
     if route.streaming:  # which leaves one cast unwritten
         return (b if route.streaming.transposed else a).first.data, own
     return a.first.data + round_up(room, ALIGNMENT) if borrows else own, own
 
 
-def _lay_out(
-    route: Scored, chosen: FirstPass, problem: Problem, workspace: Workspace, weights: Workspace
-) -> _Buffers:
+def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Workspace) -> _Buffers:
     (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
     panels_a, panels_b = in_a * ceil_div(m, bound.TILE), in_b * ceil_div(n, bound.TILE)
     lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles]
     lengths += [
-        chosen.counters,
+        route.first_pass.counters,
         split.counters(tiles, route.split_slicing.slices),
         len(recovery.TABLE) + 1,
     ]
@@ -161,12 +175,12 @@ def _lay_out(
     if problem.halved:  # B is A, which is cast once
         b = a._replace(redo=redo_b, prepared=True)
     else:
-        prepared = problem.prepared == route.cast and not problem.is_complex
+        prepared = problem.prepared == route.cast_mode and not problem.is_complex
         home = weights if prepared else workspace
         b = _Side(*_storage(route, "B", (in_b, n, k), workspace, home), redo_b, needed_b, prepared)
     if route.streaming:
         a, b = (a, _streamed(b)) if route.streaming.transposed else (_streamed(a), b)
-    first_pass_slots, split_slots = _slots(route, chosen, problem, a, b, workspace)
+    first_pass_slots, split_slots = _slots(route, problem, a, b, workspace)
     chunks = streamed_pass.CHUNKS if route.streaming else 0
     summarised = panels_a + panels_b if route.guards_accepted else 0
     return _Buffers(
@@ -190,7 +204,6 @@ def _lay_out(
 
 def _first_launches(
     route: Scored,
-    chosen: FirstPass,
     work: Work,
     buffers: _Buffers,
     casts: tuple[cast.Operand, cast.Operand],
@@ -200,7 +213,7 @@ def _first_launches(
     pilots, counters, options = pilot.Pilots(), buffers.counters, work.options
     if route.piloted:
         tolerance = options.tau, options.atol_for(work.problem)
-        truncation = pilot.Truncation.of(chosen.summation)
+        truncation = pilot.Truncation.of(route.first_pass.summation)
         pilots = pilot.Pilots(
             pilot.COUNT, counters.hopeless, buffers.missed, *tolerance, truncation
         )
@@ -220,24 +233,19 @@ def _first_launches(
         route.need_per_tiny,
     )
     waiting = buffers.first_pass_slots, buffers.first_pass_counters
-    if isinstance(chosen, Schedule):
-        multiplying = first_pass.launch(work, chosen, summing, pilots.hopeless, *waiting)
-    else:
-        job = job._replace(streamed=streamed_pass.streamed(chosen, summing))
-        multiplying = streamed_pass.launch(work, chosen, summing, *waiting)
+    job, multiplying = route.multiply(work, job, summing, *waiting)
     originals = None if work.originals == work.sources else work.originals
-    return [*cast.launches(work.target, route.cast, job, originals), multiplying]
+    return [*cast.launches(work.target, route.cast_mode, job, originals), multiplying]
 
 
 def _score_launches(
     route: Scored,
-    chosen: FirstPass,
     work: Work,
     buffers: _Buffers,
     judged: score.Judged,
     to_split: list[parts.PartsSide],
 ) -> list[Launch]:
-    counters, order, product = buffers.counters, chosen.summation, work.product
+    counters, order, product = buffers.counters, route.first_pass.summation, work.product
     job = score.ScoreJob(
         judged,
         score.Ladder.of(route.engines, route.insists),
@@ -273,7 +281,6 @@ def _score_launches(
 
 def _launches(
     route: Scored,
-    chosen: FirstPass,
     work: Work,
     buffers: _Buffers,
     workspace: Workspace,
@@ -282,7 +289,7 @@ def _launches(
 ) -> list[Launch]:
     sides = (work.sources.a, buffers.a), (work.sources.b, buffers.b)
     a, b = [cast.operand(x, own.first, own.redo, own.prepared) for x, own in sides]
-    launches = _first_launches(route, chosen, work, buffers, (a, b), route.recovers or wants_report)
+    launches = _first_launches(route, work, buffers, (a, b), route.recovers or wants_report)
     if not (route.recovers or wants_report):
         return launches
 
@@ -294,7 +301,7 @@ def _launches(
     judged = score.Judged(work.gemm, score.tolerance(work), a, b, buffers.norms, own.engines)
     of_a, of_b = [parts.side(x, side.parts, side.needed) for x, side in sides]
     to_split = [] if not route.makes_parts else [of_a] if work.problem.halved else [of_a, of_b]
-    launches += _score_launches(route, chosen, work, buffers, judged, to_split)
+    launches += _score_launches(route, work, buffers, judged, to_split)
     if route.makes_parts:
         tiles = own.lists.of(recovery.code_of(split.ENGINE), work.product.tiles)
         launches.append(

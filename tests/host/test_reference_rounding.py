@@ -1,4 +1,4 @@
-"""The twins' own rounding and reductions give what NumPy's slower ones do."""
+"""The reference's own rounding and reductions give what NumPy's slower ones do."""
 
 import numpy as np
 import pytest

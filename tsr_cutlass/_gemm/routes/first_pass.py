@@ -1,0 +1,118 @@
+"""The first-pass route: both operands are cast to FP16 and multiplied once.
+
+Each tile is then scored, and an engine recomputes those that are not accepted.
+"""
+
+import functools
+import math
+
+from ..._runtime.program import Launch
+from ..._runtime.target import Target
+from ..._runtime.workspace import ALIGNMENT
+from .. import bound, costs, summation, tuning
+from ..builds import Epilogue
+from ..cast.cast import CastJob
+from ..first_pass import first_pass
+from ..first_pass.first_pass import Config, Schedule
+from ..first_pass.sums import SumsJob
+from ..mainloops.slicing import room_beside_casts, slice_counts
+from ..options import FP16_TAU
+from ..problem import Problem
+from ..work import Work
+from . import split
+from .query import Offer, Query
+from .recovering import room_of_low_parts
+from .scored import AnySchedule, Scored
+
+PILOT_TILES, PILOT_WORK = 512, 2**22  # tiles, and tiles times K, from which pilots pay
+# Where the host bounds a call, any first pass can win a measurement, and then be slow in a CUDA
+# graph. So a tuned one may take at most this many times the untuned one's time, by the model.
+_MOST_TUNED_COST = 1.1
+
+
+class FirstPass(Scored[Schedule]):
+    def multiply(
+        self, work: Work, job: CastJob, summing: SumsJob, slots: int, counters: int
+    ) -> tuple[CastJob, Launch]:
+        hopeless = job.pilots.hopeless
+        return job, first_pass.launch(work, self.first_pass, summing, hopeless, slots, counters)
+
+    def tuned(self, query: Query, config: Config) -> "FirstPass":
+        """With that configuration, if this call runs the kernel and tiles that were measured."""
+        problem, target = query.problem, query.target
+        same_tiles = not problem.halved and query.scored is problem
+        if not (same_tiles and tuning.covers(Epilogue.of(query.options, problem.arithmetic))):
+            return self
+        schedule = best_schedule(problem, target, (config,))
+        other = self.of(query, schedule, self.split_slicing, self.piloted)
+        own, theirs = (_multiplying(x, target) for x in (self.first_pass, schedule))
+        return other if theirs <= _MOST_TUNED_COST * own and query.fits(other) else self
+
+
+@functools.cache
+def _blocks(config: Config, target: Target) -> dict[int, costs.FirstPassBlock]:
+    """By width."""
+    depth, per_sm = config.depth(target), config.blocks_per_sm(target)
+    return {
+        width: costs.FirstPassBlock(
+            per_sm,
+            depth,
+            *costs.first_pass_times(target, width, depth, config.cluster, config.stages),
+            first_pass.slot_bytes(config.width),
+        )
+        for width in config.widths(target)
+    }
+
+
+def _multiplying(schedule: Schedule, target: Target) -> float:
+    config, width, order, patches, _ = schedule
+    blocks = patches * config.cluster[0] * config.cluster[1]
+    return _blocks(config, target)[width].seconds(target.sms, blocks, order.k, order.slices)
+
+
+def best_schedule(problem: Problem, target: Target, configs: tuple[Config, ...]) -> Schedule:
+    k, sms, choices = problem.extents[2], target.sms, []
+    room = room_beside_casts(problem, room_of_low_parts(problem) - ALIGNMENT)
+    for config in configs:
+        for width, block in _blocks(config, target).items():
+            if problem.halved and width & (width - 1):  # its patches must make up squares
+                continue
+            blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
+            for slices in slice_counts(sms * block.per_sm, blocks, k, room, block.slot_bytes):
+                choices.append((block.seconds(sms, blocks, k, slices), config, width, slices))
+    _, config, width, slices = min(choices, key=lambda choice: choice[0])
+    order = summation.choose(k, bound.truncation(target), slices)
+    return first_pass.schedule(problem, target, config, width, order)
+
+
+def fastest(query: Query) -> tuple[float, Schedule]:
+    """With the whole route's seconds, if every tile is accepted."""
+    problem, target = query.scored, query.target
+    only_narrow = first_pass.needs_narrow(Epilogue.of(query.options, problem.arithmetic))
+    best = best_schedule(problem, target, first_pass.shipped(target, only_narrow))
+    return costs.with_casts(problem, target, _multiplying(best, target), in_parts=False), best
+
+
+def offer_of(
+    kind: type[Scored], query: Query, limit: float, seconds: float, schedule: AnySchedule
+) -> Offer | None:
+    """Of either route with a first pass, if it takes `seconds` when every tile is accepted."""
+    if seconds >= limit:
+        return None
+    problem, options, target = query.scored, query.options, query.target
+    (m, n, k), slices = problem.extents, split.best_slices(problem, target)
+    is_relative = options.has_tolerance and not options.atol
+    if is_relative and schedule.summation.gaussian_score > max(options.tau, FP16_TAU):
+        seconds += split.seconds(problem, target, slices)  # K alone has ordinary tiles recovered
+    large = problem.tile_count >= PILOT_TILES and problem.tile_count * k >= PILOT_WORK
+    piloted = kind is FirstPass and large and min(m, n) >= bound.TILE and options.has_tolerance
+    route = kind.of(query, schedule, split.slicing_of(problem, slices), piloted)
+    return Offer(seconds, route) if query.fits(route) else None
+
+
+def offer(query: Query, limit: float) -> Offer | None:
+    if not query.may_cast or query.options.recovers_all:
+        return None
+    if limit < math.inf and costs.with_casts(query.scored, query.target, 0.0, False) >= limit:
+        return None
+    return offer_of(FirstPass, query, limit, *fastest(query))
