@@ -34,7 +34,7 @@ class Seen(NamedTuple):
     pdl: bool
     cluster: int
     parameters: bytes
-    maps: list  # each one's address, and its dimensions, strides and box
+    maps: list  # each one's address, dimensions, strides, box, and codes of type and swizzle
 
 
 def _attributes(config):
@@ -48,9 +48,10 @@ def install(monkeypatch):
     noted = SimpleNamespace(launches=[], encoded=0, replaced=0)
     kernels, sizes, gpu = [], {}, Gpu()
 
-    def encode(dtype, rank, address, dims, strides, box, *_):
+    def encode(dtype, rank, address, dims, strides, box, steps, interleave, swizzle, to_l2, fill):
         assert int(rank) == len(dims) and address and not address % 16
-        numbers = [address, *map(int, (*dims, *strides, *box))]
+        assert [*map(int, steps)] == [1] * len(dims) and not (interleave or fill)
+        numbers = [address, *map(int, (*dims, *strides, *box, dtype, swizzle))]
         made = cu.CUtensorMap()
         data = struct.pack(f"{len(numbers)}Q", *numbers).ljust(MAP_BYTES, b"\0")
         ctypes.memmove(made.getPtr(), data, MAP_BYTES)

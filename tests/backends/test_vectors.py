@@ -47,9 +47,9 @@ def test_only_a_deep_product_with_few_entries_takes_two_launches():
     for shape in (1, 512, 512), (1, 3072, 1024), (4096, 4, 4096), (1, 1, 10**4):
         assert len(planned(Plan(2e-3), H100, *shape).program.launches) == 1
     for shape in (1, 1, 10**7), (4, 512, 500000):
-        issued = planned(Plan(2e-3), H100, *shape).program.launches
-        assert [x.kernel.name for x in issued[1:]] == ["gather"]
-        assert issued[0].grid[0] * issued[0].grid[1] >= H100.sms
+        in_order = planned(Plan(2e-3), H100, *shape).program.launches
+        assert [x.kernel.name for x in in_order[1:]] == ["gather"]
+        assert in_order[0].grid[0] * in_order[0].grid[1] >= H100.sms
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)

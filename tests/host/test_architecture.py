@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -21,18 +20,6 @@ from tsr_cutlass._gemm.reference import engines
 PACKAGE = Path(tsr_cutlass.__file__).parent
 
 
-def test_the_order_of_the_table_changes_nothing(monkeypatch):
-    def outcome():
-        return recovery.header(), planned(
-            Plan(2e-3, recovery="fp64"), H100, 2048, 2048, 2048
-        ).program
-
-    expected = outcome()
-    for table in itertools.permutations(recovery.TABLE):
-        monkeypatch.setattr(recovery, "TABLE", table)
-        assert outcome() == expected
-
-
 def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
     calls = []
 
@@ -40,8 +27,8 @@ def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
         calls.append(a.shape)
         return engines.multiply(recovery.fp64.ENGINE, a, b)
 
-    new = dataclasses.replace(recovery.fp64.ENGINE, name="new", cost=2, serves=lambda *_: True)
-    monkeypatch.setattr(recovery, "TABLE", (*recovery.TABLE, new))
+    new = dataclasses.replace(recovery.fp64.ENGINE, name="new", serves=lambda *_: True)
+    monkeypatch.setattr(recovery, "TABLE", (new, *recovery.TABLE))
     monkeypatch.setitem(engines.BY_NAME, "new", multiply)
     a, b = partly_cancelling()
     d, report = Plan(2e-3, backend="numpy").run_with_report(a, b)
@@ -82,12 +69,10 @@ def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkey
     assert chosen(Plan(2e-3, recovery="fp64")) == chosen(Plan(2e-3), "float64") == "fp64"
 
 
-def test_an_engine_needs_fp32s_accuracy_and_a_row():
+def test_an_engine_needs_fp32s_accuracy():
     for bound in ErrorBound(2.0**-10), ErrorBound(0.0, growth=2.0**-24):
         with pytest.raises(ValueError, match="looser than FP32"):
             dataclasses.replace(recovery.TABLE[0], error_bound=bound)
-    with pytest.raises(ValueError, match="unknown"):
-        recovery.code_of(dataclasses.replace(recovery.TABLE[0], name="unknown"))
     assert all(np.isfinite(engine.error_bound.at(2**31)) for engine in recovery.TABLE)
 
 

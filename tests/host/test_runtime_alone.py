@@ -16,6 +16,7 @@ from tsr_cutlass._runtime.target import Target
 from tsr_cutlass._runtime.workspace import Workspace, symbol
 
 STREAM, X, WORKSPACE = 77, 1 << 40, 1 << 41
+FLOAT32, SWIZZLE_128B = 7, 3  # as cuda.h numbers them
 BODY = """extern "C" __global__ void scale(tsr::Scale p) {
   int i = blockIdx.x * tsr::kThreads + threadIdx.x;
   if (i < p.n) p.to[i] = p.factor * p.source[i];
@@ -67,7 +68,7 @@ def test_each_call_binds_its_own_addresses_and_scalars(noted):
             struct.pack("QQdi4x", *addresses, factor, n)
             for addresses in ((x, WORKSPACE + 256), (WORKSPACE + 256, x - 8))
         )
-        maps = [[x + 16, n, 3, 4096, 32, 1], []]
+        maps = [[x + 16, n, 3, 4096, 32, 1, FLOAT32, SWIZZLE_128B], []]
         assert noted.launches == [
             Seen(KERNEL, (n // 128, 1, 1), 128, 1024, STREAM, False, 1, first, maps),
             Seen(KERNEL, (n // 128, 2, 1), 128, 1024, STREAM, True, 2, second, [[], []]),

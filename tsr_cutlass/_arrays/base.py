@@ -45,7 +45,7 @@ class Framework(ABC):
         """
 
     def glance(self, arrays: Iterable[Any]) -> Glance | None:
-        """A faster reading than `view`'s, of plain arrays on the current GPU. Some may be views.
+        """A faster `view` of all of a call's arrays, if they are plain and on the current GPU.
 
         None if the call needs anything more than `allocate`, its launches and `overwritten`.
         """

@@ -5,13 +5,7 @@ import ctypes
 from typing import Any
 
 _BFLOAT = 4
-_NAMES = {
-    0: "int",
-    1: "uint",
-    2: "float",
-    _BFLOAT: "bfloat",
-    5: "complex",
-}  # followed by their bits
+_NAMES = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex"}  # then their bits
 _WHOLE_NAMES = {
     6: "bool",
     7: "float8_e3m4",

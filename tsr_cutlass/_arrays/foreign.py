@@ -10,7 +10,7 @@ from .._runtime.driver import LEGACY_STREAM  # both protocols forbid 0
 from .._runtime.layout import HOST, Layout, Shape
 from . import dlpack, host, numpy
 from .base import Launched, View, element_strides, misaligned
-from .poolless import Poolless
+from .transfer import Poolless
 
 _DLPACK_HOST = (1, 3)  # pageable and pinned memory
 _DLPACK_CUDA = 2

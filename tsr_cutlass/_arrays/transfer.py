@@ -7,8 +7,15 @@ import numpy as np
 from .._runtime import driver
 from .._runtime.layout import Layout, Shape
 from .._runtime.memory import Memory, download, upload
-from . import View, host
-from .poolless import Poolless
+from . import Framework, View, host
+
+
+class Poolless(Framework):
+    """The base of frameworks that have no memory pool to lend."""
+
+    def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[Any, int]:
+        memory = Memory(driver.gpu(like.device), nbytes, stream or 0)
+        return memory, memory.pointer
 
 
 class Staged(Poolless):

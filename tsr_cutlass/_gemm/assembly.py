@@ -45,7 +45,7 @@ class Traits(NamedTuple):
     wants_report: bool = False
     complex_alpha: complex = 1  # a factor that is not real goes into its matrix's copy
     complex_beta: complex = 1
-    aliasing_out: frozenset[str] = frozenset()  # inputs that share memory with out
+    aliasing_out: frozenset[str] = frozenset()  # the inputs that alias the output
 
 
 def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
@@ -104,7 +104,7 @@ def _side(
 def _sides(
     route: Route, problem: Problem, traits: Traits, arrays: Arrays, copiers: _Copiers
 ) -> tuple[Sides, ...]:
-    """Each of a _Side's fields, for both operands."""
+    """Both operands as the cast reads them, in float32, and in the type of the arithmetic."""
     a = b = _side("A", arrays["A"], route, problem, traits, copiers)
     if not problem.halved:  # or else B is A
         b = _side("B", arrays["B"].transposed(), route, problem, traits, copiers)
@@ -127,7 +127,7 @@ def _operands(
     copier: Copier,
     numbers: Iterator[int],
 ) -> tuple[Matrix, ...]:
-    """The epilogue's."""
+    """The epilogue's operands."""
     if not options.epilogue.operands:
         return ()
     own_types = lowering.unconverted_operands(options.epilogue, real)
@@ -164,7 +164,7 @@ def _outputs(
 def _raw(
     shape: Shape, real: str, out: Matrices | None, c_copy: Matrices | None, workspace: Workspace
 ) -> Matrices:
-    """Engines write straight into out where they can. With no `out` of that shape, it is null."""
+    """Where the engines write: `out` itself if they can, and null if not every entry is stored."""
     if not out:
         return Matrices(0, Layout.dense(shape, real))
     if out.dtype == real:
@@ -203,11 +203,7 @@ def assemble(
         raw = _raw((*batch, *problem.extents[:2]), real, whole_out, c_copy, workspace)
 
         product = Product(
-            batch_struct(batch),
-            *problem.extents,
-            *problem.grid,
-            problem.tile_count,
-            problem.halved,
+            batch_struct(batch), *problem.extents, *problem.grid, problem.tile_count, problem.halved
         )
         gemm = Gemm(product, alpha, beta, c.struct() if c else Matrix())
         constants = lowering.constant_words(graph, real)
@@ -227,7 +223,6 @@ def assemble(
             originals,
             tuple(copiers.late.launches),
             stacked_rows,
-            problem,
         )
         launches = [
             *copier.launches,

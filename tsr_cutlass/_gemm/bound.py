@@ -45,7 +45,7 @@ OUTPUT_ROUNDING = 2.0**-22  # rounding alpha, beta and alpha*P + beta*C, relativ
 SUBNORMAL = 2.0**-149  # FP32's smallest step, which no relative term covers
 NARROWING = 2.0**-23  # float64 operands reach the Tensor Cores through FP32
 
-# The promise's floors, relative to |alpha|*|A|*|B| + |beta*C|. Each engine has its own grade.
+# The promised error bounds, relative to |alpha|*|A|*|B| + |beta*C|. Each engine has its own too.
 FLOOR = 2.0**-20
 FP64_FLOOR = 2.0**-46  # for float64 results
 FP32_ROUNDING = 2.0**-24  # storing an FP64 sum as float32
@@ -53,7 +53,7 @@ ACCEPTED_ENTRY_FLOOR = 2.0**-8
 RECOVERED_ENTRY_FLOOR = 2.0**-15
 ENTRY_FLOOR_DEPTH = 32768  # past this K, a recovered entry's floor grows in proportion
 
-# The guard of those last floors. A scaled value is tiny if its error is no longer relative.
+# The first pass's underflow check. A scaled value is tiny if its error is no longer relative.
 CAST_ROUNDING = 2.0**-9  # of a product of two other values, each rounded by less than 2^-10
 FP16_TINY, FP16_STEP = 2.0**-14, 2.0**-24  # subnormal, and what the dither can add to it
 LEVEL_BINADES = 2  # a row's level lies this far below the geometric mean of its sample

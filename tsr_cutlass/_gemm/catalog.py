@@ -37,7 +37,7 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
     for real in reals:
         epilogue = Epilogue.of(options, real)
         kernels += [*first_passes(target, epilogue), finish.kernel(target, epilogue)]
-        for engine in recovery.by_cost():
+        for engine in recovery.TABLE:
             kernels += engine.kernels(target, epilogue)
     if target.family == "sm90":
         kernels += [split_streamed.kernel(target), *streamed_pass.kernels(target).values()]

@@ -45,7 +45,7 @@ class Options:
 
     @property
     def guards_accepted(self) -> bool:
-        """Whether accepted tiles are promised the floor per entry."""
+        """Whether accepted tiles are promised an error bound for each entry."""
         return self.score == "error" and not self.accepts_all
 
     @property

@@ -1,6 +1,6 @@
 """Short matrices that share one B are computed as one tall matrix.
 
-The promise and the report keep the tiles of each matrix. An engine keeps its floor over any part of
+The promise and the report keep the tiles of each matrix. An engine keeps its bound over any part of
 a tile, so only a first pass has to tell the matrices apart.
 """
 
@@ -58,7 +58,7 @@ def height(problem: Problem, options: Options, layouts: Mapping[str, Layout]) ->
 
 
 def stacked(problem: Problem) -> Problem:
-    """As the direct route computes it."""
+    """As a route with no first pass computes it."""
     if problem.stack == 1:
         return problem
     in_a, in_b = problem.distinct
@@ -73,7 +73,7 @@ def stacked(problem: Problem) -> Problem:
 
 
 def for_scoring(problem: Problem, options: Options) -> Problem:
-    """As the scored route computes it.
+    """As a route with a first pass computes it.
 
     The first pass records norms by strips, and a tile's verdict must cover whole matrices. Only the
     error bound can be taken over the worst of them.

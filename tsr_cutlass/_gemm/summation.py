@@ -11,7 +11,7 @@ STEP = 64  # every depth here is a multiple of this, so that no kernel's stage s
 
 # The share of its time that each segment's checkpoints add to the first pass, on an H100.
 _SEGMENTS = {bound.SEGMENT: 0.0, 256: 0.012, 128: 0.14, 64: 0.27}
-LONGEST_PIECE = 16384  # a chain this long leaves most of an accepted entry's floor
+LONGEST_PIECE = 16384  # a chain this long leaves most of an accepted entry's error bound
 _LEAST_PIECE = 2048  # below this, adding the pieces would cost about as much as making them
 # What `drift` and `products` may add up to on Gaussian data, and what the cast's terms add to that.
 # A tau of 2e-3 accepts their sum.

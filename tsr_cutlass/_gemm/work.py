@@ -24,14 +24,13 @@ class Work(NamedTuple):
     problem: Problem
     epilogue: Epilogue
     call: Call
-    sources: Sides  # float32, unless a direct block reads a narrow type as it is
-    exact: Sides  # in the type of the arithmetic, with the same exception
-    raw: Matrices  # where an engine that has no visitor tree puts alpha*A*B + beta*C. See is_banded
+    sources: Sides  # the operands in float32, or in a narrow type that the engine reads in place
+    exact: Sides  # the same, but in float64 if the arithmetic is
+    raw: Matrices  # where an engine that runs no epilogue puts alpha*A*B + beta*C. See is_banded
     prepared: int  # the address of the cast that follows prepared weights
     originals: Sides  # what the cast reads, in any real type
-    widening: tuple[Launch, ...]  # fill `sources` and `exact` from those, if some tile is flagged
+    widening: tuple[Launch, ...]  # copy `originals` to `sources` and `exact`, if a tile is flagged
     stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
-    whole: Problem  # `problem`, unless this is one band of it
 
     @property
     def is_banded(self) -> bool:
@@ -48,7 +47,7 @@ class Work(NamedTuple):
 
 
 def is_misaligned(address: int, problem: Problem) -> bool:
-    """Whether it lies in the caller's own A or B, and that is misaligned. A copy never is."""
+    """Whether the address is in the caller's A or B, and that array is misaligned."""
     return False in problem.aligned and any(
         not aligned and slot_of(address) == slot_of(symbol(slot))
         for slot, aligned in enumerate(problem.aligned)

@@ -16,7 +16,7 @@ from .layout import round_up
 class Scalar(NamedTuple):
     cpp: str
     code: str  # for the struct module
-    is_late: bool = False  # holds a symbol, which each call replaces: see memory.py
+    is_late: bool = False  # holds a symbol, which each call replaces: see workspace.py
     points_to: Any = None  # a struct
 
 

@@ -176,9 +176,8 @@ def order(first: int, then: int) -> None:
 
     A graph cannot depend on work outside it, so nothing is ordered across the edge of a capture.
     """
-    if (first or LEGACY_STREAM) != (then or LEGACY_STREAM) and is_capturing(first) == is_capturing(
-        then
-    ):
+    differ = (first or LEGACY_STREAM) != (then or LEGACY_STREAM)
+    if differ and is_capturing(first) == is_capturing(then):
         as_stream(then).wait(as_stream(first))
 
 

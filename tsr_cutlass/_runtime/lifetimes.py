@@ -1,4 +1,4 @@
-"""Keeps memory alive for as long as the GPU may use it, where no allocator sees to that.
+"""Keeps memory alive for as long as the GPU may use it, where no allocator does so.
 
 The driver reports on threads of its own, where running Python could deadlock. So nothing is
 released from a callback: each later call looks at what has ended.

@@ -32,7 +32,6 @@ class TiledMap(NamedTuple):
     strides: tuple[int, ...]  # in bytes, of every axis but the first: multiples of 16
     box: tuple[int, ...]
     swizzle: int = 128  # bytes: 0, 32, 64 or 128. A row of the box must fit in it
-    promotion: int = 128  # bytes that L2 fetches at once: 0, 64, 128 or 256
 
 
 class Launch(NamedTuple):

@@ -1,4 +1,4 @@
-"""Has the driver encode tensor maps."""
+"""Encodes TMA's tensor maps through the driver, and updates them when their arrays move."""
 
 import ctypes
 import functools
@@ -13,25 +13,15 @@ from .binding import aligned_zeros
 from .driver import check
 from .program import MAP_BYTES, MAPS_PER_KERNEL, TiledMap
 
-_Type = cu.CUtensorMapDataType
+_Type, _Swizzle = cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
 _TYPES = {  # TMA only moves bytes, so a one-byte type goes as UINT8
-    "float64": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
-    "float32": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-    "float16": _Type.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-    "bfloat16": _Type.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-} | {name: _Type.CU_TENSOR_MAP_DATA_TYPE_UINT8 for name, size in dtypes.SIZES.items() if size == 1}
-_SWIZZLES = {
-    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
-    32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
-    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-    128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    name: getattr(_Type, f"CU_TENSOR_MAP_DATA_TYPE_{'UINT8' if size == 1 else name.upper()}")
+    for name, size in dtypes.SIZES.items()
+    if name not in dtypes.REAL_OF
 }
-_PROMOTIONS = {
-    0: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
-    64: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_64B,
-    128: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    256: cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-}
+_SWIZZLES = {x: getattr(_Swizzle, f"CU_TENSOR_MAP_SWIZZLE_{x}B") for x in (32, 64, 128)}
+_SWIZZLES[0] = _Swizzle.CU_TENSOR_MAP_SWIZZLE_NONE
+_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _NOT_INTERLEAVED = cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
 _ZERO_FILL = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 _MAP = ctypes.c_char * MAP_BYTES
@@ -55,7 +45,7 @@ class _Encoder:
         )
 
     def encode(self, tiled: TiledMap, address: int) -> bytes:
-        _, dtype, dims, strides, box, swizzle, promotion = tiled
+        _, dtype, dims, strides, box, swizzle = tiled
         self._pack(self._numbers, 0, *dims, *strides, *box)
         returned = cu.cuTensorMapEncodeTiled(
             _TYPES[dtype],
@@ -64,7 +54,7 @@ class _Encoder:
             *self._lists,
             _NOT_INTERLEAVED,
             _SWIZZLES[swizzle],
-            _PROMOTIONS[promotion],
+            _PROMOTION,
             _ZERO_FILL,
         )
         made = check(returned)

@@ -110,8 +110,8 @@ def test_precompile_covers_every_route_of_an_epilogue(succeeds, requested):
     shapes = [(2048, 2048, 2048), (65536, 256, 4096), (1, 4096, 4096), (4096, 4096, 8)]
     for tau, shape in itertools.product((2e-3, 0), shapes):
         plan = Plan(tau, epilogue=tsr_cutlass.epilogues.swiglu)
-        issued = planned(plan, H100, *shape, wants_report=True).program.launches
-        assert [x.kernel.name for x in issued if x.kernel.build not in requested] == []
+        in_order = planned(plan, H100, *shape, wants_report=True).program.launches
+        assert [x.kernel.name for x in in_order if x.kernel.build not in requested] == []
 
 
 @pytest.mark.parametrize("name", ["bias_gelu", "swiglu"])

@@ -1,1 +1,1 @@
-"""The two backends. Each carries out the route that the planner chose."""
+"""The CUDA backend, its tuner, and the request and report that it shares with the reference."""

@@ -30,7 +30,7 @@ from .request import Outcome, Request
 
 # Unlike the legacy stream, it does not collide with a capture on another thread's blocking stream.
 _HOST_STREAM = driver.PER_THREAD_STREAM
-_NO_STREAM = -1  # that of a pool which reuses memory at once, so that every call must hold it
+_NO_STREAM = -1  # for a pool that ignores streams, so that every call must hold the memory
 _LEAST_FACTOR, _MOST_FACTOR = 1e-37, 1e38  # no type refuses a real alpha or beta between these
 
 
@@ -134,9 +134,8 @@ class Cuda:
         if weights and weights._stream not in (None, stream):
             lifetimes.hold(weights, stream)
         if capture and not framework.pools_for_capture(capture.number, like, stream):
-            lifetimes.hold(
-                [view.owner for view in views.values() if not view.writable], stream
-            )  # copies
+            copies = [view.owner for view in views.values() if not view.writable]
+            lifetimes.hold(copies, stream)
         if workspace is not None and not framework.pools_by_stream:
             driver.synchronize(stream)
         report = planned.reported and self._report(gpu, planned.reported, allocated[-1], stream)

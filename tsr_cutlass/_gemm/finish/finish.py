@@ -73,7 +73,7 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
 
 
 def launches(work: Work, part: Part, lists: Sequence[TileList]) -> list[Launch]:
-    """None if the engines have written the result itself."""
+    """Empty if the engines have written the result itself."""
     raw = part.work.raw.struct()
     if not lists or (raw == work.call.out and work.epilogue.graph.is_identity):
         return []
@@ -83,7 +83,7 @@ def launches(work: Work, part: Part, lists: Sequence[TileList]) -> list[Launch]:
 
 
 def shallow_launch(work: Work) -> Launch:
-    """It takes the place of the FP32 engine's small blocks too, and of their bands."""
+    """One kernel that multiplies a shallow product and runs the epilogue, so needs no bands."""
     job = ShallowJob(work.call, *(x.struct() for x in work.sources))
     shallow = kernel(work.target, work.epilogue)._replace(name="finish_shallow")
     return persistent(work.target, shallow, work.product.tiles, _SHALLOW_BLOCKS_PER_SM, job)

@@ -1,4 +1,4 @@
-"""Completes an epilogue's reductions from the partial results of its strips."""
+"""The final reduction of an epilogue's extra outputs, from its strips' partial results."""
 
 import math
 from typing import NamedTuple
@@ -61,12 +61,8 @@ def launch(
     """The visitors must write to its job's `partials`, which Reduce in nodes.cuh lays out."""
     strips, steps = ceil_div(problem.m, STRIP_ROWS), ceil_div(problem.n, STEP_COLUMNS)
     if output.per == "tile":
-        rows, columns, block, blocks = (
-            strips,
-            steps,
-            (TILE // STRIP_ROWS, STEPS_ACROSS),
-            problem.grid,
-        )
+        rows, columns = strips, steps
+        block, blocks = (TILE // STRIP_ROWS, STEPS_ACROSS), problem.grid
     else:
         along_row = output.per == "row"
         rows, columns = (steps, problem.m) if along_row else (strips, problem.width(output.paired))

@@ -1,4 +1,4 @@
-"""The first pass on Hopper, for a long operand that it reads in place and converts on chip."""
+"""The first pass with fused conversion: it reads the long operand in place, on Hopper."""
 
 from typing import NamedTuple
 
@@ -55,13 +55,13 @@ class Schedule(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """Of all the sums that wait in memory: see slices.cuh."""
+        """Of all the split-K partial sums: see slices.cuh."""
         count = self.summation.slices
         return self.blocks * count * slot_bytes(self.width) if count > 1 else 0
 
     @property
     def counters(self) -> int:
-        """The words that it needs, which start at zero."""
+        """How many zeroed words the kernel needs."""
         return self.blocks * slices.WARPS if self.summation.slices > 1 else 0
 
 
@@ -129,7 +129,7 @@ def launch(
         (ring.DEPTH, chosen.width, 1),
         swizzle=2 * ring.DEPTH,
     )
-    # Of a cast, the ring asks only which way it runs. The last slice to finish writes the result.
+    # The pipeline needs only the cast's orientation. The last slice to finish writes the result.
     job = job._replace(b=Matrix(column_stride=1), slice_stride=0)
     ringed = ring.RingJob(job, (bool(long.map), True), long.strides, short.index_strides, TILE)
     whole = StreamedPassJob(

@@ -1,4 +1,4 @@
-"""K in slices that different blocks sum, so that few tiles still fill the GPU."""
+"""Split-K inside a kernel: several blocks sum one tile, so that few tiles still fill the GPU."""
 
 from typing import NamedTuple
 

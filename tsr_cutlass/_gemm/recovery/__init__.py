@@ -1,7 +1,7 @@
 """The engines, which each compute a tile at FP32's accuracy or better.
 
-To add one, write name.py and name.cuh here, and add its row to TABLE. Its rates go in costs.py, and
-its NumPy version in reference/engines.py.
+To add one, write name.py and name.cuh here, and add its row to TABLE. Its rates go in costs.py,
+and its NumPy version in reference/engines.py.
 """
 
 import functools
@@ -12,30 +12,11 @@ from ..options import Options
 from . import bf16, fp32, fp64, split
 from .engine import Engine, Hazard
 
-__all__ = [
-    "ACCEPTED",
-    "TABLE",
-    "Engine",
-    "Hazard",
-    "by_cost",
-    "code_of",
-    "header",
-    "names",
-    "serving",
-]
+__all__ = ["ACCEPTED", "TABLE", "Engine", "Hazard", "code_of", "header", "names", "serving"]
 
+# Cheapest first, on an H100. A tile goes to the first engine that suits it.
 TABLE = (split.ENGINE, bf16.ENGINE, fp32.ENGINE, fp64.ENGINE)
-
 ACCEPTED = 0  # the code of a tile that the first pass keeps, which reports call "fp16"
-
-
-@functools.cache
-def _by_cost(engines: tuple[Engine, ...]) -> tuple[Engine, ...]:
-    return tuple(sorted(engines, key=lambda engine: (engine.cost, engine.name)))
-
-
-def by_cost() -> tuple[Engine, ...]:
-    return _by_cost(TABLE)
 
 
 @functools.cache
@@ -45,21 +26,16 @@ def _unbeaten(peaks: Peaks, *engines: Engine) -> tuple[Engine, ...]:
 
 def serving(options: Options, real: str, peaks: Peaks) -> tuple[Engine, ...]:
     """The engines that take a plan's flagged tiles on a GPU with those peaks, cheapest first."""
-    return _unbeaten(peaks, *[x for x in _by_cost(TABLE) if x.serves(options, real)])
-
-
-@functools.cache
-def _names(engines: tuple[Engine, ...]) -> list[str]:
-    return ["fp16", *(engine.name for engine in _by_cost(engines))]
+    return _unbeaten(peaks, *[x for x in TABLE if x.serves(options, real)])
 
 
 def names() -> list[str]:
-    """By code. Codes rise with cost, whatever the order of the table."""
-    return _names(TABLE).copy()
+    """By code."""
+    return ["fp16", *(engine.name for engine in TABLE)]
 
 
 def code_of(engine: Engine) -> int:
-    return _names(TABLE).index(engine.name)
+    return 1 + TABLE.index(engine)
 
 
 def header() -> str:
@@ -70,7 +46,7 @@ def header() -> str:
         f"    case {enumerators[code_of(x)]}:\n"
         f"      return {{{x.error_bound.base.hex()}, {x.error_bound.growth.hex()}, "
         f"{x.error_bound.every}, {x.copes_with.value}, {str(x.on_fp16_parts).lower()}}};\n"
-        for x in by_cost()
+        for x in TABLE
     )
     return (
         "// Written from the table in recovery/__init__.py.\n"

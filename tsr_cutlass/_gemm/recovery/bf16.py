@@ -16,22 +16,14 @@ from ..mainloops import in_place, ring
 from ..options import Options
 from ..problem import Problem
 from ..work import Sides, Work
-from .engine import (
-    EVERY_HAZARD,
-    Block,
-    Engine,
-    ErrorBound,
-    RawJob,
-    Share,
-    raw_job,
-    transposed,
-)
+from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawJob, Share, raw_job, transposed
 
 PARTS = 3
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
-# Of the last rounding, against the Tensor Cores' drift. Shallower products cannot spare its time.
+# The last rounding is biased by TILT, to offset the Tensor Cores' truncation toward zero. Shallower
+# products skip that, to save time.
 TILT, LEAST_TILTED_DEPTH = 2.0**-25, 256
 _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
 
@@ -72,8 +64,7 @@ class FeedJob(NamedTuple):
 
 
 def depth(target: Target) -> int:
-    """Of the large products that are summed inside the Tensor Core. Ampere and Ada lose twice as
-    much to each."""
+    """How much of K a Tensor Core sums by itself. Ampere and Ada truncate twice as much."""
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
@@ -153,7 +144,6 @@ def _launch(work: Work, share: Share) -> Launch:
 ENGINE = Engine(
     name="bf16",
     error_bound=ErrorBound(2.0**-19),
-    cost=7,
     peak=lambda peaks: peaks.fp16 / costs.BF16_PRODUCTS,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,

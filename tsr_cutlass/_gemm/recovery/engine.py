@@ -81,7 +81,6 @@ class Share(NamedTuple):
 class Engine:
     name: str  # in reports
     error_bound: ErrorBound
-    cost: float  # of a tile on an H100, in first passes. The cheapest that suits a tile takes it
     peak: Callable[[Peaks], float]  # the most FLOPs of A*B that it can do, on a GPU with those
     copes_with: Hazard
     # It reads the cast's high and low parts, and runs the epilogue itself. Other engines read the

@@ -106,7 +106,6 @@ def _launch(work: Work, share: Share) -> Launch:
 ENGINE = Engine(
     name="fp32",
     error_bound=ErrorBound(2.0**-19),  # a chain's roundings, and those of the total, alpha and C
-    cost=18,
     peak=lambda peaks: peaks.fp32,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,

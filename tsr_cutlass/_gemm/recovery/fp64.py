@@ -85,7 +85,6 @@ def _launch(work: Work, share: Share) -> Launch:
 ENGINE = Engine(
     name="fp64",
     error_bound=ErrorBound(FP64_FLOOR),
-    cost=30,
     peak=lambda peaks: peaks.fp64,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,

@@ -37,12 +37,12 @@ class SplitJob(NamedTuple):
 
 
 def counters(tiles: int, slice_count: int) -> int:
-    """The words that it needs, which start at zero."""
+    """How many zeroed words the kernel needs."""
     return 1 + (tiles * _MOST_PARTS * slices.WARPS if slice_count > 1 else 0)
 
 
 def promotion(target: Target) -> int:
-    """The depth that is summed inside the Tensor Core, where Ampere and Ada lose twice as much."""
+    """How much of K a Tensor Core sums by itself. Ampere and Ada truncate twice as much."""
     return STEP if target.capability >= HOPPER else MMA_DEPTH
 
 
@@ -118,7 +118,6 @@ def _launch(work: Work, share: Share) -> Launch:
 ENGINE = Engine(
     name="split",
     error_bound=ErrorBound(2.0**-19 + NARROWING),
-    cost=costs.SPLIT_PRODUCTS,
     peak=lambda peaks: peaks.fp16 / costs.SPLIT_PRODUCTS,
     copes_with=NO_HAZARD,
     on_fp16_parts=True,

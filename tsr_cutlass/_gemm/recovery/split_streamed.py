@@ -1,4 +1,4 @@
-"""The split engine on Hopper, for a long operand that it reads in place and splits on chip."""
+"""The split engine with fused conversion: it reads the long operand in place, on Hopper."""
 
 from typing import NamedTuple
 

@@ -228,7 +228,7 @@ def _unmet(tiled: Tiled, gemm: Gemm, options: Options, problem: Problem) -> np.n
     """The recovered tiles that are not sure to meet the tolerance."""
     norm, entries, k = tile_norms(tiled.d), tile_entries(*gemm.shape[-2:]), gemm.k
     size = gemm.with_c(tiled.size, norm)
-    bounds = np.array([np.nan, *(engine.error_bound.at(k) for engine in recovery.by_cost())])
+    bounds = np.array([np.nan, *(engine.error_bound.at(k) for engine in recovery.TABLE)])
     error = size * bounds[tiled.codes]
     if problem.real == "float32":
         # An FP64 sum is still stored as float32, and each addition may round to a subnormal step.

@@ -136,7 +136,7 @@ def offer(query: Query, limit: float) -> Offer | None:
         return Offer(0.0, whole_tiles(query))
     problem, options, target = query.stacked, query.options, query.target
     best = None
-    for engine, block in _every_block(recovery.by_cost(), problem.arithmetic, options, target):
+    for engine, block in _every_block(recovery.TABLE, problem.arithmetic, options, target):
         if problem.extents[2] >= block.least_k and (
             found := block.estimate(problem, target, limit)
         ):

@@ -1,4 +1,4 @@
-"""The engines' launches on the scored route, once each flagged tile has an engine."""
+"""The engines' launches on the routes that cast both operands, once each tile has an engine."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,8 +19,8 @@ from ..scoring import audit, score
 from ..summation import even_depth
 from ..work import Work
 
-_LEAST_SLICED_K = 16384  # from here on, one more launch that finds nothing to do costs little
-_LEAST_SLICED_FEW_K = 4096  # and from here on it is needed, if tiles are too few to fill the GPU
+_LEAST_SLICED_K = 16384  # from this K on, split-K's extra launch costs little
+_LEAST_SLICED_FEW_K = 4096  # or from this K on, if the tiles are too few to fill the GPU
 _LEAST_SLICE = 1024
 # Up to so many tiles for each SM, one flagged tile's whole K takes about as long as the first pass.
 _MOST_SLICED_WAVES = 8
@@ -39,7 +39,7 @@ class Buffers(NamedTuple):
 
 
 def room_of_low_parts(problem: Problem) -> int:
-    """The bytes that A's cast leaves free for them, which the first pass may use until then."""
+    """The bytes that A's buffer reserves for low parts. The first pass may borrow them."""
     (m, _, k), (matrices, _) = problem.extents, problem.distinct
     return 2 * matrices * m * cast.pitch_of(k, 1)
 
@@ -68,7 +68,7 @@ def _banded_launches(
     judged: score.Judged,
     unmet: int,
 ) -> list[Launch]:
-    """The engines with no visitor tree, and the finishing kernel, in memory that is spent."""
+    """The engines that run no epilogue, and the finishing kernel, band by band in reused memory."""
     workspace.rewind(buffers.spent)
     cut, launches, divided = bands.cut(work, buffers.held_bytes + audit.nbytes(work)), [], []
     for engine, tiles in lists.items():
@@ -85,8 +85,8 @@ def _banded_launches(
 
 
 def _engine_launches(work: Work, buffers: Buffers, engine: Engine, share: Share) -> list[Launch]:
-    """Of an engine that reads the operands as they are. A few deep tiles would leave most SMs
-    idle, so it slices them, into A's cast, which is spent by then."""
+    """For an engine that reads the operands as they are. A few deep tiles would leave most SMs
+    idle, so it uses split-K, with the partial sums in A's FP16 buffer, which is free by then."""
     problem, k, sms = work.problem, work.product.k, work.target.sms
     has_many = problem.tile_count > _MOST_SLICED_WAVES * sms
     least_k = _LEAST_SLICED_FEW_K if 4 * problem.tile_count <= sms else _LEAST_SLICED_K
