@@ -46,7 +46,7 @@ class _Attribute(NamedTuple):
 
 
 class Config(NamedTuple):
-    """The driver's CUlaunchConfig. As one of our structs, it is bound along with the kernel's parameters."""
+    """The driver's CUlaunchConfig. Each call binds it along with the kernel's parameters."""
 
     grid: Annotated[tuple[Unsigned, ...], Length(3)]
     block: Annotated[tuple[Unsigned, ...], Length(3)]

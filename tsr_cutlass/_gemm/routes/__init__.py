@@ -75,7 +75,7 @@ def _for_whole_tiles(
     key = target, problem.grid, _all_but_m(problem)
     with contextlib.suppress(KeyError):
         return known[key]
-    most = replace(problem, m=round_up(problem.m, TILE))
+    most = replace(problem, m=round_up(problem.m, TILE)) if problem.m % TILE else problem
     route = fastest(Query.of(most, options, target))
     if len(known) >= _MOST_KNOWN:
         known.clear()

@@ -101,8 +101,8 @@ def offer_of(
         return None
     problem, options, target = query.scored, query.options, query.target
     (m, n, k), slices = problem.extents, split.best_slices(problem, target)
-    is_relative = options.has_tolerance and not options.atol
-    if is_relative and schedule.summation.gaussian_score > max(options.tau, FP16_TAU):
+    may_lose = not query.must_cast and options.has_tolerance and not options.atol
+    if may_lose and schedule.summation.gaussian_score > max(options.tau, FP16_TAU):
         seconds += split.seconds(problem, target, slices)  # K alone has ordinary tiles recovered
     large = problem.tile_count >= PILOT_TILES and problem.tile_count * k >= PILOT_WORK
     piloted = kind is FirstPass and large and min(m, n) >= bound.TILE and options.has_tolerance
