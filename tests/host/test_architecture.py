@@ -1,10 +1,7 @@
-"""The engine table, and the order of imports that docs/architecture.md gives."""
+"""The engine table, and what each layer may import."""
 
 import ast
 import dataclasses
-import functools
-import itertools
-import re
 from pathlib import Path
 
 import numpy as np
@@ -14,68 +11,57 @@ from planning import H100, launches, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan
-from tsr_cutlass._gemm import recovery as _engines
+from tsr_cutlass._gemm import recovery
+from tsr_cutlass._gemm.costs import Estimate
 from tsr_cutlass._gemm.mainloops.slicing import undivided
-from tsr_cutlass._gemm.recovery.engine import Block, Estimate, Grade, Hazard
+from tsr_cutlass._gemm.recovery.engine import Block, ErrorBound, Hazard
+from tsr_cutlass._gemm.reference import engines
 
 PACKAGE = Path(tsr_cutlass.__file__).parent
-
-
-def test_the_order_of_the_table_changes_nothing(monkeypatch):
-    def outcome():
-        return _engines.header(), planned(
-            Plan(2e-3, recovery="fp64"), H100, 2048, 2048, 2048
-        ).program
-
-    expected = outcome()
-    for table in itertools.permutations(_engines.TABLE):
-        monkeypatch.setattr(_engines, "TABLE", table)
-        assert outcome() == expected
 
 
 def test_one_more_row_is_planned_chosen_and_reported(monkeypatch):
     calls = []
 
-    def twin(a, b):
+    def multiply(a, b):
         calls.append(a.shape)
-        return _engines.fp64.ENGINE.twin(a, b)
+        return engines.multiply(recovery.fp64.ENGINE, a, b)
 
-    new = dataclasses.replace(
-        _engines.fp64.ENGINE, name="new", cost=2, twin=twin, serves=lambda *_: True
-    )
-    monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
+    new = dataclasses.replace(recovery.fp64.ENGINE, name="new", serves=lambda *_: True)
+    monkeypatch.setattr(recovery, "TABLE", (new, *recovery.TABLE))
+    monkeypatch.setitem(engines.BY_NAME, "new", multiply)
     a, b = partly_cancelling()
     d, report = Plan(2e-3, backend="numpy").run_with_report(a, b)
     Reference(a, b).check(d, report)
     assert report.engine[0, 0] == "new" and calls == [(128, 320)]
-    assert "kNewEngine" in _engines.header()
+    assert "kNewEngine" in recovery.header()
     names = launches(planned(Plan(2e-3), H100, 2048, 2048, 2048).program)
     assert names[-3:] == ["split", "fp64_float32", "bf16"]
 
 
 def test_a_row_need_not_offer_the_direct_route(monkeypatch):
     new = dataclasses.replace(
-        _engines.fp64.ENGINE,
+        recovery.fp64.ENGINE,
         name="finer",
-        grade=Grade(2.0**-50),
+        error_bound=ErrorBound(2.0**-50),
         blocks=lambda *_: (),
         serves=lambda *_: True,
     )
-    monkeypatch.setattr(_engines, "TABLE", (*_engines.TABLE, new))
+    monkeypatch.setattr(recovery, "TABLE", (*recovery.TABLE, new))
     assert planned(Plan(2e-3), H100, 64, 64, 64).route.label == "short"
     assert planned(Plan(0, recovery="fp64"), H100, 64, 64, 64).route.label == "fp64"
 
 
 def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkeypatch):
     table, fastest = (
-        _engines.TABLE,
-        (Block(64, 64, 4, 0, estimate=lambda x, _: Estimate(-1, undivided(x))),),
+        recovery.TABLE,
+        (Block(64, 64, lambda x, *_: Estimate(-1, undivided(x))),),
     )
 
     def chosen(plan, dtype="float32", **changes):
-        new = dataclasses.replace(_engines.fp32.ENGINE, name="new", blocks=lambda *_: fastest)
-        new = dataclasses.replace(new, step=_engines.fp64.ENGINE.step, **changes)
-        monkeypatch.setattr(_engines, "TABLE", (*table, new))
+        new = dataclasses.replace(recovery.fp32.ENGINE, name="new", blocks=lambda *_: fastest)
+        new = dataclasses.replace(new, launch=recovery.fp64.ENGINE.launch, **changes)
+        monkeypatch.setattr(recovery, "TABLE", (*table, new))
         return planned(plan, H100, 200, 200, 16, dtype=dtype).route.engine.name
 
     assert chosen(Plan(2e-3)) == "new"
@@ -83,38 +69,42 @@ def test_the_direct_route_takes_only_a_row_that_is_fit_for_unscored_tiles(monkey
     assert chosen(Plan(2e-3, recovery="fp64")) == chosen(Plan(2e-3), "float64") == "fp64"
 
 
-def test_an_engine_needs_a_grade_and_a_row():
-    fields = {x.name: x for x in dataclasses.fields(_engines.Engine)}
-    assert fields["grade"].default is dataclasses.MISSING
-    for grade in Grade(2.0**-10), Grade(0.0, growth=2.0**-24):
-        with pytest.raises(ValueError, match="not FP32"):
-            dataclasses.replace(_engines.TABLE[0], grade=grade)
-    with pytest.raises(ValueError, match="unknown"):
-        _engines.code_of(dataclasses.replace(_engines.TABLE[0], name="unknown"))
-    assert all(np.isfinite(engine.grade.at(2**31)) for engine in _engines.TABLE)
+def test_an_engine_needs_fp32s_accuracy():
+    for bound in ErrorBound(2.0**-10), ErrorBound(0.0, growth=2.0**-24):
+        with pytest.raises(ValueError, match="looser than FP32"):
+            dataclasses.replace(recovery.TABLE[0], error_bound=bound)
+    assert all(np.isfinite(engine.error_bound.at(2**31)) for engine in recovery.TABLE)
 
 
-@functools.cache
 def imports_of(path):
-    """The top-level parts of the package that a module imports."""
-    depth, found = len(path.relative_to(PACKAGE).parts), set()
+    """The package's modules that a file imports anywhere, and the names that it takes from them."""
+    folder, found = path.relative_to(PACKAGE).parts[:-1], set()
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == depth:
-            found |= {node.module.split(".")[0]} if node.module else {x.name for x in node.names}
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = [*folder[: len(folder) + 1 - node.level], *filter(None, [node.module])]
+            found |= {".".join([*module, x.name]) for x in node.names}
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            assert "tsr_cutlass" not in ast.unparse(node), f"{path} should import relatively"
     return found
 
 
-def test_imports_point_down_the_documented_table():
-    text = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    table = text.partition("## The source")[2].partition("\n## ")[0]
-    rows = [
-        re.findall(r"`(\w+)(?:/|\.py)`", line.split("|")[1])
-        for line in table.splitlines()
-        if line.startswith("| `")
-    ]
-    rank = {name: number for number, names in enumerate(rows) for name in names}
-    for path in [*PACKAGE.rglob("*.py"), *(PACKAGE / "epilogues").glob("*.py")]:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports_of(path) - {"__version__"}:
-            assert rank[own] <= rank[name], f"{path} imports {name}"
-            assert own not in {x for p in PACKAGE.glob(f"{name}/*.py") for x in imports_of(p)}
+@pytest.mark.parametrize(
+    ("files", "allowed"),
+    [
+        ("_gpus.py", set()),
+        ("_runtime/**/*.py", {"_runtime", "_gpus", "errors"}),
+        ("_arrays/*.py", {"_arrays", "_runtime", "errors"}),
+    ],
+)
+def test_the_shared_core_imports_no_operation(files, allowed):
+    paths = list(PACKAGE.glob(files))
+    assert paths
+    for path in paths:
+        assert {x.partition(".")[0] for x in imports_of(path)} <= allowed, path
+
+
+def test_the_gpu_backend_imports_nothing_of_the_reference():
+    paths = set(PACKAGE.glob("_gemm/**/*.py")) - set(PACKAGE.glob("_gemm/reference/*.py"))
+    assert paths
+    for path in paths:
+        assert not any(x.startswith("_gemm.reference") for x in imports_of(path)), path

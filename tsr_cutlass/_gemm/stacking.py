@@ -1,6 +1,6 @@
 """Short matrices that share one B are computed as one tall matrix.
 
-The promise and the report keep the tiles of each matrix. An engine keeps its floor over any part of
+The promise and the report keep the tiles of each matrix. An engine keeps its bound over any part of
 a tile, so only a first pass has to tell the matrices apart.
 """
 
@@ -58,7 +58,7 @@ def height(problem: Problem, options: Options, layouts: Mapping[str, Layout]) ->
 
 
 def stacked(problem: Problem) -> Problem:
-    """As the direct route computes it."""
+    """As a route with no first pass computes it."""
     if problem.stack == 1:
         return problem
     in_a, in_b = problem.distinct
@@ -73,7 +73,7 @@ def stacked(problem: Problem) -> Problem:
 
 
 def for_scoring(problem: Problem, options: Options) -> Problem:
-    """As the scored route computes it.
+    """As a route with a first pass computes it.
 
     The first pass records norms by strips, and a tile's verdict must cover whole matrices. Only the
     error bound can be taken over the worst of them.
@@ -104,10 +104,3 @@ def per_matrix(tiles: np.ndarray, problem: Problem) -> np.ndarray:
     first = np.arange(problem.stack) * problem.m
     upper, lower = (tiles[:, row // TILE] for row in (first, first + problem.m - 1))
     return np.maximum(upper, lower).reshape(*problem.batch, *problem.grid)
-
-
-def pooled(reduce: np.ufunc, x: np.ndarray, problem: Problem) -> np.ndarray:
-    """For the NumPy backend: each matrix's row of x, reduced over those that share its tile."""
-    together, rows = TILE // problem.m, x.reshape(-1, problem.stack, x.shape[-1])
-    pools = reduce.reduceat(rows, np.arange(0, problem.stack, together), 1)
-    return pools.repeat(together, 1)[:, : problem.stack].reshape(x.shape)

@@ -19,7 +19,7 @@ _LEAST_K = SHORT_K + 1  # a shallower product is never scored
 
 @functools.cache
 def _first_pass_alone(backend: str) -> Plan:
-    return Plan(math.inf, backend=backend)._with_options(route="scored")
+    return Plan(math.inf, backend=backend)._with_options(always_scores=True)
 
 
 def scores(

@@ -1,14 +1,13 @@
-"""Completes an epilogue's reductions from the partial results of its strips."""
+"""The final reduction of an epilogue's extra outputs, from its strips' partial results."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int, Long, Memory
+from ..._runtime.jit.source import Source, entry
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
 from ...epilogues._graph import Output
@@ -44,7 +43,7 @@ class Fold(NamedTuple):
 def kernel(target: Target, reduction: str = "sum") -> Kernel:
     """All are in one build."""
     body = "".join(
-        builds.entry(
+        entry(
             f"fold_{x}",
             f"{_THREADS}, 1",
             Fold,
@@ -52,22 +51,18 @@ def kernel(target: Target, reduction: str = "sum") -> Kernel:
         )
         for x in REDUCTIONS
     )
-    source = builds.Source(["fold.cuh"], [Fold], {"FOLD_THREADS": _THREADS, "FOLD_RUN": _RUN})
+    source = Source(["fold.cuh"], [Fold], {"FOLD_THREADS": _THREADS, "FOLD_RUN": _RUN})
     return Kernel(builds.plain("fold", target, source, body), f"fold_{reduction}", _THREADS)
 
 
-def step(
+def launch(
     target: Target, problem: Problem, output: Output, results: int, workspace: Workspace
-) -> Step:
+) -> Launch:
     """The visitors must write to its job's `partials`, which Reduce in nodes.cuh lays out."""
     strips, steps = ceil_div(problem.m, STRIP_ROWS), ceil_div(problem.n, STEP_COLUMNS)
     if output.per == "tile":
-        rows, columns, block, blocks = (
-            strips,
-            steps,
-            (TILE // STRIP_ROWS, STEPS_ACROSS),
-            problem.grid,
-        )
+        rows, columns = strips, steps
+        block, blocks = (TILE // STRIP_ROWS, STEPS_ACROSS), problem.grid
     else:
         along_row = output.per == "row"
         rows, columns = (steps, problem.m) if along_row else (strips, problem.width(output.paired))
@@ -81,14 +76,3 @@ def step(
     job = Fold(partials, results, count, rows, columns, *block, *blocks, log_shares, wide)
     items = ceil_div(count, _THREADS >> log_shares)
     return persistent(target, kernel(target, output.reduction), items, _BLOCKS_PER_SM, job)
-
-
-def twin(output: Output, values: np.ndarray) -> np.ndarray:
-    reduce, values = REDUCTIONS[output.reduction], values.astype(np.float64)
-    if output.per != "tile":
-        return reduce(values, -1 if output.per == "row" else -2)
-    for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
-        if length := values.shape[axis]:
-            panels = np.split(values, range(side, length, side), axis)
-            values = np.stack([reduce(panel, axis) for panel in panels], axis)
-    return values

@@ -1,10 +1,11 @@
-"""The first pass on Hopper, for a long operand that it reads in place and converts on chip."""
+"""The first pass with fused conversion: it reads the long operand in place, on Hopper."""
 
 from typing import NamedTuple
 
 from ..._runtime.abi import Float, Int
+from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Step, TiledMap
+from ..._runtime.program import Kernel, Launch, TiledMap
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from .. import bound, builds
@@ -54,13 +55,13 @@ class Schedule(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """Of all the sums that wait in memory: see slices.cuh."""
+        """Of all the split-K partial sums: see slices.cuh."""
         count = self.summation.slices
         return self.blocks * count * slot_bytes(self.width) if count > 1 else 0
 
     @property
     def counters(self) -> int:
-        """The words that it needs, which start at zero."""
+        """How many zeroed words the kernel needs."""
         return self.blocks * slices.WARPS if self.summation.slices > 1 else 0
 
 
@@ -82,8 +83,8 @@ def kernels(target: Target) -> dict[int, Kernel]:
         slots = (shared - _CONTROL_BYTES) // (ring.DEPTH * (4 * TILE + 2 * width) + _STATS_BYTES)
         kind = f"tsr::streamed_pass::Kernel<{width}, {slots}>"
         call = f"{kind}::run(job, maps)"
-        body += builds.fits(kind, shared)
-        body += builds.entry(name, f"{ring.THREADS}, 1", StreamedPassJob, call, ring.MAPS_ARGUMENT)
+        body += fits(kind, shared)
+        body += entry(name, f"{ring.THREADS}, 1", StreamedPassJob, call, ring.MAPS_ARGUMENT)
     constants = {
         **ring.CONSTANTS,
         **sums.CONSTANTS,
@@ -97,7 +98,7 @@ def kernels(target: Target) -> dict[int, Kernel]:
         "BOOK_QUADS": _BOOK_QUADS,
     }
     headers = ["streamed_pass_sm90.cuh"]
-    source = builds.Source(headers, [StreamedPassJob], constants, uses_cutlass=True)
+    source = Source(headers, [StreamedPassJob], constants, uses_cutlass=True)
     build = builds.plain("first_pass_streamed", target, source, body)
     return {width: Kernel(build, name, ring.THREADS, shared) for width, name in names.items()}
 
@@ -110,7 +111,9 @@ def streamed(chosen: Schedule, summing: sums.SumsJob) -> cast.Streamed:
     return cast.Streamed(summing.a.all_panels, False, summing.sums.summaries)
 
 
-def step(work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counters: int) -> Step:
+def launch(
+    work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counters: int
+) -> Launch:
     order, sides, short = chosen.summation, work.sources, summing.b.base
     slicing = Slicing(order.slices, order.slice_depth)
     job = raw_job(work, Share(TileList(), work.raw, slicing), sides)
@@ -126,7 +129,7 @@ def step(work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counte
         (ring.DEPTH, chosen.width, 1),
         swizzle=2 * ring.DEPTH,
     )
-    # Of a cast, the ring asks only which way it runs. The last slice to finish writes the result.
+    # The pipeline needs only the cast's orientation. The last slice to finish writes the result.
     job = job._replace(b=Matrix(column_stride=1), slice_stride=0)
     ringed = ring.RingJob(job, (bool(long.map), True), long.strides, short.index_strides, TILE)
     whole = StreamedPassJob(
@@ -139,4 +142,4 @@ def step(work: Work, chosen: Schedule, summing: sums.SumsJob, slots: int, counte
         order.total_weight,
     )
     blocks = min(chosen.blocks * order.slices, work.target.sms)
-    return Step(kernels(work.target)[chosen.width], (blocks, 1), whole, (long.map, of_short))
+    return Launch(kernels(work.target)[chosen.width], (blocks, 1), whole, (long.map, of_short))

@@ -3,49 +3,33 @@
 from functools import cache, partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._runtime import dtypes
 from ..._runtime.abi import Int
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.jit.source import Source, entry, fits
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
 from ..._runtime.workspace import Matrices
-from .. import builds
+from .. import builds, costs
 from ..bound import MMA_DEPTH, TILE
 from ..builds import Epilogue
 from ..mainloops import in_place, ring
 from ..options import Options
 from ..problem import Problem
-from ..reference.cast import spacing_of
 from ..work import Sides, Work
-from . import fp32
-from .engine import EVERY_HAZARD, Block, Engine, Estimate, Grade, RawJob, Share, raw_job, transposed
+from .engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawJob, Share, raw_job, transposed
 
-PARTS, _PRODUCTS = 3, 6
+PARTS = 3
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
 DROP = 2.0**-8  # or lowered by this, where their sums would overflow
 SAFE = 2.0**24  # raised values below this cannot overflow in a sum of 2^31 products
 INNER_RUNS = 4  # of `depth` each, after which plain FP32 sums join a compensated one
-# Of the last rounding, against the Tensor Cores' drift. Shallower products cannot spare its time.
+# The last rounding is biased by TILT, to offset the Tensor Cores' truncation toward zero. Shallower
+# products skip that, to save time.
 TILT, LEAST_TILTED_DEPTH = 2.0**-25, 256
 _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up with memory
 
 _WIDTHS = TILE, TILE // 2, TILE // 4
 _MOST_BLOCKS_IN_TILE = 2 * TILE // min(_WIDTHS)
-_SPEEDS = {  # by a block's height and width
-    "sm90": {
-        (128, 128): ring.Speed(1.42e-6, 1.5e-6, 13e-9),
-        (128, 64): ring.Speed(0.92e-6, 0.75e-6, 10e-9),
-        (128, 32): ring.Speed(0.635e-6, 0.5e-6, 10e-9),
-        (64, 64): ring.Speed(0.64e-6, 0.75e-6, 10e-9),
-        (64, 32): ring.Speed(0.42e-6, 0.5e-6, 10e-9),
-    },
-    "sm80": {
-        (128, 128): ring.Speed(2.75e-6, 7e-6),
-        (128, 64): ring.Speed(1.9e-6, 5e-6),
-        (128, 32): ring.Speed(1.5e-6, 4e-6),
-    },
-}
 
 
 @cache
@@ -54,32 +38,25 @@ def _form(rows: int, columns: int) -> ring.Form:
     return ring.Form(max(rows, columns), min(rows, columns), rows < columns)
 
 
-def _estimate(form: ring.Form, problem: Problem, target: Target) -> Estimate | None:
-    m, n, _ = problem.extents
-    if form.width < form.height and (m < n) != form.transposed:
-        return None
-    return ring.estimate(problem, target, form, _SPEEDS[target.family][form[:2]], _PRODUCTS)
-
-
 def _can_map(problem: Problem, x: Matrices) -> bool:
     return bool(ring.tensor_map(problem, x, TILE).map)
 
 
-def _block(family: str, rows: int, columns: int) -> Block:
-    form = _form(rows, columns)
-    block = Block(rows, columns, 1, rate=0, least_k=_LEAST_K, estimate=partial(_estimate, form))
-    if family == "sm90" and form.width < TILE:
+def _block(family: str, cost: costs.Pipelined, is_transposed: bool) -> Block:
+    rows, columns = (cost.width, cost.height) if is_transposed else (cost.height, cost.width)
+    block = Block(rows, columns, partial(cost.estimate, is_transposed), _LEAST_K)
+    if family == "sm90" and cost.width < TILE:
         return block._replace(types=frozenset(dtypes.NARROW), reads=_can_map)
     return block
 
 
 _BLOCKS = {
     family: tuple(
-        _block(family, *x) for shape in shapes for x in dict.fromkeys([shape, shape[::-1]])
+        _block(family, x, flip) for x in shapes for flip in sorted({False, x.width < x.height})
     )
-    for family, shapes in _SPEEDS.items()
+    for family, shapes in costs.BF16.items()
 }
-WHOLE_TILE = _block("sm90", TILE, TILE)
+WHOLE_TILE = _BLOCKS["sm90"][0]
 
 
 class FeedJob(NamedTuple):
@@ -88,12 +65,11 @@ class FeedJob(NamedTuple):
 
 
 def depth(target: Target) -> int:
-    """Of the large products that are summed inside the Tensor Core. Ampere and Ada lose twice as
-    much to each."""
+    """How much of K a Tensor Core sums by itself. Ampere and Ada truncate twice as much."""
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
-def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
+def _source(target: Target, job: type, any_type: bool = False) -> Source:
     constants = {
         "LIFT": LIFT,
         "DROP": DROP,
@@ -103,7 +79,7 @@ def _source(target: Target, job: type, any_type: bool = False) -> builds.Source:
     }
     constants |= {"TILT": TILT, "LEAST_TILTED_DEPTH": LEAST_TILTED_DEPTH}
     constants |= {"INNER_DEPTH": INNER_RUNS * depth(target), "ANY_TYPE": int(any_type)}
-    return builds.Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
+    return Source([f"bf16_{target.family}.cuh"], [job], constants, uses_cutlass=True)
 
 
 @builds.cached
@@ -121,13 +97,13 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
         if width == TILE:
             wide, narrow = kind(TILE, True), kind(min(_WIDTHS), True)
             call = f"tsr::bf16::run_listed<{wide}, {narrow}>(job, maps)"
-        body += builds.fits(kind(width, False), shared)
-        body += builds.entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
+        body += fits(kind(width, False), shared)
+        body += entry(name, f"{ring.THREADS}, 1", ring.RingJob, call, maps)
     build = builds.plain(
         "bf16_sm90" + "_any_type" * any_type, target, _source(target, ring.RingJob, any_type), body
     )
     return {
-        width: Kernel(build, name, ring.THREADS, shared, overlaps_when_first=True)
+        width: Kernel(build, name, ring.THREADS, shared, pdl_when_first=True)
         for width, name in names.items()
     }
 
@@ -135,8 +111,8 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
 @builds.cached
 def _on_ampere(target: Target) -> Kernel:
     threads, shared = in_place.THREADS, in_place.feed_bytes(PARTS)
-    body = builds.fits("tsr::bf16::Kernel", shared)
-    body += builds.entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
+    body = fits("tsr::bf16::Kernel", shared)
+    body += entry("bf16", f"{threads}, 1", FeedJob, "tsr::bf16::Kernel::run(job)")
     build = builds.plain("bf16_sm80", target, _source(target, FeedJob), body)
     return Kernel(build, "bf16", threads, shared)
 
@@ -148,10 +124,10 @@ def _kernels(target: Target, epilogue: Epilogue) -> list[Kernel]:
 
 
 def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
-    return _BLOCKS.get(target.family, ()) if options.recovery == "auto" else ()
+    return _BLOCKS[target.family] if options.recovery == "auto" else ()
 
 
-def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Step:
+def launch_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int = 0) -> Launch:
     """`sides` are the job's operands. See RingJob for `strips`."""
     target, (height, width, _) = work.target, form
     items = ring.items(job, height, width)
@@ -164,44 +140,23 @@ def step_for(work: Work, job: RawJob, sides: Sides, form: ring.Form, strips: int
     return persistent(target, kernel, items, 1, ringed, maps)
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     job, (a, b) = raw_job(work, share, work.sources), work.sources
     form = _form(*(share.block or WHOLE_TILE)[:2])
     if form.transposed:
-        return step_for(work, transposed(job), Sides(b, a), form)
-    return step_for(work, job, work.sources, form)
-
-
-def _parts(rows: np.ndarray) -> list[np.ndarray]:
-    """High, middle and low, in FP64."""
-    rest, parts = rows.astype(np.float64), []
-    for _ in range(PARTS):
-        step = spacing_of(rest, 8, 2.0**-1000)
-        parts.append(np.rint(rest / step) * step)
-        rest = rest - parts[-1]
-    return parts
-
-
-def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kernel's sums are nearly as good as these in FP64. Its inf and NaN are those of FP32."""
-    (high_a, middle_a, low_a), (high_b, middle_b, low_b) = _parts(a), _parts(b)
-    total = high_a @ (high_b + middle_b + low_b).mT + middle_a @ (high_b + middle_b).mT
-    total += low_a @ high_b.mT
-    finite = np.isfinite(total.astype(np.float32))
-    return total if finite.all() else np.where(finite, total, fp32.ENGINE.twin(a, b))
+        return launch_for(work, transposed(job), Sides(b, a), form)
+    return launch_for(work, job, work.sources, form)
 
 
 ENGINE = Engine(
     name="bf16",
-    grade=Grade(2.0**-19),
-    cost=7,
-    peak=lambda peaks: peaks.fp16 / _PRODUCTS,
+    error_bound=ErrorBound(2.0**-19),
+    peak=lambda peaks: peaks.fp16 / costs.BF16_PRODUCTS,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,
     sums="float32",
     serves=lambda options, real: options.recovery != "fp32" and real == "float32",
     blocks=_blocks,
     kernels=_kernels,
-    step=_step,
-    twin=_twin,
+    launch=_launch,
 )

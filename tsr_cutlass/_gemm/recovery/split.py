@@ -1,36 +1,29 @@
 """The split engine: each value as two FP16 parts, and three products on Tensor Cores."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
-import numpy as np
-
 from ..._runtime.abi import Int, Ints, Length
-from ..._runtime.program import Kernel, Step, persistent
+from ..._runtime.jit.source import Source, entry, fits
+from ..._runtime.program import Kernel, Launch, persistent
 from ..._runtime.target import HOPPER, Target
-from .. import builds
+from .. import builds, costs
 from ..arguments import TileList
 from ..bound import MMA_DEPTH, NARROWING, TILE
 from ..builds import Epilogue
 from ..cast.parts import Profiles
 from ..first_pass.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
 from ..mainloops import slices
-from ..reference import parts as parts_twin
 from ..work import Work
 from . import underflow
-from .engine import NO_HAZARD, Engine, Grade, Share
+from .engine import NO_HAZARD, Engine, ErrorBound, Share
 
-PRODUCTS = 3
-_STEP = 2 * MMA_DEPTH  # of K in one stage
+STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
 _MOST_PARTS = TILE // min(WIDTHS)
-SLOT_BYTES = (
-    4 * TILE * TILE + 8 * _MOST_PARTS * 32 * slices.WARPS
-)  # per tile and slice: sums, and doubts
-_CHECKED_DEPTH = 16 * _STEP  # between two looks of the underflow check
+# Per tile and slice: sums, and doubts.
+SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_PARTS * 32 * slices.WARPS
 _NOTES_BYTES = 2048  # see TileNotes, in split.cuh
-_STAGE_DEPTH = 2 * _STEP
+_STAGE_DEPTH = 2 * STEP
 
 
 class SplitJob(NamedTuple):
@@ -45,13 +38,13 @@ class SplitJob(NamedTuple):
 
 
 def counters(tiles: int, slice_count: int) -> int:
-    """The words that it needs, which start at zero."""
+    """How many zeroed words the kernel needs."""
     return 1 + (tiles * _MOST_PARTS * slices.WARPS if slice_count > 1 else 0)
 
 
 def promotion(target: Target) -> int:
-    """The depth that is summed inside the Tensor Core, where Ampere and Ada lose twice as much."""
-    return _STEP if target.capability >= HOPPER else MMA_DEPTH
+    """How much of K a Tensor Core sums by itself. Ampere and Ada truncate twice as much."""
+    return STEP if target.capability >= HOPPER else MMA_DEPTH
 
 
 def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
@@ -66,8 +59,8 @@ def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
         "policy": "tsr::sm90::Split",
     }
     call = "tsr::sm90::split<emitted::Kernel>(job, maps)"
-    entry = builds.entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
-    return threads, shared, [recipe], builds.fits("emitted::Kernel", shared) + entry
+    body = entry("split", f"{threads}, 1", SplitJob, call, MAPS_ARGUMENT)
+    return threads, shared, [recipe], fits("emitted::Kernel", shared) + body
 
 
 def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
@@ -81,8 +74,8 @@ def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
         "warps": [4, 2, 1],
     }
     body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
-    body += builds.fits("Kernel", shared)
-    body += builds.entry("split", f"{threads}, 1", SplitJob, "Kernel::run(job)")
+    body += fits("Kernel", shared)
+    body += entry("split", f"{threads}, 1", SplitJob, "Kernel::run(job)")
     return threads, shared, [recipe], body
 
 
@@ -96,12 +89,12 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
         **slices.CONSTANTS,
         **underflow.CONSTANTS,
     }
-    source = builds.Source([f"{name}.cuh"], [SplitJob], constants)
+    source = Source([f"{name}.cuh"], [SplitJob], constants)
     build = builds.fused(name, target, source, body, epilogue, recipes)
     return Kernel(build, "split", threads, shared)
 
 
-def _step(work: Work, share: Share) -> Step:
+def _launch(work: Work, share: Share) -> Launch:
     assert share.parts and share.given_up
     (a, b), target, product = share.parts, work.target, work.product
     side = product.tiles_down
@@ -123,52 +116,15 @@ def _step(work: Work, share: Share) -> Step:
     return persistent(target, split, items * _MOST_PARTS, 1, job, maps)
 
 
-def _parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    scale = parts_twin.scales(rows)
-    return *parts_twin.split(parts_twin.scaled(rows, scale)), scale
-
-
-def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
-    """Those that the kernels' sums give the underflow check, for scaled rows."""
-    for start in range(0, k := a.shape[-1], _CHECKED_DEPTH):
-        end = min(start + _CHECKED_DEPTH, k)
-        runs = slice(start, end), slice((end - 1) // _STEP * _STEP, end)
-        yield np.maximum(*(np.abs(a[..., x] @ b[..., x].mT) for x in runs))
-    yield np.abs(a @ b.mT)
-
-
-def gives_up(a: np.ndarray, b: np.ndarray, context: underflow.Context) -> np.ndarray:
-    """In NumPy: per tile, whether it fails the underflow check."""
-    of_a, of_b = parts_twin.profile(a), parts_twin.profile(b)
-    sizes = _sizes(parts_twin.scaled(a, of_a.scale), parts_twin.scaled(b, of_b.scale))
-    return underflow.per_tile(underflow.fails(of_a, of_b, a.shape[-1], context, sizes))
-
-
-def _twin(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The kernels' compensated sum is as good as the FP64 one here."""
-    (high_a, low_a, scale_a), (high_b, low_b, scale_b) = (
-        _parts(x.astype(np.float32)) for x in (a, b)
-    )
-    total = np.zeros((len(a), len(b)))
-    for row, start in itertools.product(range(0, len(a), TILE), range(0, a.shape[1], _STEP)):
-        rows, k = slice(row, row + TILE), slice(start, start + _STEP)
-        stage = low_a[rows, k] @ high_b[:, k].T
-        stage += high_a[rows, k] @ low_b[:, k].T
-        total[rows] += stage + high_a[rows, k].astype(float) @ high_b[:, k].T
-    return total.astype(np.float32) * scale_a * scale_b.T
-
-
 ENGINE = Engine(
     name="split",
-    grade=Grade(2.0**-19 + NARROWING),
-    cost=PRODUCTS,
-    peak=lambda peaks: peaks.fp16 / PRODUCTS,
+    error_bound=ErrorBound(2.0**-19 + NARROWING),
+    peak=lambda peaks: peaks.fp16 / costs.SPLIT_PRODUCTS,
     copes_with=NO_HAZARD,
     on_fp16_parts=True,
     sums="float32",
     serves=lambda options, real: options.recovery != "fp32",
     blocks=lambda target, options, real: (),
     kernels=lambda target, epilogue: [kernel(target, epilogue)],
-    step=_step,
-    twin=_twin,
+    launch=_launch,
 )
