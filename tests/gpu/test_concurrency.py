@@ -159,6 +159,31 @@ def in_a_green_context():
         assert len(out.unique()) <= groups[0].sm.smCount < everywhere
 
 
+def in_a_green_context_of_small_clusters():
+    """Its SMs are chosen with no regard to clusters, so those of 4 and 8 blocks do not fit."""
+    import torch
+
+    sms = check(cu.cuDeviceGetDevResource(0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
+    scattered = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    groups = cu.cuDevSmResourceSplitByCount(1, sms, scattered, 16)[1]
+    description = check(cu.cuDevResourceGenerateDesc(groups[:1], 1))
+    green = check(
+        cu.cuGreenCtxCreate(description, 0, cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
+    )
+    handle = check(cu.cuGreenCtxStreamCreate(green, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
+    stream = torch.cuda.ExternalStream(int(handle))
+    for m, n, k in (16384, 1024, 768), (1536, 1536, 1536), (2048, 2048, 2048), (16384, 64, 16384):
+        a, b = torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
+        a[5, 100] = b[200, 7] = 1e4  # past the scales that are guessed
+        for plan in Plan(2e-3), Plan(0):
+            expected = plan.run(a, b)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                d = plan.run(a, b)
+            stream.synchronize()
+            assert torch.equal(d, expected) and torch.equal(plan.run(a, b), expected)
+
+
 def child_of_a_fork(plan, a, b):
     for call in lambda: plan.run(a, b), lambda: Plan(2e-3).run(a, b), lambda: Plan(2e-3).prepare(b):
         with pytest.raises(DeviceError, match="spawn"):
@@ -187,7 +212,15 @@ def exiting():
 
 
 @pytest.mark.parametrize(
-    "program", [synchronizing_elsewhere, beside_a_capture, in_a_green_context, forking, exiting]
+    "program",
+    [
+        synchronizing_elsewhere,
+        beside_a_capture,
+        in_a_green_context,
+        in_a_green_context_of_small_clusters,
+        forking,
+        exiting,
+    ],
 )
 def test_the_library_works(program, torch):
     in_a_process(program)

@@ -200,11 +200,15 @@ struct Rows {
   // The members of a cluster take the steps in turn.
   TSR_DEVICE int first_k() const { return place.run * kRun + Team::member() * place.depth; }
 
+  // The scoring kernel has neither the registers nor the room for code to load a step ahead.
+  static constexpr bool kAhead = !std::is_same_v<Team, Alone>;
+
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
-    cursor(first_k()).fetch(fetched, job.k - first_k());
+    if (kAhead) cursor(first_k()).fetch(fetched, job.k - first_k());
   }
 
-  // `fetched` has the first step. Each later one is loaded while the one before it is split.
+  // With kAhead, `fetched` has the first step. Each later one is loaded while the one before it is
+  // split.
   TSR_DEVICE void split_steps(Fetched& fetched, Shared& shared, bool is_guess, Found (&own)[kRows],
                               unsigned& occupied) const {
     if (first >= x.rows) return;
@@ -217,12 +221,14 @@ struct Rows {
 #pragma unroll 1
     for (; k < x.pitch / 2; to += 2 * stride) {
       float values[kRows][kRun];
+      if (!kAhead) at.fetch(fetched, job.k - k);
       at.unpack(fetched, values);
       unsigned any = 0;
 #pragma unroll
       for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
       if (any << 1) occupied |= 1u << (k >> job.log_stretch);
-      if (k += stride; k < x.pitch / 2) at.advance(stride), at.fetch(fetched, job.k - k);
+      k += stride, at.advance(stride);
+      if (kAhead && k < x.pitch / 2) at.fetch(fetched, job.k - k);
       bool fit = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
