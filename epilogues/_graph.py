@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +37,18 @@ class Function:
     """A C++ function or visitor node, and its NumPy reference. Built-in ones have no source."""
 
     name: str
-    reference: Callable[..., Any] = field(hash=False)  # a callable need not be hashable
+    reference: Callable[..., Any]
     source: str = ""
     is_visitor: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        """It tests identity first, since PyTorch 2.11's compiler cannot compare two ufuncs."""
+        if self is other or not isinstance(other, Function) or self.name != other.name:
+            return self is other
+        return vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.source))  # a callable need not be hashable
 
 
 def _indices(x: Any, axis: int) -> np.ndarray:

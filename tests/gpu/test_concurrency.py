@@ -163,6 +163,7 @@ def in_a_green_context_of_small_clusters():
     """Its SMs are chosen with no regard to clusters, so those of 4 and 8 blocks do not fit."""
     import torch
 
+    torch.cuda.synchronize()  # which starts CUDA
     sms = check(cu.cuDeviceGetDevResource(0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     scattered = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
     groups = cu.cuDevSmResourceSplitByCount(1, sms, scattered, 16)[1]

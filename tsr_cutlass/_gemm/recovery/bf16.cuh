@@ -32,16 +32,19 @@ struct Scaling {
 
   // By a whole warp. Every warp of a launch comes to the same choice.
   static TSR_DEVICE Scaling of(RawJob const& job) {
+    unsigned const lane = threadIdx.x % 32, k = __umulhi(lane * 0x9e3779b9, job.k);
     auto sample = [&](Matrix const& x, int rows) {
-      unsigned const lane = threadIdx.x % 32;
-      int const row = __umulhi(lane << 27, rows), k = __umulhi(lane * 0x9e3779b9, job.k);
-      float const size = fabsf(value_at(x, row * x.row_stride + k * x.column_stride));
-      return warp_max(size <= FLT_MAX ? size : 0);
+      float const size =
+          fabsf(value_at(x, __umulhi(lane << 27, rows) * x.row_stride + k * x.column_stride));
+      return size <= FLT_MAX ? size : 0;
     };
     float const a = sample(job.a, job.m), b = sample(job.b, job.n);
     constexpr float kMargin = 16, kLargestSum = 0x1p128 / (kLift * kLift);
-    return {bool(__any_sync(kWholeWarp, a * b >= kLargestSum / kMargin * rsqrtf(job.k) ||
-                                            fmaxf(a, b) >= kUnraisable / kMargin))};
+    bool const overflows =
+        a * b >= kLargestSum / kMargin * rsqrtf(job.k) || fmaxf(a, b) >= kUnraisable / kMargin;
+    Scaling const lower{true};
+    return {__any_sync(kWholeWarp, overflows) &&
+            __all_sync(kWholeWarp, lower.suits(a) && lower.suits(b))};
   }
 
   TSR_DEVICE float factor() const { return lowers ? float(kDrop) : float(kLift); }
