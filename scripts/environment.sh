@@ -21,7 +21,7 @@ provide() {
   stamp=$root/.venv/provided-$({ echo "$root $*" && cat "$root/pyproject.toml"; } | cksum | tr ' ' -)
   if [[ ! -e $stamp ]]; then
     echo "Installing into $root/.venv: $*" >&2
-    (cd "$root" && "$python" -m pip install --quiet --disable-pip-version-check "$@" >&2)
+    (cd "$root" && "$python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2)
     touch "$stamp"
   fi
 }
