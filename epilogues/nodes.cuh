@@ -1,7 +1,6 @@
 // The visitor nodes that a traced epilogue is made of.
 #pragma once
 
-#include "fetch.cuh"
 #include "reductions.cuh"
 #include "visitor.cuh"
 
@@ -127,7 +126,7 @@ struct Odd : Callbacks {
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int, Fragment values) {
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) values[i] = __shfl_xor_sync(kWholeWarp, values[i], 1);
+    for (int i = 0; i < kStripRows; ++i) values[i] = shuffle_xor(values[i], 1);
     return values;
   }
 };

@@ -48,7 +48,7 @@ template <class T> TSR_DEVICE T logical_not(T x) { return x == 0; }
 template <class M, class T> TSR_DEVICE T where(M mask, T x, T y) { return mask != 0 ? x : y; }
 // Pairs of columns, for values too wide to pass through the node Odd. The whole warp runs a chain.
 template <class T> TSR_DEVICE T even(T x) { return x; }
-template <class T> TSR_DEVICE T odd(T x) { return __shfl_xor_sync(kWholeWarp, x, 1); }
+template <class T> TSR_DEVICE T odd(T x) { return shuffle_xor(x, 1); }
 // clang-format on
 
 TSR_DEVICE float minimum(float x, float y) {

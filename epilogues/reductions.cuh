@@ -21,14 +21,11 @@ struct alignas(2 * sizeof(T)) Indexed {
   int index;
 };
 
-template <class T>
-TSR_DEVICE T from_lane(T x, int flipped) {
-  return __shfl_xor_sync(kWholeWarp, x, flipped);
-}
+using tsr::shuffle_xor;
 
 template <class T>
-TSR_DEVICE Indexed<T> from_lane(Indexed<T> x, int flipped) {
-  return {from_lane(x.value, flipped), from_lane(x.index, flipped)};
+TSR_DEVICE Indexed<T> shuffle_xor(Indexed<T> x, int flipped) {
+  return {shuffle_xor(x.value, flipped), shuffle_xor(x.index, flipped)};
 }
 
 // `Size` lanes, which lie evenly over the warp.
@@ -37,7 +34,8 @@ struct Team {
   template <class T, class Merge>
   TSR_DEVICE T operator()(T x, Merge merge) const {
 #pragma unroll
-    for (int flipped = 16; flipped >= 32 / Size; flipped /= 2) x = merge(x, from_lane(x, flipped));
+    for (int flipped = 16; flipped >= 32 / Size; flipped /= 2)
+      x = merge(x, shuffle_xor(x, flipped));
     return x;
   }
 };

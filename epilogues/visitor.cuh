@@ -10,7 +10,7 @@
 #include "cute/tensor.hpp"
 #include "cutlass/numeric_conversion.h"
 #include "cutlass/epilogue/fusion/sm90_visitor_tma_warpspecialized.hpp"
-#include "scales.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 

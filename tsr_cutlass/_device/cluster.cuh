@@ -1,104 +1,81 @@
-// The blocks that cast one panel together: a cluster on Hopper, or one block alone.
+// Messages between the blocks of a cluster. On GPUs without clusters, each block is one of size 1.
 //
-// They talk by asynchronous stores into each other's shared memory. A cluster's barrier would wait
-// for every store to global memory that is under way.
+// A message is an asynchronous store (st.async) into another block's shared memory, which completes
+// on an mbarrier there. A cluster barrier would also wait for every store to global memory in
+// flight.
 #pragma once
+
+#include <cuda/ptx>
 
 #include "common.cuh"
 
-namespace tsr::casting {
+namespace tsr {
 
 // Counts the bytes of one round of messages to a block.
-using Bell = uint64_t;
+using Mbarrier = uint64_t;
 
-struct Team {
-  static TSR_DEVICE unsigned size() {
-    unsigned blocks = 1;
+struct Cluster {
 #if __CUDA_ARCH__ >= 900
+  static TSR_DEVICE unsigned size() {
+    unsigned blocks;
     asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
-#endif
     return blocks;
   }
 
-  // The size is a power of two.
-  static TSR_DEVICE int log_size() { return 31 - __clz(size()); }
-  static TSR_DEVICE unsigned member() { return blockIdx.x & (size() - 1); }
-
-  // By one thread, before `arrive`.
-  static TSR_DEVICE void expect(Bell& bell, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-        "fence.mbarrier_init.release.cluster;" ::"r"(local(&bell)),
-        "r"(bytes)
-        : "memory");
-#endif
+  // One thread calls this before `arrive`.
+  static TSR_DEVICE void expect(Mbarrier& barrier, unsigned bytes) {
+    using namespace cuda::ptx;
+    mbarrier_init(&barrier, 1);
+    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &barrier, bytes);
+    fence_mbarrier_init(sem_release, scope_cluster);
   }
 
-  // No block may be sent anything until it has set its bells. Every thread calls both of these.
+  // Every thread calls both before the first `send`, so that all mbarriers are initialised by then.
   static TSR_DEVICE void arrive() {
-#if __CUDA_ARCH__ >= 900
-    if (size() > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
+    if (size() > 1) __cluster_barrier_arrive_relaxed();
   }
-  static TSR_DEVICE void await_all() {
-#if __CUDA_ARCH__ >= 900
-    if (size() > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
+  static TSR_DEVICE void wait() {
+    if (size() > 1) __cluster_barrier_wait();
   }
 
-  // Writes `message` to a member's `slot`. It has two or four words.
+  // Writes a message of two or four words to `slot` in block `rank`.
   template <class Message>
-  static TSR_DEVICE void send(unsigned member, Message& slot, Message message, Bell& bell) {
-    if (size() == 1) {
-      slot = message;
-      return;
-    }
-#if __CUDA_ARCH__ >= 900
+  static TSR_DEVICE void send(unsigned rank, Message& slot, Message message, Mbarrier& barrier) {
+    if (size() == 1) return void(slot = message);
     unsigned words[4];
     memcpy(words, &message, sizeof message);
-    unsigned const to = remote(&slot, member), rings = remote(&bell, member);
-    if constexpr (sizeof message == 8) {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::
-              "r"(to),
-          "r"(rings), "r"(words[0]), "r"(words[1])
-          : "memory");
-    } else {
-      static_assert(sizeof message == 16);
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, "
-          "[%1];" ::"r"(to),
-          "r"(rings), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-          : "memory");
-    }
-#endif
+    auto const& used = reinterpret_cast<unsigned (&)[sizeof message / 4]>(words);
+    cuda::ptx::st_async(remote<unsigned>(&slot, rank), used, remote<Mbarrier>(&barrier, rank));
   }
 
-  // Until a round's messages have all come. Every thread calls it.
-  static TSR_DEVICE void receive(Bell& bell) {
+  // Every thread waits until all of a round's messages have come.
+  static TSR_DEVICE void receive(Mbarrier& barrier) {
     if (size() == 1) return __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    for (unsigned rung = 0; !rung;) {
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-          : "=r"(rung)
-          : "r"(local(&bell))
-          : "memory");
-    }
-#endif
+    while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, 0)) continue;
   }
 
- private:
-  static TSR_DEVICE unsigned local(void const* p) { return __cvta_generic_to_shared(p); }
-
-  static TSR_DEVICE unsigned remote(void const* p, unsigned member) {
-    unsigned address = 0;
-#if __CUDA_ARCH__ >= 900
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local(p)), "r"(member));
-#endif
-    return address;
+  // __cluster_map_shared_rank would compute a 64-bit generic address.
+  template <class T>
+  static TSR_DEVICE T* remote(void const* p, unsigned rank) {
+    unsigned address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
+    return static_cast<T*>(__cvta_shared_to_generic(address));
   }
+#else
+  static TSR_DEVICE unsigned size() { return 1; }
+  static TSR_DEVICE void expect(Mbarrier&, unsigned) {}
+  static TSR_DEVICE void arrive() {}
+  static TSR_DEVICE void wait() {}
+  template <class Message>
+  static TSR_DEVICE void send(unsigned, Message& slot, Message message, Mbarrier&) {
+    slot = message;
+  }
+  static TSR_DEVICE void receive(Mbarrier&) { __syncthreads(); }
+#endif
+
+  // The size is a power of two.
+  static TSR_DEVICE int log_size() { return 31 - __clz(size()); }
+  static TSR_DEVICE unsigned rank() { return blockIdx.x & (size() - 1); }
 };
 
-}  // namespace tsr::casting
+}  // namespace tsr

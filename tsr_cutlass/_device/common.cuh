@@ -37,19 +37,50 @@ TSR_DEVICE int afresh(int x) {
   return x;
 }
 
-// A barrier for `Threads` of the block's threads.
+// Read anew at each call, so that it takes no register in between.
+TSR_DEVICE unsigned own_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+TSR_DEVICE int own_lane() { return own_thread() % 32; }
+
+// Lane 0's value. The compiler then knows that the lanes agree, and uses uniform registers.
+TSR_DEVICE int warp_uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+
+template <class T>
+TSR_DEVICE T shuffle_xor(T x, int lanes) {
+  return __shfl_xor_sync(kWholeWarp, x, lanes);
+}
+
+// Named barriers, for `Threads` of the block's threads.
 template <int Threads>
-TSR_DEVICE void synchronize(int barrier = 1) {
+TSR_DEVICE void barrier_sync(int barrier = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-// Closes a group of cp.async copies.
-TSR_DEVICE void commit_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Threads>
+TSR_DEVICE void barrier_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
 
-// Until at most `Pending` of this thread's commits are still under way.
-template <int Pending>
-TSR_DEVICE void await_fetches() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+TSR_DEVICE unsigned shared_address(void const* p) { return __cvta_generic_to_shared(p); }
+
+// Neighbouring values, which are read or written 16 bytes at a time, or all at once.
+template <class T, int Length>
+struct alignas(sizeof(T) * Length < 16 ? sizeof(T) * Length : 16) Packed {
+  static constexpr int kLength = Length;
+  T values[Length];
+};
+
+// A call's first kernel clears the counters of all its stages.
+TSR_DEVICE void clear_flags(Flags const& flags, int block = blockIdx.x, int blocks = gridDim.x) {
+#pragma unroll 1
+  for (int64_t i = int64_t(block) * blockDim.x + threadIdx.x; i < flags.length;
+       i += int64_t(blocks) * blockDim.x) {
+    flags.words[i] = 0;
+  }
 }
 
 TSR_DEVICE int blocks_of(int size, int block) { return (size + block - 1) / block; }
@@ -76,14 +107,11 @@ TSR_DEVICE T* address(Matrix const& x, Batch const& batch, int position, int row
   return static_cast<T*>(x.data) + offset_of(x, batch, position, row, column);
 }
 
-// Which of an operand's distinct matrices a batch position uses.
-TSR_DEVICE int matrix_of(Product const& call, Panels const& x, int position) {
-  return batch_offset(call.batch, position, x.index_strides);
-}
+// Whether K is an operand's contiguous axis. If not, the operand lies "across K".
+TSR_DEVICE bool is_along_k(Matrix const& x) { return x.column_stride == 1; }
 
-// A panel's number among all of the operand's panels.
-TSR_DEVICE int panel_of(Product const& call, Panels const& x, int position, int panel) {
-  return matrix_of(call, x, position) * x.panels + panel;
+TSR_DEVICE int64_t pitch_of(Matrix const& x) {
+  return is_along_k(x) ? x.row_stride : x.column_stride;
 }
 
 struct Tile {
@@ -92,14 +120,6 @@ struct Tile {
 
 TSR_DEVICE Tile tile_at(int index, int rows, int columns) {
   return {index / columns / rows, index / columns % rows, index % columns};
-}
-
-TSR_DEVICE Tile tile_at(Product const& call, int index) {
-  return tile_at(index, call.tiles_down, call.tiles_across);
-}
-
-TSR_DEVICE int index_of(Product const& call, Tile tile) {
-  return (tile.batch * call.tiles_down + tile.row) * call.tiles_across + tile.column;
 }
 
 // The order that suits L2: down bands of `band` rows, so that tiles which run together share
@@ -111,22 +131,6 @@ TSR_DEVICE Tile rasterize(int turn, int rows, int columns, int band) {
   return {turn / (rows * columns), number * band + rest % height,
           number % 2 ? columns - 1 - column : column};
 }
-
-TSR_DEVICE bool is_mirrored(Product const& call, int tile_row, int tile_column) {
-  return call.halved && tile_column > tile_row;
-}
-
-TSR_DEVICE int length_of(Product const& call, TileList const& list) {
-  return list.length ? *list.length : call.tiles;
-}
-
-TSR_DEVICE Tile tile_at(Product const& call, TileList const& list, int turn) {
-  return list.indices ? tile_at(call, list.indices[turn])
-                      : rasterize(turn, call.tiles_down, call.tiles_across, kListBand);
-}
-
-// How many of `size` rows or columns lie in that panel.
-TSR_DEVICE int extent(int size, int panel) { return min(kTile, size - panel * kTile); }
 
 // Unlike fmax, these keep a NaN.
 TSR_DEVICE float maximum(float x, float y) {
@@ -145,10 +149,18 @@ TSR_DEVICE void promote(T& total, T& part) {
   total = sum;
 }
 
+// The sum over the lanes whose numbers differ only in the bits from `First` up to below `End`.
+template <int First, int End>
+TSR_DEVICE float sum_over_lanes(float x) {
+#pragma unroll
+  for (int lanes = First; lanes < End; lanes *= 2) x += shuffle_xor(x, lanes);
+  return x;
+}
+
 template <class T>
 TSR_DEVICE T warp_sum(T x) {
 #pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) x += __shfl_xor_sync(kWholeWarp, x, lanes);
+  for (int lanes = 16; lanes > 0; lanes /= 2) x += shuffle_xor(x, lanes);
   return x;
 }
 

@@ -41,10 +41,4 @@ TSR_DEVICE void with_real_type(int dtype, Act&& act) {
   }
 }
 
-// Neighbouring values, which are read or written 16 bytes at a time, or all at once.
-template <class T, int Length>
-struct alignas(sizeof(T) * Length < 16 ? sizeof(T) * Length : 16) Packed {
-  T values[Length];
-};
-
 }  // namespace tsr

@@ -26,36 +26,10 @@ TSR_DEVICE float root_for(float magnitude, int exponent) {
   return magnitude == 0 ? 0 : power_of_two((own - exponent + 1) >> 1);
 }
 
-template <class Sampled>
-TSR_DEVICE float guess_of(Sampled row) {
-  return __int_as_float(row.guess << 23);
-}
-
-TSR_DEVICE bool fits(float top, float root) {
-  float const inverse = inverse_root(root);
-  return root ? top * inverse * inverse <= float(kHalfMax) : top == 0;
-}
-
-// The root that a row is cast with: the guess, unless its true maximum would overflow.
-TSR_DEVICE float own_root(float top, float guess) {
-  return fits(top, guess) ? guess : root_for(top, kScaledExponent);
-}
-
-// The depth that each bit of a survey's `occupied` stands for.
-TSR_DEVICE int stretch_of(int k) { return blocks_of(blocks_of(k, 64), 32) * 64; }
-
 // A row's scale in units of its panel's largest.
 TSR_DEVICE float weight_of(float root, float unit) {
   float const ratio = root * inverse_root(unit);
   return ratio * ratio;
-}
-
-// A tile's entries are multiplied by two to this power before they are squared. That puts the
-// largest possible product near 1, which leaves room above for C and below for cancellation.
-TSR_DEVICE int norm_exponent(double alpha, float unit_a, float unit_b, bool wide) {
-  int const biased = __double2hiint(alpha) >> 20 & 0x7ff, limit = wide ? 1022 : 126;
-  int const of_units = 2 * (kScaledExponent + exponent_of(unit_a) + exponent_of(unit_b));
-  return max(-limit, min((biased ? 1023 - biased : 0) - of_units, limit));
 }
 
 }  // namespace tsr

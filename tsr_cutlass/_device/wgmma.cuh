@@ -1,10 +1,12 @@
 // One wgmma on FP16 in shared memory, of any width that a block may have.
 #pragma once
 
-#include "cute/tensor.hpp"
+#include <utility>
+
+#include "cute/arch/mma_sm90.hpp"
 #include "common.cuh"
 
-namespace tsr::sm90 {
+namespace tsr {
 
 template <class Mma, int... Places>
 TSR_DEVICE void call_on_sums(float* sums, uint64_t a, uint64_t b, bool adds,
@@ -40,4 +42,35 @@ TSR_DEVICE void wgmma(Accumulator& sums, uint64_t a, uint64_t b, bool adds) {
   }
 }
 
-}  // namespace tsr::sm90
+// These keep the compiler from moving the registers' uses across a point.
+template <class T, int N>
+TSR_DEVICE void fence(T (&registers)[N]) {
+#pragma unroll
+  for (T& x : registers) {
+    if constexpr (std::is_array_v<T>) {
+      fence(x);
+    } else {
+      cute::warpgroup_fence_operand(x);
+    }
+  }
+}
+
+// Starts one wgmma with A in registers, which adds to the sums or replaces them.
+template <class Mma, int N, size_t... I>
+TSR_DEVICE void wgmma(float (&sums)[N], unsigned const (&a)[4], uint64_t b, bool adds,
+                      std::index_sequence<I...> = {}) {
+  using cute::SM90::GMMA::ScaleOut;
+  if constexpr (sizeof...(I) == N) {
+    Mma::fma(a[0], a[1], a[2], a[3], b, sums[I]..., adds ? ScaleOut::One : ScaleOut::Zero);
+  } else {
+    wgmma<Mma>(sums, a, b, adds, std::make_index_sequence<N>{});
+  }
+}
+
+// Which of a thread's two rows holds that accumulator.
+TSR_DEVICE constexpr int row_in_pair(int sum) { return sum / 2 % 2; }
+
+// A descriptor's start address field, which counts in 16 bytes.
+TSR_DEVICE unsigned descriptor_start(void const* p) { return shared_address(p) / 16 & 0x3fff; }
+
+}  // namespace tsr

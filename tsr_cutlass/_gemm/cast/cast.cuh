@@ -24,7 +24,7 @@ TSR_DEVICE void cast_by_clusters(CastJob const& call) {
   admit_next_kernel();
   int const block = int(blockIdx.x) - call.pilots.blocks;
   // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
-  bool const casts = unsigned(block) >> Team::log_size() < panels_to_cast(call);
+  bool const casts = unsigned(block) >> Cluster::log_size() < panels_to_cast(call);
   if (casts) return cast_whole<M>(shared, call, block);
   await_previous_kernel();
   clear_flags(call.flags);
@@ -48,8 +48,7 @@ TSR_DEVICE void take_items(Shared& shared, CastJob const& call) {
   auto& progress = *static_cast<Progress*>(call.progress);  // which the guesses zero
   auto shares = [&] { return shared.again ? call.recast_shares : call.shares; };
   auto items = [&] { return call.pilots.blocks + panels_to_cast(call) * shares(); };
-  // The shuffle tells the compiler that lanes agree, so what follows can use uniform registers.
-  auto item = [&] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(next), 0); };
+  auto item = [&] { return warp_uniform(const_cast<int volatile&>(next)); };
   auto share = [&] { return item() - call.pilots.blocks; };
   auto take = [&] {
     return shared.again ? call.pilots.blocks + progress.take() : borrowed[place].take();

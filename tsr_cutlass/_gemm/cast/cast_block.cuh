@@ -26,7 +26,7 @@ TSR_DEVICE void store_stats(Shared const& shared, CastJob const& call, Panel con
   sum.merge(strip(lane / 8 * 2 + 1), rows <= kStripRows);
 #pragma unroll
   for (int lanes = 8; lanes < 32; lanes *= 2) {
-    auto other = [&](auto x) { return __shfl_xor_sync(kWholeWarp, x, lanes); };
+    auto other = [&](auto x) { return shuffle_xor(x, lanes); };
     sum.merge({other(sum.squares), other(sum.variance), other(sum.peak), other(sum.nonzero)},
               rows <= lanes / 4 * kStripRows);
   }
@@ -42,7 +42,7 @@ TSR_DEVICE void store_stats(Shared const& shared, CastJob const& call, Panel con
 struct Walk {
   Place place;
   int step, stride;
-  Cursor cursor;
+  RowReader reader;
   Fetched fetched;
 
   TSR_DEVICE int k() const { return step * kCastDepth + place.run * kRun; }
@@ -51,16 +51,16 @@ struct Walk {
       : place(panel.operand.source),
         step(first),
         stride(stride),
-        cursor(panel.cursor(place.group * kRows, k())) {
-    cursor.fetch(fetched, call.k - k());
+        reader(panel.reader(place.group * kRows, k())) {
+    reader.fetch(fetched, call.k - k());
   }
 
   // Returns whether there is another step.
   TSR_DEVICE bool fetch_next(CastJob const& call) {
     step += stride;
     if (step >= call.steps) return false;
-    cursor.advance(stride * kCastDepth);
-    cursor.fetch(fetched, call.k - k());
+    reader.advance(stride * kCastDepth);
+    reader.fetch(fetched, call.k - k());
     return true;
   }
 };
@@ -79,7 +79,7 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
   for (;;) {
     unsigned const step = walk.step, k = walk.k();
     Values values;
-    walk.cursor.unpack(walk.fetched, values.x);
+    walk.reader.unpack(walk.fetched, values.x);
     bool const more = kAhead && walk.fetch_next(call);
     bool const overflowed = inspect(shared, values, walk.place.group, k);
     if (__any_sync(kWholeWarp, values.nonzero) && threadIdx.x % 32 == 0)
@@ -103,7 +103,7 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
       float const to_stored = shared.scalings[r][walk.place.group].grid_to_stored;
 #pragma unroll
       for (float& value : values.x[r]) value *= to_stored;
-      uint4 run = pack(values.x[r]);
+      uint4 run = to_fp16(values.x[r]);
       // The dither's carry can wipe out a NaN. One anywhere in the row has the same effect.
       if (tops.values[r] > magnitude(INFINITY)) run.x = kHalfNan;
       if (r < stored_rows) *reinterpret_cast<uint4*>(to) = run;

@@ -3,7 +3,6 @@
 
 #include "cast_source.cuh"
 #include "dither.cuh"
-#include "scales.cuh"
 
 namespace tsr::casting {
 

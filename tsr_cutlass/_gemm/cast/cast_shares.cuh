@@ -49,7 +49,7 @@ TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, Item item, Await
     Walk walk(call, panel, share, shares());
     if (t < kTile) {
       if (t == 0) await_guesses();
-      __syncwarp(), synchronize<kTile>();
+      __syncwarp(), barrier_sync<kTile>();
       Survey const& survey = panel.survey();
       Rounding own = {guess_of(survey.rows[t]), survey.keys[t]};
       if (shared.again) own = {own_root(survey.maxima[t], own.root), own.key + survey.digests[t]};

@@ -1,9 +1,12 @@
 // How the first pass's cast divides an operand: into panels, and each panel into steps along K.
 #pragma once
 
-#include "cursor.cuh"
+#include "gemm.cuh"
+#include "row_reader.cuh"
 
 namespace tsr::casting {
+
+using namespace reading;
 
 // A step is one panel by kCastDepth of K, and a thread takes kRows by kRun of that.
 constexpr int kRowGroups = kTile / kRows, kRuns = kCastDepth / kRun;
@@ -21,7 +24,7 @@ struct Place {
 
   TSR_DEVICE explicit Place(Matrix const& source) {
     unsigned const t = afresh(threadIdx.x);
-    bool const along_k = source.column_stride == 1;
+    bool const along_k = is_along_k(source);
     group = along_k ? t / kRuns : t % 8 + t / 64 * 8;
     run = along_k ? t % kRuns : t / 8 % 8;
   }
@@ -41,7 +44,7 @@ struct Panel {
     origin = origin_of(call.batch, x, x.source, matrix) + within * kTile * x.source.row_stride;
   }
 
-  TSR_DEVICE Cursor cursor(int row, int k) const {
+  TSR_DEVICE RowReader reader(int row, int k) const {
     return {operand.source, origin + row * operand.source.row_stride, rows - row, k};
   }
 

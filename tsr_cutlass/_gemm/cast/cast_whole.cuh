@@ -25,7 +25,7 @@ struct alignas(8) PanelNews {
 struct Round {
   Rounding roundings[kTile];
   PanelNews panel[kLargestTeam];
-  Bell before, after;
+  Mbarrier before, after;
 };
 
 struct Mail {
@@ -34,26 +34,27 @@ struct Mail {
   Round rounds[2];
 };
 
-TSR_DEVICE int kept_rows() { return kTile >> Team::log_size(); }
+TSR_DEVICE int kept_rows() { return kTile >> Cluster::log_size(); }
 
 TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
   unsigned const t = afresh(threadIdx.x), row = t % kTile, kept = kept_rows();
   float const top = __uint_as_float(found.maxima[row]);
   if (t < kTile) {
-    Team::send(row * Team::size() / kTile, mail.rows[Team::member() * kept + (row & (kept - 1))],
-               {found.maxima[row], found.tiny[row], found.digests[row], 0}, round.after);
+    Cluster::send(row * Cluster::size() / kTile,
+                  mail.rows[Cluster::rank() * kept + (row & (kept - 1))],
+                  {found.maxima[row], found.tiny[row], found.digests[row], 0}, round.after);
   }
   // Inf and NaN fit no scale.
   bool const misfit = __syncthreads_or(!fits(top, round.roundings[row].root));
   bool const not_finite = misfit && __syncthreads_or(!isfinite(top));
-  if (t < Team::size())
-    Team::send(t, round.panel[Team::member()],
-               {found.occupied, found.commonest, misfit, not_finite, found.uneven != 0},
-               round.after);
+  if (t < Cluster::size())
+    Cluster::send(t, round.panel[Cluster::rank()],
+                  {found.occupied, found.commonest, misfit, not_finite, found.uneven != 0},
+                  round.after);
 }
 
 TSR_DEVICE PanelNews panel_news(Round const& round) {
-  PanelNews const own = round.panel[threadIdx.x & (Team::size() - 1)];
+  PanelNews const own = round.panel[threadIdx.x & (Cluster::size() - 1)];
   return {__reduce_or_sync(kWholeWarp, own.occupied), __reduce_max_sync(kWholeWarp, own.commonest),
           bool(__any_sync(kWholeWarp, own.misfit)), bool(__any_sync(kWholeWarp, own.not_finite)),
           bool(__any_sync(kWholeWarp, own.uneven))};
@@ -70,20 +71,20 @@ TSR_DEVICE RowNews row_news(Mail const& mail, int kept) {
 }
 
 TSR_DEVICE void set_bells(Mail& mail) {
-  if (threadIdx.x == kThreads - 1 && Team::size() > 1) {
+  if (threadIdx.x == kThreads - 1 && Cluster::size() > 1) {
     for (Round& round : mail.rounds) {
-      Team::expect(round.before, sizeof round.roundings);
-      Team::expect(round.after, sizeof mail.rows + Team::size() * sizeof(PanelNews));
+      Cluster::expect(round.before, sizeof round.roundings);
+      Cluster::expect(round.after, sizeof mail.rows + Cluster::size() * sizeof(PanelNews));
     }
   }
-  Team::arrive();
+  Cluster::arrive();
 }
 
 // To every `stride`th member from `first` on.
 TSR_DEVICE void send_rounding(Round& round, int row, Rounding rounding, int first, int stride) {
 #pragma unroll 1
-  for (unsigned to = first; to < Team::size(); to += stride)
-    Team::send(to, round.roundings[row], rounding, round.before);
+  for (unsigned to = first; to < Cluster::size(); to += stride)
+    Cluster::send(to, round.roundings[row], rounding, round.before);
 }
 
 // Each kept row's findings go into the survey. Returns whether the panel must be cast again, for
@@ -93,8 +94,8 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
   PanelNews const news = panel_news(round);
   bool const again = news.misfit && attempt == 0;
   Survey& survey = panel.survey();
-  unsigned const t = afresh(threadIdx.x), row = Team::member() * kept_rows() + t;
-  if (t == kThreads - 1 && Team::member() == 0) {
+  unsigned const t = afresh(threadIdx.x), row = Cluster::rank() * kept_rows() + t;
+  if (t == kThreads - 1 && Cluster::rank() == 0) {
     survey.commonest = news.commonest, survey.uneven = news.uneven;
     survey.occupied = news.occupied, survey.not_finite = news.not_finite;
   }
@@ -111,7 +112,7 @@ TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
 template <Mode M>
 TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
   __shared__ Mail mail;
-  auto own_panel = [&] { return panel_in_turn(call, afresh(block) >> Team::log_size()); };
+  auto own_panel = [&] { return panel_in_turn(call, afresh(block) >> Cluster::log_size()); };
   set_bells(mail);
   await_previous_kernel();
 #pragma unroll 1
@@ -119,10 +120,10 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
     Panel const panel = own_panel();
     Round& round = mail.rounds[attempt];
     bool const samples = attempt == 0 && threadIdx.x < kept_rows() * Sample::kLanesPerRow;
-    Sample const sample(call, panel, Team::member() * kept_rows(), samples);
-    Walk walk(call, panel, Team::member(), Team::size());
+    Sample const sample(call, panel, Cluster::rank() * kept_rows(), samples);
+    Walk walk(call, panel, Cluster::rank(), Cluster::size());
     bool is_uneven = attempt;
-    if (attempt == 0) shared.found.clear(), Team::await_all();
+    if (attempt == 0) shared.found.clear(), Cluster::wait();
     if (__any_sync(kWholeWarp, samples)) {
       Rounding const rounding = sample.rounding<M>(panel);
       send_rounding(round, sample.row, rounding, threadIdx.x % Sample::kLanesPerRow,
@@ -131,14 +132,15 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
       is_uneven = sample.record_level(panel);
     }
     if (attempt == 0) clear_flags(call.flags);
-    Team::receive(round.before);
+    Cluster::receive(round.before);
     if (threadIdx.x == 0) shared.again = attempt;
-    if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Team::member() == 0);
+    if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Cluster::rank() == 0);
     if (__syncthreads_or(is_uneven) && threadIdx.x == 0) shared.found.uneven = 1;
-    if (attempt == 0) rank_keys<M>(shared, panel, Team::member() * kept_rows(), Team::log_size());
+    if (attempt == 0)
+      rank_keys<M>(shared, panel, Cluster::rank() * kept_rows(), Cluster::log_size());
     cast_steps<M>(shared, call, panel, walk);
     send_findings(mail, round, shared.found);
-    Team::receive(round.after);
+    Cluster::receive(round.after);
     if (!keep_books(mail, own_panel(), attempt)) return;
   }
 }

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..._runtime import dtypes
 from ..._runtime.abi import Double, Int, Ints
 from ..._runtime.jit.source import Source
 from ..._runtime.layout import ceil_div
@@ -20,7 +19,6 @@ _FORMS = {"PLAIN_FORM": PLAIN, "NARROW_FORM": NARROW, "PAIR_FORM": PAIR, "BLOCK_
 _BLOCKS_PER_SM = 3
 _RUN = 16  # the entries that a thread has under way
 _CONSTANTS = _FORMS | {"COPY_RUN": _RUN, "COPY_BLOCKS": _BLOCKS_PER_SM}
-_CONSTANTS |= {name: dtypes.CODES[name] for name in dtypes.ONLY_IN_EPILOGUES}
 
 
 class Copy(NamedTuple):

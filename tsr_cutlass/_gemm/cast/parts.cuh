@@ -5,17 +5,12 @@
 #pragma once
 
 #include "cluster.cuh"
-#include "cursor.cuh"
 #include "profile.cuh"
-#include "scales.cuh"
+#include "row_reader.cuh"
 
 namespace tsr::splitting {
 
-using casting::count;
-using casting::Cursor;
-using casting::Fetched;
-using casting::kRows;
-using casting::kRun;
+using namespace reading;
 
 constexpr float kSumSteps = 16;  // sums are integers, so no order of additions changes their bits
 constexpr unsigned kHasFraction = 1u << 31, kHasModest = 1u << 30, kFraction = (1 << 23) - 1;
@@ -66,7 +61,7 @@ struct Place {
   TSR_DEVICE bool merge_lanes(Merge merge) const {
 #pragma unroll 1
     for (unsigned left = lanes; left; left &= left - 1)
-      merge([&](auto x) { return __shfl_xor_sync(kWholeWarp, x, left & -left); });
+      merge([&](auto x) { return shuffle_xor(x, left & -left); });
     return !(threadIdx.x & lanes);
   }
 };
@@ -101,13 +96,13 @@ TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inv
     found.tiny += count(y, [&](float value) { return fabsf(value) < job.tiny; }) - zeros;
     found.tinier += count(y, [&](float value) { return fabsf(value) < job.tinier; }) - zeros;
   }
-  uint4 const high = casting::pack(y);
+  uint4 const high = to_fp16(y);
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
     y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * job.lift;
   if (!to) return;
   *reinterpret_cast<uint4*>(to) = high;
-  *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
+  *reinterpret_cast<uint4*>(to + kMmaDepth) = to_fp16(y);
 }
 
 TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root, int k) {
@@ -136,10 +131,10 @@ TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
   return __any_sync(lanes, spoiled);
 }
 
-// In place of a Team, in a kernel that has no clusters.
+// In place of a Cluster, in a kernel that has no clusters.
 struct Alone {
   static constexpr TSR_DEVICE unsigned size() { return 1; }
-  static constexpr TSR_DEVICE unsigned member() { return 0; }
+  static constexpr TSR_DEVICE unsigned rank() { return 0; }
 };
 
 TSR_DEVICE int items_in_matrix(PartsSide const& x) {
@@ -147,7 +142,7 @@ TSR_DEVICE int items_in_matrix(PartsSide const& x) {
 }
 
 // A block's rows. Each phase works this out anew, so that it takes no registers in between.
-template <class Team>
+template <class Cluster>
 struct Rows {
   PartsJob const& job;
   PartsSide const& x;
@@ -163,7 +158,7 @@ struct Rows {
 
   TSR_DEVICE int own_row() const { return first + place.group * kRows; }
 
-  TSR_DEVICE Cursor cursor(int k) const {
+  TSR_DEVICE RowReader reader(int k) const {
     int64_t const origin = job.batch.rank ? shared.origin : 0;
     return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
   }
@@ -179,7 +174,7 @@ struct Rows {
                              ? unsigned(runs - 2) * uint64_t(run) / (kSampledRuns - 2)
                              : runs - 1;
       int const k = kRun * (runs <= kSampledRuns ? run : spread);
-      Cursor const at = cursor(k);
+      RowReader const at = reader(k);
       Fetched fetched;
       float values[kRows][kRun];
       at.fetch(fetched, job.k - k), at.unpack(fetched, values);
@@ -198,13 +193,13 @@ struct Rows {
   }
 
   // The members of a cluster take the steps in turn.
-  TSR_DEVICE int first_k() const { return place.run * kRun + Team::member() * place.depth; }
+  TSR_DEVICE int first_k() const { return place.run * kRun + Cluster::rank() * place.depth; }
 
   // The scoring kernel has neither the registers nor the room for code to load a step ahead.
-  static constexpr bool kAhead = !std::is_same_v<Team, Alone>;
+  static constexpr bool kAhead = !std::is_same_v<Cluster, Alone>;
 
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
-    if (kAhead) cursor(first_k()).fetch(fetched, job.k - first_k());
+    if (kAhead) reader(first_k()).fetch(fetched, job.k - first_k());
   }
 
   // With kAhead, `fetched` has the first step. Each later one is loaded while the one before it is
@@ -213,10 +208,10 @@ struct Rows {
                               unsigned& occupied) const {
     if (first >= x.rows) return;
     int k = first_k();
-    Cursor at = cursor(k);
+    RowReader at = reader(k);
     __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
                  (k + k / kMmaDepth * kMmaDepth);
-    int const rows = x.rows - own_row(), stride = place.depth * Team::size();
+    int const rows = x.rows - own_row(), stride = place.depth * Cluster::size();
     float const volatile* const roots = shared.roots + place.group * kRows;
 #pragma unroll 1
     for (; k < x.pitch / 2; to += 2 * stride) {
@@ -268,16 +263,16 @@ TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned o
 }
 
 // Leaves each member of a cluster with the findings of all. Every thread calls it.
-template <class Team>
+template <class Cluster>
 TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
-  if (Team::size() == 1) return;
+  if (Cluster::size() == 1) return;
   int const t = afresh(threadIdx.x);
   Found all = {};
   unsigned occupied = 0;
   __cluster_barrier_arrive(), __cluster_barrier_wait();
-  for (int member = 0; keeps && member < Team::size(); ++member) {
+  for (int member = 0; keeps && member < Cluster::size(); ++member) {
     auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, member));
     all.merge([&](auto field) { return theirs.found[t].*field; });
     occupied |= theirs.occupied[t / kRows];
@@ -290,7 +285,7 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 
 // Each operand goes from its last rows back, so that the engine finds its first ones in L2.
 // `item()` gives the number of the block's rows among both operands'. Whole warps call it.
-template <class Team, class Item>
+template <class Cluster, class Item>
 TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   __shared__ Shared shared;
   auto& [origin, matrix, found, roots, occupied, spoiled] = shared;
@@ -299,7 +294,7 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     int const in_first = job.sides[0].items;
     return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
   };
-  auto rows = [&] { return Rows<Team>(job, side(), number(), shared); };
+  auto rows = [&] { return Rows<Cluster>(job, side(), number(), shared); };
   // Whether this thread keeps a row's findings.
   auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
   int const* const marks = side().marks;
@@ -311,7 +306,7 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   if (threadIdx.x == 0) spoiled = false;
   if (job.batch.rank) {
     int const own = number() / items_in_matrix(side());
-    int64_t const offset = casting::origin_of(job.batch, side(), side().source, own);
+    int64_t const offset = origin_of(job.batch, side(), side().source, own);
     if (threadIdx.x == 0) matrix = own, origin = offset;
     __syncthreads();
   }
@@ -329,7 +324,7 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     unsigned own_occupied = 0;
     rows().split_steps(fetched, shared, is_guess, own, own_occupied);
     add_findings(Place(side()), own, own_occupied, found, occupied);
-    pool_findings<Team>(shared, keeps());
+    pool_findings<Cluster>(shared, keeps());
     int const t = afresh(threadIdx.x);
     float const top = keeps() ? __uint_as_float(found[t].top) : 0;
     bool const overflowed = keeps() && is_guess && !fits(top, roots[t]);
@@ -340,7 +335,7 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   int const t = afresh(threadIdx.x);
   PartsSide const& x = side();
   int64_t const slot = (int64_t(number()) * kRows << x.log_groups) + t;
-  if (!keeps() || Team::member()) return;
+  if (!keeps() || Cluster::rank()) return;
   RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], job.k);
   uint4 words;
   memcpy(&words, &profile, sizeof words);
@@ -349,11 +344,10 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
 
 // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
 TSR_DEVICE void split_all(PartsJob const& job) {
-  using casting::Team;
   begin_kernel();
-  casting::clear_flags(job.flags);
-  auto item = [] { return afresh(blockIdx.x) >> Team::log_size(); };
-  if (item() < job.sides[0].items + job.sides[1].items) split_item<Team>(job, item);
+  clear_flags(job.flags);
+  auto item = [] { return afresh(blockIdx.x) >> Cluster::log_size(); };
+  if (item() < job.sides[0].items + job.sides[1].items) split_item<Cluster>(job, item);
 }
 
 }  // namespace tsr::splitting

@@ -73,7 +73,7 @@ TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int pos
   }
 #pragma unroll
   for (int lanes = 1; lanes < Lanes; lanes *= 2) {
-    auto other = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, lanes); };
+    auto other = [&](float value) { return shuffle_xor(value, lanes); };
     sum.merge({other(sum.squares), other(sum.variance), other(sum.peak)});
   }
   return sum;

@@ -1,7 +1,7 @@
 // What the split engine must know of each operand row: its RowProfile, and the traits in that.
 #pragma once
 
-#include "common.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 

@@ -1,7 +1,7 @@
 // The statistics of one (panel, k) in eight bytes, since reading them bounds the speed of scoring.
 #pragma once
 
-#include "common.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 
@@ -43,7 +43,12 @@ enum Sum {
   kResultSquares = kRowSquares,
   kCheckpointSquares = kColumnSquares
 };
-static_assert(sizeof(*Operand::stats) == kStatsBytes && kSums * sizeof(float) == kSumsBytes);
+
+// One part of a tile's sums: a chunk of K, or with fused conversion a strip of rows.
+struct alignas(16) Chunk {
+  float sums[kSums];
+};
+static_assert(sizeof(*Operand::stats) == kStatsBytes && sizeof(Chunk) == kSumsBytes);
 
 // `hopeless` is the verdict of pilot.cuh, or null.
 TSR_DEVICE bool skips_first_pass(int const* hopeless) { return hopeless && *hopeless; }

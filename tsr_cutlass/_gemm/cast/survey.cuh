@@ -27,11 +27,10 @@ template <class Merge>
 TSR_DEVICE unsigned over_runs(unsigned const (&x)[kRows], Merge merge) {
   auto keep_half = [&](unsigned lower, unsigned upper, int lanes) {
     bool const is_upper = threadIdx.x & lanes;
-    return merge(is_upper ? upper : lower,
-                 __shfl_xor_sync(kWholeWarp, is_upper ? lower : upper, lanes));
+    return merge(is_upper ? upper : lower, shuffle_xor(is_upper ? lower : upper, lanes));
   };
   unsigned const own = keep_half(keep_half(x[0], x[2], 4), keep_half(x[1], x[3], 4), 2);
-  return merge(own, __shfl_xor_sync(kWholeWarp, own, 1));
+  return merge(own, shuffle_xor(own, 1));
 }
 
 TSR_DEVICE unsigned sum_over_runs(unsigned const (&x)[kRows]) {
@@ -47,10 +46,10 @@ class Sample {
       : row(first_row + unsigned(afresh(threadIdx.x)) / kLanesPerRow) {
     if (!takes_part) return;
     int const k = unsigned(call.k - 1) / kRun * (threadIdx.x % kRuns) / (kRuns - 1) * kRun;
-    Cursor const cursor = panel.cursor(row & -kRows, k);
+    RowReader const reader = panel.reader(row & -kRows, k);
     Fetched fetched;
-    cursor.fetch(fetched, call.k - k);
-    cursor.unpack(fetched, x);
+    reader.fetch(fetched, call.k - k);
+    reader.unpack(fetched, x);
   }
 
   // A guess leaves room for outliers. But a row whose sample is already wide needs that range for
@@ -147,8 +146,7 @@ TSR_DEVICE void rank_keys(Shared& shared, Panel const& panel, int first, int log
         count_if_less(smaller, other, key), count_if_less(larger, key, other);
     }
     unsigned both = smaller + (larger << 16);
-    for (unsigned apart = 1; apart < lanes; apart *= 2)
-      both += __shfl_xor_sync(kWholeWarp, both, apart);
+    for (unsigned apart = 1; apart < lanes; apart *= 2) both += shuffle_xor(both, apart);
     if (row < panel.rows) rank = both & 0xffff, equal = kTile - rank - (both >> 16);
     if (equal > 1 && lane == 0) {
 #pragma unroll 4

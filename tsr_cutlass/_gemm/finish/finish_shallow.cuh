@@ -12,7 +12,7 @@ using ShallowPanel = float[kShallowDepth][kTile + 4];  // padded against bank co
 TSR_DEVICE void stage_panel(ShallowJob const& job, Matrix const& x, int batch, int panel, int rows,
                             ShallowPanel& to) {
   float const* const first = address<float const>(x, job.batch, batch, panel * kTile, 0);
-  bool const along_k = x.column_stride == 1;
+  bool const along_k = is_along_k(x);
   for (unsigned i = threadIdx.x; i < kTile * job.k; i += kFinishThreads) {
     int const row = along_k ? i / job.k : i % kTile, k = along_k ? i % job.k : i / kTile;
     to[k][row] = row < extent(rows, panel) ? first[row * x.row_stride + k * x.column_stride] : 0;

@@ -1,7 +1,7 @@
 // Adds up the slices of K that an engine wrote, in FP64 and in a fixed order.
 #pragma once
 
-#include "common.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 

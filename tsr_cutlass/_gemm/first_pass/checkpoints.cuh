@@ -3,7 +3,6 @@
 // looks only at the tiles that remain in doubt.
 #pragma once
 
-#include "scales.cuh"
 #include "slices.cuh"
 
 namespace tsr {

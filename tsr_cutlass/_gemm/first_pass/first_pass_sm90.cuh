@@ -20,7 +20,7 @@ struct FirstPass {
   static TSR_DEVICE bool begin(Job const& job) {
     await_previous_kernel();
     admit_next_kernel();
-    return !uniform(skips_first_pass(job.hopeless));
+    return !warp_uniform(skips_first_pass(job.hopeless));
   }
 
   static TSR_DEVICE int least_width(Job const& job) { return job.width; }
@@ -68,14 +68,13 @@ struct FirstPass {
     warpgroup_fence_operand(sums);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; i < length; ++i, ++feed.read) {
-      if (half && left - i == held) synchronize<kConsumers>(kLeadBarrier);
+      if (half && left - i == held) barrier_sync<kConsumers>(kLeadBarrier);
       feed.pipeline.consumer_wait(feed.read);
       warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
       for (int k = 0; k < kDepth / kMmaDepth; ++k) feed.template multiply<Width>(sums, k, k, true);
       warpgroup_commit_batch();
-      if (!half && held && left - i == 1)
-        asm volatile("bar.arrive %0, %1;" ::"n"(kLeadBarrier), "n"(kConsumers) : "memory");
+      if (!half && held && left - i == 1) barrier_arrive<kConsumers>(kLeadBarrier);
       if (i > 0) {
         warpgroup_wait<1>();
         feed.pipeline.consumer_release(release);

@@ -1,13 +1,10 @@
 // How the streamed first pass converts a thread's two rows, and what it learns of them.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "dither.cuh"
-#include "fetch.cuh"
 #include "ring_sm90.cuh"
 #include "summary.cuh"
+#include "value_parts.cuh"
 
 namespace tsr::streamed_pass {
 
@@ -20,7 +17,7 @@ struct Converted {
 
 struct Row {
   float to_grid;       // zero if the row's sample gives no scale that is in range
-  unsigned tiny_from;  // as `ordered` has it
+  unsigned tiny_from;  // as `zero_last` has it
   float top = 0;
   int tiny = 0;  // a bound on their number
 
@@ -29,9 +26,6 @@ struct Row {
     float const root = guess_of(sampled) * float(kSharedRoot);
     return root >= float(1 / kLargestRoot) && root <= float(kLargestRoot) ? root : 0;
   }
-
-  // Just under twice the bits of a magnitude. A zero wraps round.
-  static TSR_DEVICE unsigned ordered(float x) { return 2 * __float_as_uint(x) - 1; }
 
   TSR_DEVICE explicit Row(Sampled sampled) {
     float const root = root_of(sampled), inverse = inverse_root(root);
@@ -62,7 +56,7 @@ TSR_DEVICE void convert(float const (&values)[8], Dither& dither, Row (&rows)[2]
     Row& row = rows[r];
     auto own = [&](int i) { return values[i / 2 * 4 + 2 * r + i % 2]; };
     auto larger = [&](int i) { return maximum(fabsf(own(i)), fabsf(own(i + 1))); };
-    auto ordered = [&](int i) { return Row::ordered(own(i)); };
+    auto ordered = [&](int i) { return zero_last(own(i)); };
     row.top = maximum(row.top, maximum(larger(0), larger(2)));
     bool const some_tiny =
         min(__vimin3_u32(ordered(0), ordered(1), ordered(2)), ordered(3)) < row.tiny_from;
@@ -76,9 +70,8 @@ TSR_DEVICE void convert(float const (&values)[8], Dither& dither, Row (&rows)[2]
           : "=r"(to.values[2 * run + r])
           : "f"(__uint_as_float(add_dither(y, first * kDitherStep))),
             "f"(__uint_as_float(add_dither(x, first))));
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-          : "=r"(to.squares[2 * run + r])
-          : "f"(fmaf(y, y, floor)), "f"(fmaf(x, x, floor)));
+      float const second = fmaf(y, y, floor);
+      to.squares[2 * run + r] = to_bf16(fmaf(x, x, floor), second);
     }
   }
 }

@@ -19,7 +19,7 @@ template <int Width, int Slots>
 struct Kernel {
   static constexpr int kPanels = Width / kTile, kThreads = 32 * kMultipliers;
   static constexpr int kStored = kTile / 2;  // columns at a time. More would spill
-  using Cursor = ring::Cursor<Slots>;
+  using State = PipelineState<Slots>;
 
   struct SharedStorage : Ring<Stage<Width>, Slots, true> {
     alignas(128) uint2 stats[Slots][kRingDepth][2];  // B's, for two panels
@@ -37,10 +37,9 @@ struct Kernel {
     using Weigh = MMA_64x8x16_F32BF16BF16_RS<Major::K, Major::MN>;
     // Descriptors count in 16 bytes. B has lines of 64 bytes, swizzled. The statistics have none.
     constexpr uint64_t kOfB = 2ull << 62 | 32ull << 32, kOfStats = 8ull << 32 | 8 << 16;
-    auto place = [](void const* x) { return unsigned(__cvta_generic_to_shared(x)) / 16 & 0x3fff; };
-    unsigned const b =
-        place(shared.stages[0].b) + slot * unsigned(sizeof(Stage<Width>) / 16) + 2 * step;
-    unsigned const stats = place(shared.stats) + slot * kRingDepth + step * kMmaDepth;
+    unsigned const b = descriptor_start(shared.stages[0].b) +
+                       slot * unsigned(sizeof(Stage<Width>) / 16) + 2 * step;
+    unsigned const stats = descriptor_start(shared.stats) + slot * kRingDepth + step * kMmaDepth;
     fence(x.sums), fence(x.weighted), fence(a.values), fence(a.squares);
     cute::warpgroup_arrive();
     wgmma<Weigh>(x.weighted, a.squares, kOfStats | stats, true);
@@ -52,7 +51,7 @@ struct Kernel {
 
   // While one step is on the Tensor Cores, the next one of A is converted and a third is read.
   template <bool AlongK>
-  static TSR_DEVICE void sum_item(StreamedPassJob const& job, SharedStorage& shared, Cursor& at,
+  static TSR_DEVICE void sum_item(StreamedPassJob const& job, SharedStorage& shared, State& at,
                                   int stages, Dither dither, Row (&rows)[2], Summed<Width>& x) {
     static_assert(kSteps == 2);
     unsigned const first = SharedStorage::template first_of_a<AlongK>();
@@ -69,14 +68,14 @@ struct Kernel {
     // The halves take their checkpoints in turn.
     int depth = own_thread() < kThreads / 2 ? job.early_segment : job.segment;
 #pragma unroll 1
-    for (depth = __shfl_sync(kWholeWarp, depth, 0); stages > 0; depth = job.segment) {
+    for (depth = warp_uniform(depth); stages > 0; depth = job.segment) {
       int held = -1;  // the slot that the last step reads
 #pragma unroll 1
       do {
-        Cursor const next = --stages > 0 ? at.next() : at;
+        State const next = --stages > 0 ? at.next() : at;
         take_step(shared, x, even, odd, at.slot, 0);
         if (held >= 0) shared.release(held);
-        shared.loaded[next.slot].wait(next.lap);
+        shared.loaded[next.slot].wait(next.phase);
         cutlass::arch::fence_view_async_shared();
         read(next.slot, 0), convert(values[1], dither, rows, odd);
         take_step(shared, x, odd, even, at.slot, 1);
@@ -161,7 +160,7 @@ struct Kernel {
         float const* const roots = all_roots + column + own_lane() % 4 * 2;
 #pragma unroll
         for (int i = 0; i < kStored / 2; ++i) {
-          float const root = seen.roots[row_of(i)] * roots[i / 4 * 8 + i % 2];
+          float const root = seen.roots[row_in_pair(i)] * roots[i / 4 * 8 + i % 2];
           sums[i] = sums[i] * root * root;
         }
         Item part = item;
@@ -182,7 +181,7 @@ struct Kernel {
 
   static TSR_DEVICE void multiply(StreamedPassJob const& job, SharedStorage& shared) {
     shared.for_each_item(
-        job, shared.loaded, own_thread() / 32, [&](Item const& item, int stages, Cursor& at) {
+        job, shared.loaded, own_thread() / 32, [&](Item const& item, int stages, State& at) {
           Operand const &a = streamed_of(job), &b = cast_of(job);
           Survey const& survey = a.surveys[panel_of(job, a, item.at.batch, item.at.row / kTile)];
           int const row = own_thread() / 4 * 2, lane = own_lane();
@@ -193,14 +192,14 @@ struct Kernel {
           for (int p = 0; p < kPanels; ++p) {
             int const across = item.at.column / kTile + p;
             int64_t const panel = panel_of(job, b, item.at.batch, min(across, b.panels - 1));
-            tsr::fetch<16>(shared.roots[own_thread() / 32] + p * kTile + 4 * lane,
-                           b.roots + panel * kTile + 4 * lane, across < b.panels);
+            cp_async<16>(shared.roots[own_thread() / 32] + p * kTile + 4 * lane,
+                         b.roots + panel * kTile + 4 * lane, across < b.panels);
           }
-          commit_fetches();
+          cp_async_commit();
           Summed<Width> x;
-          along_k(job.a) ? sum_item<true>(job, shared, at, stages, dither, rows, x)
-                         : sum_item<false>(job, shared, at, stages, dither, rows, x);
-          await_fetches<0>();
+          is_along_k(job.a) ? sum_item<true>(job, shared, at, stages, dither, rows, x)
+                            : sum_item<false>(job, shared, at, stages, dither, rows, x);
+          cp_async_wait<0>();
           __syncwarp();
           if (job.slices == 1 || add_slices(job, item, rows, x))
             finish(job, item, shared.roots[own_thread() / 32], rows, x);
@@ -216,8 +215,8 @@ struct Kernel {
       int const apart = kPanels > 1 && first + 1 < b.panels ? stats_pitch(job.k) : 0;
       return [&, stats, apart](int slot, int k) {
         uint2 const* const own = stats + min(k + lane, job.k - 1);
-        tsr::fetch<8>(shared.stats[slot][lane], own, k + lane < job.k);
-        tsr::fetch<8>(shared.stats[slot][lane] + 1, own + apart, k + lane < job.k);
+        cp_async<8>(shared.stats[slot][lane], own, k + lane < job.k);
+        cp_async<8>(shared.stats[slot][lane] + 1, own + apart, k + lane < job.k);
       };
     });
   }
@@ -225,7 +224,7 @@ struct Kernel {
   static TSR_DEVICE void run(StreamedPassJob const& job, Maps const& maps) {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-    int const warp = __shfl_sync(kWholeWarp, own_thread() / 32, 0);
+    int const warp = warp_uniform(own_thread() / 32);
     shared.begin(job, maps);
     if (warp < kMultipliers) {
       admit_next_kernel();  // only now, since scoring reads the cast before it awaits this kernel

@@ -18,8 +18,6 @@ TSR_DEVICE Operand const& cast_of(StreamedPassJob const& job) {
 
 constexpr int kPerPanel = kTile / 2;  // of a thread's sums
 
-TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
-
 template <int Width>
 struct Summed {
   float sums[Width / 2] = {};
@@ -32,7 +30,7 @@ struct Summed {
     float squares[4] = {};
 #pragma unroll
     for (int i = 0; i < Width / 2; ++i) {
-      float& own = squares[i / kPerPanel * 2 + row_of(i)];
+      float& own = squares[i / kPerPanel * 2 + row_in_pair(i)];
       own = fmaf(sums[i], sums[i], own);
     }
 #pragma unroll
@@ -55,8 +53,8 @@ struct Seen {
       keys[r] = survey.keys[row], roots[r] = Row::root_of(record.sampled);
 #pragma unroll
       for (int lanes = 1; lanes < 4; lanes *= 2) {
-        record.top = maximum(record.top, __shfl_xor_sync(kWholeWarp, record.top, lanes));
-        record.tiny += __shfl_xor_sync(kWholeWarp, record.tiny, lanes);
+        record.top = maximum(record.top, shuffle_xor(record.top, lanes));
+        record.tiny += shuffle_xor(record.tiny, lanes);
       }
     }
   }
@@ -84,12 +82,6 @@ TSR_DEVICE void record_rows(StreamedPassJob const& job, int panel, Seen const& s
     merge_into(static_cast<Summary*>(job.summing.sums.summaries)[before + panel], summary);
 }
 
-TSR_DEVICE float over_rows(float x) {
-#pragma unroll
-  for (int lanes = 4; lanes < 32; lanes *= 2) x += __shfl_xor_sync(kWholeWarp, x, lanes);
-  return x;
-}
-
 // Rows that share a key err as one row of their joint size would. A tile's largest such group is at
 // most the sum of its strips' largest.
 TSR_DEVICE float largest_group(Seen const& seen, float const (&sizes)[2], bool some_share) {
@@ -108,15 +100,9 @@ TSR_DEVICE float largest_group(Seen const& seen, float const (&sizes)[2], bool s
   }
   float largest = fmaxf(joint[0], joint[1]);
 #pragma unroll
-  for (int lanes = 4; lanes < 32; lanes *= 2)
-    largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, lanes));
+  for (int lanes = 4; lanes < 32; lanes *= 2) largest = fmaxf(largest, shuffle_xor(largest, lanes));
   return largest;
 }
-
-// One strip's part in the sums of a tile.
-struct alignas(16) Chunk {
-  float sums[kSums];
-};
 
 // All but the result's squares. The lower lanes of a quad have the first panel's, and the upper the
 // second's.
@@ -146,20 +132,20 @@ TSR_DEVICE Chunk bound_terms(StreamedPassJob const& job, Summed<Width> const& x,
     // Each lane has its own columns' checkpoints, for both panels.
     float const kept = pair ? x.checkpoints[2 + r] : x.checkpoints[r];
     float const sent = pair ? x.checkpoints[r] : x.checkpoints[2 + r];
-    checkpoints += (kept + __shfl_xor_sync(kWholeWarp, sent, 2)) * square;
+    checkpoints += (kept + shuffle_xor(sent, 2)) * square;
   }
-  checkpoints += __shfl_xor_sync(kWholeWarp, checkpoints, 1);
-  float const squares = over_rows(of_x[0] + of_x[1]);
+  checkpoints += shuffle_xor(checkpoints, 1);
+  float const squares = sum_over_lanes<4, 32>(of_x[0] + of_x[1]);
   float const own_peak = float(kMostVariance) * largest_group(seen, of_x, some_share);
-  float const other_peak = over_rows(of_w);
+  float const other_peak = sum_over_lanes<4, 32>(of_w);
   Chunk chunk = {};
-  chunk.sums[kVariance] = fmaf(float(kMostVariance), squares, over_rows(of_v));
+  chunk.sums[kVariance] = fmaf(float(kMostVariance), squares, sum_over_lanes<4, 32>(of_v));
   if (!seen.all_fit()) chunk.sums[kVariance] = INFINITY;
   chunk.sums[kRowPeak] = job.transposed ? other_peak : own_peak;
   chunk.sums[kColumnPeak] = job.transposed ? own_peak : other_peak;
   chunk.sums[kSquares] = squares;
-  chunk.sums[kLost] = sqrtf(over_rows(lost));
-  chunk.sums[kCheckpointSquares] = over_rows(checkpoints);
+  chunk.sums[kLost] = sqrtf(sum_over_lanes<4, 32>(lost));
+  chunk.sums[kCheckpointSquares] = sum_over_lanes<4, 32>(checkpoints);
   return chunk;
 }
 

@@ -2,7 +2,7 @@
 // Hopper they have only 40 registers. Each function here is run by warp number `warp` of `warps`.
 #pragma once
 
-#include "fetch.cuh"
+#include "cp_async.cuh"
 #include "stats.cuh"
 #include "summary.cuh"
 
@@ -42,10 +42,7 @@ TSR_DEVICE float underflow_of(Operand const& x, int panel) {
       sum += weight * weight;
     }
   }
-#pragma unroll
-  for (int lanes = 1; lanes < kLanesPerTile; lanes *= 2)
-    sum += __shfl_xor_sync(kWholeWarp, sum, lanes);
-  return float(kUndithered) * quick_root(sum);
+  return float(kUndithered) * quick_root(sum_over_lanes<1, kLanesPerTile>(sum));
 }
 
 TSR_DEVICE void add(float (&sum)[kSums], float4 a, float4 b, float lost_a, float lost_b) {
@@ -67,7 +64,7 @@ TSR_DEVICE float transposing_sum(float (&sums)[kSums]) {
     for (int n = 0; n < kSums / 2; ++n) {
       if (n >= half) continue;
       float const kept = upper ? sums[n + half] : sums[n], sent = upper ? sums[n] : sums[n + half];
-      sums[n] = kept + __shfl_xor_sync(kWholeWarp, sent, half);
+      sums[n] = kept + shuffle_xor(sent, half);
     }
   }
   return sums[0];
@@ -86,9 +83,10 @@ TSR_DEVICE float sum_square(SumsJob const& call, Tile first, int chunk, Scratch&
 #pragma unroll
     for (int run = 0; run < 32; run += kLanesPerTile) {
       int const i = run + lane % kLanesPerTile;
-      fetch<16>(&scratch.pairs[pair / 32u % kBuffers][own][i], source + pair + i, pair + i < pairs);
+      cp_async<16>(&scratch.pairs[pair / 32u % kBuffers][own][i], source + pair + i,
+                   pair + i < pairs);
     }
-    commit_fetches();
+    cp_async_commit();
   };
   __syncwarp();
   for (int i = 0; i < kBuffers; ++i) start(32 * i);
@@ -100,7 +98,7 @@ TSR_DEVICE float sum_square(SumsJob const& call, Tile first, int chunk, Scratch&
   float sums[kSums] = {};
 #pragma unroll 1
   for (int pair = 0; pair < pairs; pair += 32) {
-    await_fetches<kBuffers - 1>();
+    cp_async_wait<kBuffers - 1>();
     __syncwarp();
     auto const& buffer = scratch.pairs[pair / 32u % kBuffers];
 #pragma unroll 1
@@ -112,7 +110,7 @@ TSR_DEVICE float sum_square(SumsJob const& call, Tile first, int chunk, Scratch&
     __syncwarp();
     start(pair + 32 * kBuffers);
   }
-  await_fetches<0>();
+  cp_async_wait<0>();
   return transposing_sum(sums);
 }
 

@@ -5,7 +5,9 @@
 // into the registers of its warp, and B's back into shared memory.
 #pragma once
 
-#include "common.cuh"
+#include "cp_async.cuh"
+#include "gemm.cuh"
+#include "value_parts.cuh"
 
 namespace tsr::in_place {
 
@@ -27,18 +29,6 @@ TSR_DEVICE int column_of_sum(int i, unsigned t = threadIdx.x) {
   return i / 4 * 8 + t % 4 * 2 + i % 2;
 }
 
-TSR_DEVICE unsigned shared_address(void const* p) { return __cvta_generic_to_shared(p); }
-
-TSR_DEVICE unsigned to_bf16(float first, float second) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  return pair;
-}
-
-TSR_DEVICE bool along_k(Matrix const& x) {
-  return x.column_stride == 1;
-}  // or else its row stride is 1
-
 // A value's place in a stage that lies along K. Runs of four are permuted against bank conflicts,
 // and the padding makes 16 rows as long as four lines across K.
 TSR_DEVICE int along(unsigned row, int k) {
@@ -57,53 +47,42 @@ struct Source {
   int rows_left;
   int inside;  // how many of its copies lie in the matrix, or -1 if they are misaligned or partial
 
-  TSR_DEVICE int64_t pitch() const { return along_k(x) ? x.row_stride : x.column_stride; }
-  TSR_DEVICE int apart() const { return along_k(x) ? Threads / 8 : Threads / 32; }
-  TSR_DEVICE int own_k(unsigned t) const { return along_k(x) ? t % 8 * 4 : t % Threads / 32; }
+  TSR_DEVICE int apart() const { return is_along_k(x) ? Threads / 8 : Threads / 32; }
+  TSR_DEVICE int own_k(unsigned t) const { return is_along_k(x) ? t % 8 * 4 : t % Threads / 32; }
 
   TSR_DEVICE Source(Product const& call, Matrix const& x, int batch, int row, int rows, int k)
       : x(x) {
-    unsigned const t = afresh(threadIdx.x), own_row = along_k(x) ? t % Threads / 8 : t % 32 * 4;
+    unsigned const t = afresh(threadIdx.x), own_row = is_along_k(x) ? t % Threads / 8 : t % 32 * 4;
     first = address<float const>(x, call.batch, batch, row + own_row, k + own_k(t));
-    place = 4 * (along_k(x) ? along(own_row, own_k(t)) : own_k(t) * kPitch + own_row);
+    place = 4 * (is_along_k(x) ? along(own_row, own_k(t)) : own_k(t) * kPitch + own_row);
     rows_left = rows - row - own_row;
     inside = rows_left <= 0   ? 0
-             : along_k(x)     ? blocks_of(rows_left, Threads / 8)
+             : is_along_k(x)  ? blocks_of(rows_left, Threads / 8)
              : rows_left >= 4 ? kCopies
                               : -1;
-    if (reinterpret_cast<uintptr_t>(first) % 16 || pitch() % 4) inside = -1;
+    if (reinterpret_cast<uintptr_t>(first) % 16 || pitch_of(x) % 4) inside = -1;
   }
 
   // Starts to copy the stage at `k`. What lies outside the matrix, or from `end` on, becomes zero.
   TSR_DEVICE void fetch(Stage& stage, int k, int end) const {
     unsigned const to = shared_address(stage) + place;
-    int64_t const jump = apart() * pitch();
+    int64_t const jump = apart() * pitch_of(x);
     float const* from = first + k * x.column_stride;
     if (__builtin_expect(inside >= 0 && k + kDepth <= end, true)) {
 #pragma unroll
-      for (int copy = 0; copy < kCopies; ++copy, from += jump) {
-        asm volatile(
-            "{ .reg .pred outside; setp.le.s32 outside, %2, %3; cp.async.cg.shared.global [%0], "
-            "[%1], 16, outside; }" ::"r"(to + copy * kBytesApart),
-            "l"(from), "r"(inside), "r"(copy)
-            : "memory");
-      }
+      for (int copy = 0; copy < kCopies; ++copy, from += jump)
+        cp_async_if_less<16>(to + copy * kBytesApart, from, copy, inside);
       return;
     }
     int const depth_left = end - k - own_k(afresh(threadIdx.x));
-    int const length = along_k(x) ? depth_left : rows_left,
-              lines = along_k(x) ? rows_left : depth_left;
+    int const length = is_along_k(x) ? depth_left : rows_left,
+              lines = is_along_k(x) ? rows_left : depth_left;
 #pragma unroll 2
     for (int copy = 0; copy < kCopies; ++copy, from += jump) {
       int const count = copy * apart() < lines ? length : 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        asm volatile(
-            "{ .reg .pred outside; setp.le.s32 outside, %2, %3; cp.async.ca.shared.global [%0], "
-            "[%1], 4, outside; }" ::"r"(to + copy * kBytesApart + 4 * i),
-            "l"(from + i), "r"(count), "r"(i)
-            : "memory");
-      }
+      for (int i = 0; i < 4; ++i)
+        cp_async_if_less<4>(to + copy * kBytesApart + 4 * i, from + i, i, count);
     }
   }
 };
@@ -111,7 +90,7 @@ struct Source {
 // One step of A as an MMA takes it: pairs along K, from the thread's two rows in turn.
 TSR_DEVICE void read_fragment(Matrix const& a, Stage const& stage, int step, float (&values)[8]) {
   unsigned const row = row_of_sum(0), k = threadIdx.x % 4 * 2;
-  if (along_k(a)) {
+  if (is_along_k(a)) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float2 const pair = *reinterpret_cast<float2 const*>(
@@ -128,7 +107,7 @@ TSR_DEVICE void read_fragment(Matrix const& a, Stage const& stage, int step, flo
 // One run of a column of B.
 TSR_DEVICE void read_run(Matrix const& b, Stage const& stage, unsigned column, int run,
                          float (&values)[8]) {
-  if (along_k(b)) {
+  if (is_along_k(b)) {
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       float4 const v = *reinterpret_cast<float4 const*>(stage + along(column, 8 * run + i));

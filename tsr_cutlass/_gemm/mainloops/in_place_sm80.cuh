@@ -2,6 +2,7 @@
 #pragma once
 
 #include "in_place.cuh"
+#include "mma.cuh"
 
 namespace tsr::in_place {
 
@@ -21,7 +22,7 @@ struct Feed {
   TSR_DEVICE void fetch(int k) {
     turn ^= 1;
     a.fetch(shared.stages[turn][0], k, end), b.fetch(shared.stages[turn][1], k, end);
-    commit_fetches();
+    cp_async_commit();
   }
 
   // Puts B's parts for the fetched stage into shared memory, and returns A's values. The stage at
@@ -29,7 +30,7 @@ struct Feed {
   template <class Convert>
   TSR_DEVICE Stage const& advance(int next, Convert&& convert, int columns = kTile) {
     Stage const &of_a = shared.stages[turn][0], &of_b = shared.stages[turn][1];
-    await_fetches<0>();
+    cp_async_wait<0>();
     __syncthreads();
     fetch(next);
     if (threadIdx.x % kTile < columns) convert_columns<kThreads>(b.x, of_b, shared.parts, convert);
@@ -39,7 +40,7 @@ struct Feed {
 
   // Afterwards the shared memory is free.
   TSR_DEVICE void stop() {
-    await_fetches<0>();
+    cp_async_wait<0>();
     __syncthreads();
   }
 };
@@ -52,14 +53,6 @@ TSR_DEVICE void load_columns(Part const& part, int step, int first, unsigned (&b
       : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
       : "r"(shared_address(&part[2 * step + lane / 8 % 2][first + lane / 16 * 8 + lane % 8]))
       : "memory");
-}
-
-// Adds a 16 x 8 x 16 product.
-TSR_DEVICE void mma(float* sums, unsigned const (&a)[4], unsigned const* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 }  // namespace tsr::in_place

@@ -1,7 +1,8 @@
 // Shared by the engines that read the operands as they are, and write alpha*P + beta*C to `raw`.
 #pragma once
 
-#include "common.cuh"
+#include "cp_async.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 
@@ -115,9 +116,7 @@ struct Loader {
   static constexpr int kRun = 16 / sizeof(T), kRuns = Rows * Depth / kRun / Threads;
   static constexpr int kPitch = Rows + 4;
   static_assert(kRuns * kRun * Threads == Rows * Depth, "every thread moves whole runs");
-  struct alignas(16) Run {
-    T values[kRun];
-  };
+  using Run = Packed<T, kRun>;
 
   Run runs[kRuns];
   T const* next;
@@ -129,7 +128,7 @@ struct Loader {
   TSR_DEVICE Loader(RawJob const& call, Matrix const& x, int batch, int first_row, int rows,
                     int first_k) {
     int const t = afresh(threadIdx.x);
-    along_k = x.column_stride == 1;
+    along_k = is_along_k(x);
     row = along_k ? t / (Depth / kRun) : t % (Rows / kRun) * kRun;
     k = along_k ? t % (Depth / kRun) * kRun : t / (Rows / kRun);
     next = address<T const>(x, call.batch, batch, first_row + row, first_k + k);
@@ -205,9 +204,9 @@ TSR_DEVICE void walk(RawJob const& call, Staged<T, M, N, Depth>& shared, Tile at
   Sum sums[Rows][Columns] = {};
   while (left > 0) {
     for (int done = 0; done < Chain && left > 0; done += Depth) {
-      synchronize<Threads>();
+      barrier_sync<Threads>();
       from_a.store(shared.a), from_b.store(shared.b);
-      synchronize<Threads>();
+      barrier_sync<Threads>();
       if ((left -= Depth) > 0) from_a.load(left), from_b.load(left);
       multiply(shared.a, shared.b, sums);
     }

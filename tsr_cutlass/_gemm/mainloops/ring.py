@@ -17,7 +17,7 @@ from . import in_place
 
 THREADS = 384  # two warpgroups multiply, and a third feeds them
 DEPTH = in_place.DEPTH  # of K in a stage, and the side of a box
-CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH, "ANY_TYPE": 0}
+CONSTANTS = {"RING_THREADS": THREADS, "RING_DEPTH": DEPTH}
 MAPS_ARGUMENT = ", TSR_ARGUMENT(tsr::ring::Maps) maps"
 _CONTROL_BYTES = 2048  # barriers and items
 _MOST_MATRICES, _MOST_STRIDE = 2**31, 2**40  # TMA's limits, the second in bytes

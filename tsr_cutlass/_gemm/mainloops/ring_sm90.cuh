@@ -5,15 +5,12 @@
 // into the next item, so an item's stores hide the next one's loads.
 #pragma once
 
-#include <utility>
-
-#include "cute/arch/cluster_sm90.hpp"
 #include "cute/arch/copy_sm90_tma.hpp"
-#include "cute/arch/mma_sm90_gmma.hpp"
-#include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
 #include "element_types.cuh"
 #include "raw.cuh"
+#include "stages.cuh"
+#include "wgmma.cuh"
 
 namespace tsr::ring {
 
@@ -22,14 +19,8 @@ constexpr int kSteps = kRingDepth / kMmaDepth, kRuns = kRingDepth / 8;  // of a 
 
 // Values lie in lines of 128 bytes. Along K, a line is a row. Across K, it is one k of a box of 32
 // rows. The lines are in TMA's swizzle, except B's across K, which are read a line at a time.
-constexpr int kLine = 32, kLineBytes = 128, kBoxBytes = kLine * kLineBytes;
+constexpr int kLine = kLineBytes / 4, kBoxBytes = kLine * kLineBytes;
 static_assert(kRingDepth == kLine);
-
-TSR_DEVICE unsigned swizzled(unsigned line, unsigned value) {
-  return line * kLineBytes + (value * 4 ^ line % 8 * 16);
-}
-
-TSR_DEVICE bool along_k(Matrix const& x) { return x.column_stride == 1; }  // or else across it
 
 // A narrow type has shorter lines, and TMA a narrower swizzle for them.
 TSR_DEVICE unsigned line_bytes(Matrix const& x) {
@@ -72,29 +63,6 @@ struct Item {
   int tile;       // its index
   int64_t to, c;  // the block's offsets
 };
-
-// A place in the ring.
-template <int Slots>
-struct Cursor {
-  unsigned slot = 0, lap = 0;
-
-  TSR_DEVICE Cursor next() const {
-    return slot + 1 == Slots ? Cursor{0, lap ^ 1} : Cursor{slot + 1, lap};
-  }
-};
-
-// One lane arrives for its warp. Racecheck does not see that this orders the other lanes' accesses,
-// so scripts/sanitize has them all arrive.
-#ifdef TSR_EVERY_LANE_ARRIVES
-constexpr int kArrivingLanes = 32;
-#else
-constexpr int kArrivingLanes = 1;
-#endif
-
-TSR_DEVICE void arrive_as_warp(cutlass::arch::ClusterBarrier& barrier) {
-  __syncwarp();
-  if (kArrivingLanes > 1 || cute::elect_one_sync()) barrier.arrive();
-}
 
 struct NothingMore {
   TSR_DEVICE auto operator()(Tile) const {
@@ -151,7 +119,7 @@ struct Ring {
                               int row, int rows, int k, bool swizzles) {
     // A lane takes four values of every fourth line, so that four copies share an address.
     unsigned const lane = afresh(threadIdx.x) % 32u, own_line = lane / 8 * 2, own_value = lane % 8;
-    bool const along = along_k(x);
+    bool const along = is_along_k(x);
     int64_t const pitch = along ? x.row_stride : x.column_stride;
     float const* const corner = address<float const>(x, job.batch, afresh(batch), afresh(row), k) +
                                 own_line * pitch + own_value;
@@ -163,21 +131,15 @@ struct Ring {
       float const* from = corner + box * kLine * x.row_stride;
       unsigned first =
           __cvta_generic_to_shared(to) + box * kBoxBytes +
-          (swizzles ? swizzled(own_line, own_value) : own_line * kLineBytes + 4 * own_value);
+          (swizzles ? swizzle_128b(own_line, own_value) : own_line * kLineBytes + 4 * own_value);
       auto copy_eight_lines = [&](int eight, bool whole) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           int const line = i / 4, value = i % 4 * 8;
           unsigned const place = first ^ line * (kLineBytes + 16 * swizzles) ^ 4 * value;
-          asm volatile(
-              "{ .reg .pred outside; setp.le.s32 outside, %2, %3; cp.async.ca.shared.global [%0], "
-              "[%1], 4, outside; }" ::"r"(place + eight * kLineBytes),
-              "l"(from + line * pitch + value),
-              "r"(whole                  ? kLine
-                  : eight + line < lines ? length
-                                         : 0),
-              "r"(value)
-              : "memory");
+          int const count = whole ? kLine : eight + line < lines ? length : 0;
+          cp_async_if_less<4>(place + eight * kLineBytes, from + line * pitch + value, value,
+                              count);
         }
         from += 8 * pitch;
       };
@@ -196,7 +158,7 @@ struct Ring {
                         int rows, int matrix, int row, int k, bool in_boxes) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto* const barrier = reinterpret_cast<uint64_t*>(loaded + slot);
-    bool const along = along_k(x);
+    bool const along = is_along_k(x);
     if (along && !in_boxes)
       return cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, k, row, matrix);
 #pragma unroll
@@ -220,7 +182,7 @@ struct Ring {
     unsigned const b_bytes = kAnyType ? kWidth * line_bytes(job.b) : sizeof(Stage::b);
     unsigned const bytes = job.mapped[0] * height * line_bytes(job.a) + job.mapped[1] * b_bytes;
     bool const leads = threadIdx.x % 32 == 0;
-    Cursor<Slots> at;
+    PipelineState<Slots> at;
     unsigned taken = 0;
     for (int turn = blockIdx.x; turn < blocks * job.slices; turn += gridDim.x) {
       int const slice = turn / blocks;
@@ -251,13 +213,13 @@ struct Ring {
 #pragma unroll 1
       for (; left > 0; --left, k += kRingDepth, at = at.next()) {
         Stage& stage = stages[at.slot];
-        free[at.slot].wait(at.lap ^ 1);
+        free[at.slot].wait(at.phase ^ 1);
         if (!job.mapped[0])
           copy<Roomy>(job, job.a, stage.a, height / kLine, tile.batch, tile.row, job.m, k, true);
         if constexpr (sizeof *stage.b == sizeof(float)) {  // a cast is always aligned
           if (!job.mapped[1])
             copy<Roomy>(job, job.b, stage.b, kWidth / kLine, tile.batch, tile.column, job.n, k,
-                        along_k(job.b));
+                        is_along_k(job.b));
         }
         copy_more(at.slot, k);
         announce(job, at.slot, bytes, false);
@@ -271,7 +233,7 @@ struct Ring {
       }
     }
     await_previous_kernel();
-    free[at.slot].wait(at.lap ^ 1);
+    free[at.slot].wait(at.phase ^ 1);
     if (leads) items[taken % kItems].stages = 0;
     announce(job, at.slot, 0, true);
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -282,7 +244,7 @@ struct Ring {
   template <bool AlongK>
   static TSR_DEVICE unsigned first_of_a() {
     unsigned const row = threadIdx.x / 4 * 2, k = threadIdx.x % 4 * 2;
-    return AlongK ? swizzled(row, k) : row / kLine * kBoxBytes + swizzled(k, row % kLine);
+    return AlongK ? swizzle_128b(row, k) : row / kLine * kBoxBytes + swizzle_128b(k, row % kLine);
   }
 
   // One step of A as an MMA takes it: pairs along K, from the thread's two rows in turn.
@@ -316,45 +278,19 @@ struct Ring {
   // once its first stage is `ready`. That takes and releases all of the item's stages.
   template <class Barrier, class Act>
   TSR_DEVICE void for_each_item(RingJob const& job, Barrier (&ready)[Slots], int warp, Act act) {
-    Cursor<Slots> at;
+    PipelineState<Slots> at;
     for (unsigned taken = 0;; ++taken) {
-      ready[at.slot].wait(at.lap);
+      ready[at.slot].wait(at.phase);
       Item const& item = items[taken % kItems];
-      int stages = __shfl_sync(kWholeWarp, item.stages, 0);
+      int stages = warp_uniform(item.stages);
       if (stages == 0) return;
-      if (__shfl_sync(kWholeWarp, warp / 4 * kTile / 2 < min(height_of(job), job.m - item.at.row),
-                      0)) {
+      if (warp_uniform(warp / 4 * kTile / 2 < min(height_of(job), job.m - item.at.row))) {
         act(item, stages, at);
         continue;
       }
-      for (; stages > 0; --stages, at = at.next()) ready[at.slot].wait(at.lap), release(at.slot);
+      for (; stages > 0; --stages, at = at.next()) ready[at.slot].wait(at.phase), release(at.slot);
     }
   }
 };
-
-// These keep the compiler from moving the registers' uses across a point.
-template <class T, int N>
-TSR_DEVICE void fence(T (&registers)[N]) {
-#pragma unroll
-  for (T& x : registers) {
-    if constexpr (std::is_array_v<T>) {
-      fence(x);
-    } else {
-      cute::warpgroup_fence_operand(x);
-    }
-  }
-}
-
-// Starts one wgmma with A in registers, which adds to the sums or replaces them.
-template <class Mma, int N, size_t... I>
-TSR_DEVICE void wgmma(float (&sums)[N], unsigned const (&a)[4], uint64_t b, bool adds,
-                      std::index_sequence<I...> = {}) {
-  using cute::SM90::GMMA::ScaleOut;
-  if constexpr (sizeof...(I) == N) {
-    Mma::fma(a[0], a[1], a[2], a[3], b, sums[I]..., adds ? ScaleOut::One : ScaleOut::Zero);
-  } else {
-    wgmma<Mma>(sums, a, b, adds, std::make_index_sequence<N>{});
-  }
-}
 
 }  // namespace tsr::ring

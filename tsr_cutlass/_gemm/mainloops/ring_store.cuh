@@ -5,12 +5,6 @@
 
 namespace tsr::ring {
 
-template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Run {
-  static constexpr int kLength = N;
-  T values[N];
-};
-
 // A thread has two adjacent rows, and in them `Adjacent` columns of every group of four times that.
 template <int Adjacent>
 TSR_DEVICE constexpr int sum_at(int row, int group, int column) {
@@ -33,21 +27,21 @@ TSR_DEVICE void for_each_run(Product const& job, Matrix const& x, int64_t offset
 #pragma unroll
     for (int i = 0; i < Sums / Adjacent; ++i) {
       int const row = i % 2, column = i / 2 * kGroup;
-      act(reinterpret_cast<Run<T, Adjacent>*>(first + row * down + column),
+      act(reinterpret_cast<Packed<T, Adjacent>*>(first + row * down + column),
           row < rows && column < columns, [&](int j) { return sum_at<Adjacent>(row, i / 2, j); });
     }
   } else if (aligned && down == 1 && (across | job.m) % 2 == 0) {
 #pragma unroll
     for (int i = 0; i < Sums / 2; ++i) {
       int const group = i / Adjacent, column = group * kGroup + i % Adjacent;
-      act(reinterpret_cast<Run<T, 2>*>(first + column * across), rows > 0 && column < columns,
+      act(reinterpret_cast<Packed<T, 2>*>(first + column * across), rows > 0 && column < columns,
           [&](int j) { return sum_at<Adjacent>(j, group, i % Adjacent); });
     }
   } else {
 #pragma unroll
     for (int i = 0; i < Sums; ++i) {
       int const row = i % 2, group = i / 2 / Adjacent, column = group * kGroup + i / 2 % Adjacent;
-      act(reinterpret_cast<Run<T, 1>*>(first + row * down + column * across),
+      act(reinterpret_cast<Packed<T, 1>*>(first + row * down + column * across),
           row < rows && column < columns,
           [&](int) { return sum_at<Adjacent>(row, group, i / 2 % Adjacent); });
     }

@@ -4,7 +4,7 @@
 // their order, and goes on to the epilogue. So bits repeat, and no block waits for another.
 #pragma once
 
-#include "fetch.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 
@@ -54,7 +54,7 @@ TSR_DEVICE bool arrives_last(Slices const& slices, int block) {
   __syncwarp();
   if (own_lane() == 0)
     before = atomicAdd(slices.arrived + block * kSliceWarps + own_thread() % Threads / 32, 1);
-  before = __shfl_sync(kWholeWarp, before, 0);
+  before = warp_uniform(before);
   __threadfence();
   return before == slices.slices - 1;
 }

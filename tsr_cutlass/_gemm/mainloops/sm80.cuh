@@ -72,7 +72,7 @@ struct Frame : Mma {
   }
 
   TSR_DEVICE Frame(TensorCall const& call, Tile at, int begin, int stages, int thread)
-      : Mma(shared().mainloop, thread, __shfl_sync(kWholeWarp, thread / 32, 0), thread % 32),
+      : Mma(shared().mainloop, thread, warp_uniform(thread / 32), thread % 32),
         from_a(
             iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, begin, stages, false)),
         from_b(iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, begin, stages,

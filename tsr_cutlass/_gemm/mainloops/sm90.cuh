@@ -40,19 +40,16 @@ constexpr int kConsumers = 256;
 constexpr int kSpareWarps = 2;  // of the loading warpgroup, which CUTLASS's kernel has hooks for
 constexpr int kDepth = 64;      // of a stage: one 128-byte swizzle
 
-// Tells the compiler that a warp's lanes agree, so that it keeps what follows in uniform registers.
-TSR_DEVICE int uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
-
 TSR_DEVICE void end_thread() {
   asm volatile("exit;");
   __builtin_unreachable();
 }
 
 // The half of a tile's rows that this warpgroup computes.
-TSR_DEVICE int own_half() { return uniform(own_thread() % kConsumers / 128); }
+TSR_DEVICE int own_half() { return warp_uniform(own_thread() % kConsumers / 128); }
 
 // The strip of them that this warp does.
-TSR_DEVICE int own_warp() { return uniform(own_thread() % kConsumers / 32); }
+TSR_DEVICE int own_warp() { return warp_uniform(own_thread() % kConsumers / 32); }
 
 // Each map of B has boxes twice as high as the one before, from the policy's least width up.
 struct Maps {
@@ -77,8 +74,8 @@ struct Turn {
 
 TSR_DEVICE Tile own_corner(Turn const& turn) {
   Tile const corner = turn.order->corner;
-  return {uniform(corner.batch), uniform(corner.row) + own_warp() * kStripRows,
-          uniform(corner.column)};
+  return {warp_uniform(corner.batch), warp_uniform(corner.row) + own_warp() * kStripRows,
+          warp_uniform(corner.column)};
 }
 
 // The loading warp can be a turn ahead for each stage, and one more, while an epilogue runs. A
@@ -341,7 +338,7 @@ struct Epilogue {
     Turn const& turn = *context.turn;
     constexpr int kAcross = Policy::kCheckpoints ? 2 : 1;  // the split engine stays within a tile
     finish_strips<Tree, Policy::kCheckpoints, 1, kAcross, Widest / kStepColumns>(
-        *context.call, own_corner(turn), uniform(turn.order->width) / kStepColumns,
+        *context.call, own_corner(turn), warp_uniform(turn.order->width) / kStepColumns,
         shared.warps[own_warp()], [&](int, int block, int i) { return sums(block * 4 + i); },
         [&](int strip) { return turn.squares[strip]; });
     return make_tuple(loads, stores);

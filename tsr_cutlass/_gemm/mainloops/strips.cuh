@@ -1,7 +1,7 @@
 // Hands accumulators to the visitor tree, strip by strip. Every FP16 kernel ends here.
 #pragma once
 
-#include "fetch.cuh"
+#include "cp_async.cuh"
 #include "visit.cuh"
 
 namespace tsr {
@@ -26,17 +26,19 @@ TSR_DEVICE void fetch_scales(TensorCall const& call, Tile corner, Staging<Rows, 
   int64_t const first_b = panel_of(call, call.b, corner.batch, 0);
   __syncwarp();
   if (4 * lane < Rows)
-    fetch<16>(staging.row_roots + 4 * lane, call.a.roots + first_a * kTile + corner.row + 4 * lane);
+    cp_async<16>(staging.row_roots + 4 * lane,
+                 call.a.roots + first_a * kTile + corner.row + 4 * lane);
 #pragma unroll
   for (int across = 0; across < Columns; across += kTile) {
     int const own = across + 4 * lane, column = corner.column + own;
     if (own < Columns && column < call.n)
-      fetch<16>(staging.column_roots + own, call.b.roots + first_b * kTile + column);
+      cp_async<16>(staging.column_roots + own, call.b.roots + first_b * kTile + column);
   }
-  if (lane == 0) fetch<4>(&staging.row_unit, call.a.units + first_a + unsigned(corner.row) / kTile);
+  if (lane == 0)
+    cp_async<4>(&staging.row_unit, call.a.units + first_a + unsigned(corner.row) / kTile);
   if (lane < 2 && tile + lane < call.tiles_across)
-    fetch<4>(staging.column_units + lane, call.b.units + first_b + tile + lane);
-  commit_fetches();
+    cp_async<4>(staging.column_units + lane, call.b.units + first_b + tile + lane);
+  cp_async_commit();
 }
 
 // Brings into L1 the part's columns of each operand that is a row, such as a bias. The epilogue
@@ -49,7 +51,8 @@ TSR_DEVICE void fetch_rows(Call const& call, Tile corner, Staging<Rows, Columns>
   if (corner.row >= call.m || column >= call.n) return;
   auto fetch_row = [&](Matrix const& x, int place) {
     if (x.data && !x.row_stride)
-      fetch<4>(&staging.values[place][lane], address<Real>(x, call.batch, corner.batch, 0, column));
+      cp_async<4>(&staging.values[place][lane],
+                  address<Real>(x, call.batch, corner.batch, 0, column));
   };
   fetch_row(call.c, 0);
 #pragma unroll
@@ -83,7 +86,7 @@ template <class Tree, bool Checkpoints, int Down, int Across, int Steps, class S
 TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Scratch& staging,
                               Accumulator accumulator, Squares squares) {
   if (corner.row >= call.m || corner.column >= call.n) return;
-  await_fetches<0>();
+  cp_async_wait<0>();
   __syncwarp();
   int const lane = own_lane();
 

@@ -50,7 +50,7 @@ def header() -> str:
     )
     return (
         "// Written from the table in recovery/__init__.py.\n"
-        '#pragma once\n#include "common.cuh"\nnamespace tsr {\n'
+        '#pragma once\n#include "gemm.cuh"\nnamespace tsr {\n'
         f"enum Engine {{ {', '.join(enumerators)}, kEngines }};\n"
         f"enum Hazard {{ {', '.join(hazards)} }};\n"
         "struct EngineRow {\n  double grade, growth;\n  int every;\n  unsigned copes_with;\n"

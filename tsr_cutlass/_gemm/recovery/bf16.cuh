@@ -2,10 +2,10 @@
 // needs no scales and no cast. bf16_sm90.cuh and bf16_sm80.cuh each add a loop over K.
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include "element_types.cuh"
+#include "mma.cuh"
 #include "raw.cuh"
+#include "value_parts.cuh"
 
 namespace tsr::bf16 {
 
@@ -70,19 +70,6 @@ TSR_DEVICE void for_small_products(Multiply multiply) {
   multiply(kHigh, kMiddle), multiply(kMiddle, kHigh);
 }
 
-TSR_DEVICE void split_ordinary(float const (&values)[8], Fragments& parts, Scaling scaling) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float x = values[2 * i] * scaling.factor(), y = values[2 * i + 1] * scaling.factor();
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      unsigned& pair = parts[part][i];
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(y), "f"(x));
-      x -= __uint_as_float(pair << 16), y -= __uint_as_float(pair & 0xffff0000);
-    }
-  }
-}
-
 // Returns what any of the warp's lanes found.
 //
 // An inf goes into the low part alone, under a high part of its sign. A low part meets only
@@ -95,7 +82,7 @@ TSR_DEVICE unsigned split_any(float (&values)[8], Fragments& parts, Scaling scal
     found |= size == INFINITY ? kInfinite : size >= scaling.safe() ? kHuge : 0;
     if (!scaling.suits(size)) lost |= 1 << i, values[i] = copysignf(1, values[i]);
   }
-  split_ordinary(values, parts, scaling);
+  split_bf16(values, scaling.factor(), parts);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     unsigned const half = 0xffffu << i % 2 * 16, infinite = parts[kHigh][i / 2] | 0x7f807f80;
@@ -134,7 +121,7 @@ TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps], 
   }
   auto split_all = [&] {
 #pragma unroll
-    for (int i = 0; i < Steps; ++i) split_ordinary(values[i], parts[i], scaling);
+    for (int i = 0; i < Steps; ++i) split_bf16(values[i], scaling.factor(), parts[i]);
   };
   auto all_suit = [&] {
     bool suit = scaling.suits(top);
@@ -226,10 +213,8 @@ TSR_DEVICE void multiply_carefully(RawJob const& job, Tile at, int width, Slice 
       };
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
-        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-            : "+d"(sums[i][0]), "+d"(sums[i][1])
-            : "d"(read(a, job.a, i % 2 * 8, job.m - at.row)),
-              "d"(read(b, job.b, i / 2 * 8, job.n - at.column)));
+        double const x = read(a, job.a, i % 2 * 8, job.m - at.row);
+        mma_fp64_k4(sums[i], x, read(b, job.b, i / 2 * 8, job.n - at.column));
       }
     }
     write_block(job, at, slice, [&](auto const& writer) {

@@ -43,7 +43,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
       unsigned const lane = threadIdx.x % 32, pair = lane >> 2 & 1, rest = lane & 0x11;
       unsigned const quad = (lane >> 1 & 1) | (pair ^ (lane >> 3 & 1)) << 1;
       unsigned const column = rest | quad << 2 | pair << 1, place = rest | pair << 3 | quad << 1;
-      from = AlongK ? swizzled(column, 8 * run) : 8 * run * kLineBytes + 4 * column;
+      from = AlongK ? swizzle_128b(column, 8 * run) : 8 * run * kLineBytes + 4 * column;
       to = (run * Width + place) * sizeof(uint4);
     }
 
@@ -95,9 +95,9 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
     auto task = [&](unsigned turn) { return turn < kBoxes ? own : own.last_run(warp); };
     auto later = [](unsigned turn) { return turn < kBoxes ? turn : (turn - kBoxes) * kConverters; };
     auto exists = [&](unsigned turn) { return turn + 1 < kTurns || warp + later(turn) < kBoxes; };
-    for (Cursor<Slots> at;; at = at.next()) {
+    for (PipelineState<Slots> at;; at = at.next()) {
       Stage<Width>& stage = this->stages[at.slot];
-      this->loaded[at.slot].wait(at.lap);
+      this->loaded[at.slot].wait(at.phase);
       bool const ends = this->is_end[at.slot];
       Fragments parts;
       Largest largest;
@@ -109,7 +109,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
         for (unsigned turn = 0; turn < kTurns && exists(turn); ++turn) {
           if (turn + 1 < kTurns && exists(turn + 1))
             task(turn + 1).read(b, stage, later(turn + 1), values[~turn & 1]);
-          split_ordinary(values[turn & 1], parts, {}), largest.see(parts);
+          split_bf16(values[turn & 1], Scaling().factor(), parts), largest.see(parts);
           task(turn).write(stage, later(turn), parts);
         }
       }
@@ -139,7 +139,7 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
   // For wgmma. A part has no swizzle: its blocks of 8 columns are 128 bytes apart.
   TSR_DEVICE uint64_t describe(int slot, int part, int step) const {
     constexpr unsigned kRunsApart = Width, kBlocksApart = 8;  // in units of 16 bytes
-    unsigned const first = __cvta_generic_to_shared(this) / 16 & 0x3fff;
+    unsigned const first = descriptor_start(this);
     unsigned const offset = offsetof(Stage<Width>, parts) / 16 + (part * kRuns + 2 * step) * Width;
     return uint64_t(kBlocksApart) << 32 |
            (first + slot * unsigned(sizeof(Stage<Width>) / 16) + offset + (kRunsApart << 16));

@@ -12,14 +12,6 @@ struct Kernel {
   using SharedStorage = Feed<kParts>::SharedStorage;
   using Sums = float[kSums];
 
-  // Adds a 16 x 8 x 8 product.
-  static TSR_DEVICE void half_mma(float (&sums)[4], unsigned const* a, unsigned b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
-        "{%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(b));
-  }
-
   static TSR_DEVICE void add_step(Sums& inner, Fragments const& a, Part const (&parts)[kParts],
                                   int step, int columns) {
 #pragma unroll
@@ -35,10 +27,10 @@ struct Kernel {
         float sums[4] = {};
         float second[4] = {};
         auto multiply = [&](int of_a, int of_b) {
-          if constexpr (kRunDepth == kMmaDepth) return mma(sums, a[of_a], b[of_b] + 2 * block);
+          if constexpr (kRunDepth == kMmaDepth) return mma_bf16(sums, a[of_a], b[of_b] + 2 * block);
           // Each half has all of its own products, so that its sum is exact where FP32's is.
-          half_mma(sums, a[of_a], b[of_b][2 * block]);
-          half_mma(second, a[of_a] + 2, b[of_b][2 * block + 1]);
+          mma_bf16_k8(sums, a[of_a], b[of_b][2 * block]);
+          mma_bf16_k8(second, a[of_a] + 2, b[of_b][2 * block + 1]);
         };
         for_small_products(multiply), multiply(kHigh, kHigh);
         if constexpr (kRunDepth < kMmaDepth) {

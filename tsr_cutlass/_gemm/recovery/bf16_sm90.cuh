@@ -12,7 +12,7 @@ static_assert(kRunDepth == kMmaDepth && kInnerDepth == 2 * kRingDepth);
 template <int Width, int Slots, bool Listed>
 struct Kernel {
   using SharedStorage = SplittingRing<Width, Slots, Listed>;
-  using Cursor = ring::Cursor<Slots>;
+  using State = PipelineState<Slots>;
   using Sums = float[Width / 2];
   static constexpr auto kK = cute::SM90::GMMA::Major::K;
   using Mma = std::conditional_t<
@@ -43,13 +43,13 @@ struct Kernel {
   // Sums an item whose first stage is ready, and returns what was found in its operands. While one
   // group of steps is on the Tensor Cores, the next one of A is split.
   template <bool AlongK>
-  static TSR_DEVICE unsigned sum_item(RingJob const& job, SharedStorage& shared, Cursor& at,
+  static TSR_DEVICE unsigned sum_item(RingJob const& job, SharedStorage& shared, State& at,
                                       int stages, Scaling scaling, Sums& totals, Sums& inner) {
     unsigned const first = SharedStorage::template first_of_a<AlongK>();
     unsigned found = 0;
     Group a[2];
     Sums sums[kGroup];
-    auto prepare = [&](Cursor stage, int group, Group& parts) {
+    auto prepare = [&](State stage, int group, Group& parts) {
       float values[kGroup][8];
 #pragma unroll
       for (int i = 0; i < kGroup; ++i)
@@ -69,7 +69,7 @@ struct Kernel {
         if constexpr (group + 1 < kGroups) {
           prepare(at, group + 1, a[(i + 1) % 2]);
         } else if (i < kGroups || stages > 0) {
-          shared.converted[at.next().slot].wait(at.next().lap);
+          shared.converted[at.next().slot].wait(at.next().phase);
           prepare(at.next(), 0, a[(i + 1) % 2]);
         }
         cute::warpgroup_wait<0>();
@@ -89,11 +89,11 @@ struct Kernel {
     Scaling const scaling = Scaling::of(job);
     shared.for_each_item(
         job, shared.converted, warp,
-        [&](Item const& item, int stages, Cursor& at) __attribute__((always_inline)) {
+        [&](Item const& item, int stages, State& at) __attribute__((always_inline)) {
           Sums totals = {}, inner = {};
           unsigned const found =
-              along_k(job.a) ? sum_item<true>(job, shared, at, stages, scaling, totals, inner)
-                             : sum_item<false>(job, shared, at, stages, scaling, totals, inner);
+              is_along_k(job.a) ? sum_item<true>(job, shared, at, stages, scaling, totals, inner)
+                                : sum_item<false>(job, shared, at, stages, scaling, totals, inner);
           Item const done = item;
           if (Listed && job.strips &&
               !(job.strips[done.tile] >> (done.at.row % kTile / 16 + warp) & 1))
@@ -117,7 +117,7 @@ struct Kernel {
   static TSR_DEVICE void run(RingJob const& job, Maps const& maps) {
     extern __shared__ __align__(1024) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-    int const warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+    int const warp = warp_uniform(threadIdx.x / 32);
     admit_next_kernel();
     shared.begin(job, maps);
     if (warp < kMultipliers) {
@@ -130,8 +130,8 @@ struct Kernel {
       return;
     }
     auto convert = [&](auto lowers) {
-      along_k(job.b) ? shared.template convert<true, lowers>(job.b, warp - kMultipliers)
-                     : shared.template convert<false, lowers>(job.b, warp - kMultipliers);
+      is_along_k(job.b) ? shared.template convert<true, lowers>(job.b, warp - kMultipliers)
+                        : shared.template convert<false, lowers>(job.b, warp - kMultipliers);
     };
     Scaling::of(job).lowers ? convert(std::true_type()) : convert(std::false_type());
   }
@@ -142,7 +142,7 @@ template <class Wide, class Narrow>
 TSR_DEVICE void run_listed(RingJob const& job, Maps const& maps) {
   admit_next_kernel();
   if (job.list.length) await_previous_kernel();
-  int const tiles = __shfl_sync(kWholeWarp, length_of(job, job.list), 0);
+  int const tiles = warp_uniform(length_of(job, job.list));
   if (tiles == 0) return;
   // A narrow block takes a quarter of the columns, in under half of the time.
   // Without TMA it takes nearly as long, since it copies all of A's rows.

@@ -62,8 +62,8 @@ struct Compensated : Mma {
         if (KeepsInf && !isfinite(sums[i])) sums[i] = 0;
       }
     }
-    commit_fetches();
-    await_fetches<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
     __syncthreads();
     return totals;
   }
@@ -85,9 +85,8 @@ struct Kernel {
   template <class Iterator>
   static TSR_DEVICE Iterator iterate(RawJob const& call, Matrix const& x, int batch, int row, int k,
                                      cutlass::MatrixCoord extent, int thread) {
-    int64_t const pitch = x.column_stride == 1 ? x.row_stride : x.column_stride;
-    return Iterator(typename Iterator::Layout(pitch), address<float>(x, call.batch, batch, row, k),
-                    extent, thread, {0, 0});
+    return Iterator(typename Iterator::Layout(pitch_of(x)),
+                    address<float>(x, call.batch, batch, row, k), extent, thread, {0, 0});
   }
 
   // Leaves a group's sums in `shared.totals`. Returns whether they are all finite.

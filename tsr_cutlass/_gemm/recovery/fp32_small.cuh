@@ -17,9 +17,7 @@ struct SmallBlock {
     int const row = (warp / warps_across * (32 / kAcross) + lane / kAcross) * Rows;
     int const column = (warp % warps_across * kAcross + lane % kAcross) * 4;
     constexpr int kRun = Rows < 4 ? Rows : 4;
-    struct alignas(kRun * sizeof(float)) Run {
-      float values[kRun];
-    };
+    using Run = Packed<float, kRun>;
     float totals[Rows][4] = {};
     walk<kThreads, Depth>(call, shared, at, slice, totals, [&](auto& a, auto& b, auto& sums) {
 #pragma unroll

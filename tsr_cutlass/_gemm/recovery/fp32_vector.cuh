@@ -25,7 +25,7 @@ struct VectorBlock {
   VectorJob const& job;
   int const lanes_in_k = 1 << job.log_lanes_in_k, lanes_in_n = kVectorThreads >> job.log_lanes_in_k;
   // Neighbours in a warp follow the matrix's contiguous axis.
-  bool const along_k = !Packed && job.b.column_stride == 1;
+  bool const along_k = !Packed && is_along_k(job.b);
   float totals[Vectors][Lines] = {}, sums[Vectors][Lines] = {};
 
   TSR_DEVICE int column_of(int lane_in_n, int line) const {
@@ -98,7 +98,7 @@ struct VectorBlock {
     for (int bit = 1; bit < 32; bit *= 2) {
       if (!(bit & bits_of_k)) continue;
 #pragma unroll
-      for (int n = 0; n < kSums; ++n) own[n] += __shfl_xor_sync(kWholeWarp, own[n], bit);
+      for (int n = 0; n < kSums; ++n) own[n] += shuffle_xor(own[n], bit);
     }
 #pragma unroll
     for (int n = 0; n < kSums; ++n) of_threads[n][threadIdx.x] = own[n];

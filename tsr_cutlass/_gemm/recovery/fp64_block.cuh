@@ -2,32 +2,11 @@
 #pragma once
 
 #include "fp64_stage.cuh"
+#include "mma.cuh"
 
 namespace tsr::fp64 {
 
 constexpr int kStepsInChain = kFp64Chain / kDepth;
-
-// Adds a 16 x 8 x 16 product, in the order of K. Hopper needs 16 rows for its full rate.
-template <class T>
-TSR_DEVICE void mma(double (&sums)[4], T const (&x)[8], T const (&y)[4]) {
-  double const a[] = {x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]};
-  double const b[] = {y[0], y[1], y[2], y[3]};
-#if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, "
-      "{%4,%5,%6,%7,%8,%9,%10,%11}, {%12,%13,%14,%15}, {%0,%1,%2,%3};"
-      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
-      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(a[4]), "d"(a[5]), "d"(a[6]), "d"(a[7]),
-        "d"(b[0]), "d"(b[1]), "d"(b[2]), "d"(b[3]));
-#else
-#pragma unroll
-  for (int n = 0; n < 8; ++n) {
-    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+d"(sums[n % 2 * 2]), "+d"(sums[n % 2 * 2 + 1])
-        : "d"(a[n]), "d"(b[n / 2]));
-  }
-#endif
-}
 
 // `T` is the type of the operands. Warps stand 2 down by 4 across.
 template <class T, int Side, int Stages>
@@ -95,11 +74,11 @@ struct Block {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
       bool const last = i + 1 == kDown;
-      if (last) await_fetches<Stages - 2>(), __syncthreads();
+      if (last) cp_async_wait<Stages - 2>(), __syncthreads();
       load_a(last ? stage : current, last ? 0 : i + 1);
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
-        mma(sums[i][j], a[i % 2], b[j]);
+        mma_fp64(sums[i][j], a[i % 2], b[j]);
         if (last) load_b(stage, j);
         // Two warps share a Tensor Core. While one of them fetches, the other multiplies.
         if (i == 0 && j == 0 && threadIdx.x < kUtilityThreads / 2) fetch(previous);
@@ -115,7 +94,7 @@ struct Block {
     auto fetch = [&](int stage, bool wanted = true) {
       if (wanted) from_a.fetch(job.a, stages + stage);
       if (wanted) from_b.fetch(job.b, stages + stage + kOperandBytes);
-      commit_fetches();
+      cp_async_commit();
     };
     int const steps = blocks_of(slice.end - slice.begin, kDepth);
     __syncthreads();  // the block before this one may still be read
@@ -127,7 +106,7 @@ struct Block {
     }
     a_offset = t / 32 % 2 * (kOperandBytes / 2) + offset_in_square<T>(job.a, t % 32 / 4, t % 4);
     b_offset = (4 + t / 64) * (kOperandBytes / 4) + offset_in_square<T>(job.b, t % 32 / 4, t % 4);
-    await_fetches<Stages - 2>(), __syncthreads();
+    cp_async_wait<Stages - 2>(), __syncthreads();
     load_a(0, 0);
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) load_b(0, j);
@@ -139,7 +118,7 @@ struct Block {
         step(stage, [&](int free) { fetch(free, kIsWhole || left >= Stages); });
       if (left > 0) end_chain();
     }
-    await_fetches<0>();
+    cp_async_wait<0>();
   }
 
   TSR_DEVICE void write(Tile at, Slice slice) {

@@ -18,7 +18,7 @@ TSR_DEVICE int place_of(int line, int along) {
 // In bytes.
 template <class T>
 TSR_DEVICE int offset_in_square(Matrix const& x, int row, int k) {
-  return sizeof(T) * (x.column_stride == 1 ? place_of<T>(row, k) : place_of<T>(k, row));
+  return sizeof(T) * (is_along_k(x) ? place_of<T>(row, k) : place_of<T>(k, row));
 }
 
 // Copies runs of 16 bytes, which bypass L1, where the operand's lines are aligned. Otherwise it
@@ -33,7 +33,7 @@ struct Fetcher {
 
   TSR_DEVICE Fetcher(RawJob const& job, Matrix const& x, int batch, int first_row, int rows,
                      Slice slice) {
-    bool const along_k = x.column_stride == 1;
+    bool const along_k = is_along_k(x);
     next = address<T const>(x, job.batch, batch, first_row, slice.begin);
     aligned = reinterpret_cast<uintptr_t>(next) % 16 == 0 &&
               (along_k ? x.row_stride : x.column_stride) % kRun == 0;
@@ -63,17 +63,9 @@ struct Fetcher {
     T const* from = next;
 #pragma unroll(Inside ? Side : 2)
     for (int row = 0; row < Side; row += Run * kDepth) {
-      int const left = x.column_stride == 1 ? depth_left : rows - row;
+      int const left = is_along_k(x) ? depth_left : rows - row;
       int const length = Inside ? Run : row < rows ? min(Run, left) : 0;
-      if constexpr (Run == 1) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                     "n"(sizeof(T)), "r"(length * int(sizeof(T)))
-                     : "memory");
-      } else {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                     "r"(length * int(sizeof(T)))
-                     : "memory");
-      }
+      cp_async_partial<Run * sizeof(T)>(to, from, length * int(sizeof(T)));
       from += Run * kDepth * x.row_stride, to += Run * kSquare * sizeof(T);
     }
   }

@@ -31,7 +31,7 @@ struct Split {
   struct Waves {
     int tiles, whole, rest, shift;  // the rest are in 2^shift parts
 
-    TSR_DEVICE explicit Waves(Job const& job) : tiles(uniform(count_tiles(job))) {
+    TSR_DEVICE explicit Waves(Job const& job) : tiles(warp_uniform(count_tiles(job))) {
       static_assert(kMostParts == 4);
       int const items = tiles * job.slices.slices;
       rest = unsigned(items) % gridDim.x, whole = items - rest;
@@ -73,7 +73,7 @@ struct Split {
   // The loading warp only meets the spare one, which has written the turn's order and notes.
   template <class Cluster>
   static TSR_DEVICE void prepare(Job const&, int, Noted&) {
-    synchronize<2 * 32>(kNotesBarrier);
+    barrier_sync<2 * 32>(kNotesBarrier);
   }
 
   // The notes take longer to write than the pipeline takes to drain, so they are a turn ahead.
@@ -91,7 +91,7 @@ struct Split {
       noted.notes.write(job, {at.batch, at.row / kTile, at.column / kTile});
       if (own_lane() == 0 && noted.notes.hopeless) noted.stages = 1;
       __syncwarp();
-      synchronize<2 * 32>(kNotesBarrier);
+      barrier_sync<2 * 32>(kNotesBarrier);
     }
   }
 
@@ -116,13 +116,7 @@ struct Split {
   static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages, Check& check) {
     constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
     int const half = own_half();
-    auto await_turn = [&] {
-      asm volatile("bar.sync %0, %1;" ::"r"(kTurnBarriers + half), "n"(kConsumers) : "memory");
-    };
-    auto pass_turn = [&] {
-      asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - half), "n"(kConsumers)
-                   : "memory");
-    };
+    auto pass_turn = [&] { barrier_arrive<kConsumers>(kTurnBarriers + 1 - half); };
     if (half) pass_turn();
     Tensor part = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(part);
     clear(inner);
@@ -132,7 +126,7 @@ struct Split {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int left = min(stages, kInnerStages); left > 0; --left, ++feed.read) {
         feed.pipeline.consumer_wait(feed.read);
-        await_turn();
+        barrier_sync<kConsumers>(kTurnBarriers + half);
         warpgroup_fence_operand(part);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
@@ -167,8 +161,8 @@ struct Split {
     Check check{{turn.order}};
     check.begin();
     with_width(
-        uniform(order.width), std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
-        [&](auto width) { multiply_slice<width>(feed, total, uniform(order.stages), check); });
+        warp_uniform(order.width), std::integer_sequence<int, kTile, kTile / 2, kTile / 4>{},
+        [&](auto width) { multiply_slice<width>(feed, total, warp_uniform(order.stages), check); });
     turn.complete =
         conclude<kConsumers>(job, order.corner, order.number, order.slice,
                              check.column() / order.width, check.blocks(), total, check);

@@ -7,10 +7,9 @@
 // A warp whose strip fails the underflow check leaves it to the BF16 engine.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "ring_store.cuh"
 #include "underflow.cuh"
+#include "value_parts.cuh"
 
 namespace tsr::streaming {
 
@@ -30,7 +29,7 @@ struct SharedStorage : Ring<Stage, kStreamedSlots> {
 
   TSR_DEVICE uint64_t describe(int slot, int run) const {
     constexpr uint64_t kSwizzled = 1ull << 62, kEightLines = 8 * kLineBytes / 16;
-    unsigned const first = __cvta_generic_to_shared(this) / 16 & 0x3fff;
+    unsigned const first = descriptor_start(this);
     unsigned const offset = (offsetof(Stage, b) + 2 * kMmaDepth * run) / 16;
     return kSwizzled | kEightLines << 32 | (first + slot * unsigned(sizeof(Stage) / 16) + offset);
   }
@@ -50,8 +49,6 @@ struct Row {
   unsigned bits = 0;           // the OR of its values'
 };
 
-TSR_DEVICE float across_quad(float x, int lanes) { return __shfl_xor_sync(kWholeWarp, x, lanes); }
-
 // With `raises`, the scale of a row that has shown more than 16 bits is 1 + 2^-23 times larger.
 // That makes up for truncation, as in split.cuh.
 TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2], bool raises) {
@@ -59,17 +56,15 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     auto own = [&](int i) { return values[i / 4][i / 2 % 2 * 4 + 2 * r + i % 2]; };
-    // Just under twice the bits of a magnitude. A zero wraps round.
-    auto ordered = [](float x) { return 2 * __float_as_uint(x) - 1; };
     float top = fmaxf(fabsf(own(0)), fabsf(own(1)));
-    unsigned least = min(ordered(own(0)), ordered(own(1)));
+    unsigned least = min(zero_last(own(0)), zero_last(own(1)));
 #pragma unroll
     for (int i = 2; i < 4 * kSteps; i += 2) {
       top = fmaxf(top, fmaxf(fabsf(own(i)), fabsf(own(i + 1))));
-      least = __vimin3_u32(least, ordered(own(i)), ordered(own(i + 1)));
+      least = __vimin3_u32(least, zero_last(own(i)), zero_last(own(i + 1)));
     }
     rows[r].tops += top;
-    top = fmaxf(top, across_quad(top, 1)), top = fmaxf(top, across_quad(top, 2));
+    top = fmaxf(top, shuffle_xor(top, 1)), top = fmaxf(top, shuffle_xor(top, 2));
     unsigned const bits =
         __float_as_uint(fmaxf(top * float(1 / kStageTop), float(kLeastScale))) & kExponent;
     float const scale = __uint_as_float(bits);
@@ -78,17 +73,14 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
     parts.scales[r] = __uint_as_float(bits | (raises && rows[r].bits & kLastByte));
     float const inverse = __uint_as_float(2 * kOne - bits);
     rows[r].top = fmaxf(rows[r].top, top);
-    // In integers, since ptxas 13.0 folds `ordered(scale * kSplitTiny)` to a constant.
+    // In integers, since ptxas 13.0 folds `zero_last(scale * kSplitTiny)` to a constant.
     static_assert(kSplitTiny == 0x1p-2 && kStreamedTinier == 0x1p-6);
     if (least < 2 * (bits - (2 << 23)) - 1) rows[r].tiny += scale;
     if (least < 2 * (bits - (6 << 23)) - 1) rows[r].tinier += scale;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       float2 const y = {own(2 * i) * inverse, own(2 * i + 1) * inverse};
-      __half2 const high = __float22half2_rn(y);
-      __half2 const low = __floats2half2_rn(y.x - __low2float(high), y.y - __high2float(high));
-      parts.high[i / 2][i % 2 * 2 + r] = reinterpret_cast<unsigned const&>(high);
-      parts.low[i / 2][i % 2 * 2 + r] = reinterpret_cast<unsigned const&>(low);
+      split_fp16(y, parts.high[i / 2][i % 2 * 2 + r], parts.low[i / 2][i % 2 * 2 + r]);
     }
   }
 }
@@ -137,12 +129,11 @@ struct Summed {
   bool may_lose;  // some value of the warp's rows, or of the columns, is tiny
 };
 
-TSR_DEVICE constexpr int row_of(int sum) { return sum / 2 % 2; }
-
 // While one stage is on the Tensor Cores, the next one of A is split.
 template <bool AlongK>
-TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStreamedSlots>& at,
-                         int stages, underflow::Columns const& columns, Summed& x) {
+TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared,
+                         PipelineState<kStreamedSlots>& at, int stages,
+                         underflow::Columns const& columns, Summed& x) {
   bool const raises = !(columns.traits & kShort);
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
@@ -165,7 +156,7 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
                      [&](float& total, int i) { promote(total, x.sums[i]); });
     }
     if (++done < stages) {
-      shared.loaded[at.next().slot].wait(at.next().lap);
+      shared.loaded[at.next().slot].wait(at.next().phase);
       prepare(at.next().slot, next, !is_even);
     }
     cute::warpgroup_wait<0>();
@@ -173,7 +164,7 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
     shared.release(at.slot), at = at.next();
     scales[0] = now.scales[0], scales[1] = now.scales[1];
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) x.sums[i] = fmaf(part[i], scales[row_of(i)], x.sums[i]);
+    for (int i = 0; i < kSums; ++i) x.sums[i] = fmaf(part[i], scales[row_in_pair(i)], x.sums[i]);
     fence(x.sums);
     return done < stages;
   };
@@ -186,7 +177,7 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
   if (x.may_lose) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i)
-      x.least_sizes[i] = fmaxf(fabsf(part[i] * scales[row_of(i)]), fabsf(x.sums[i]));
+      x.least_sizes[i] = fmaxf(fabsf(part[i] * scales[row_in_pair(i)]), fabsf(x.sums[i]));
   }
   if (stages <= kInnerStages) return;
   for_each_total(shared, true,
@@ -197,9 +188,9 @@ TSR_DEVICE void sum_item(RingJob const& job, SharedStorage& shared, Cursor<kStre
 TSR_DEVICE underflow::Row profile_of(Row row, float& root) {
 #pragma unroll
   for (int lanes = 1; lanes < 4; lanes *= 2) {
-    row.tops += across_quad(row.tops, lanes);
-    row.bits |= __shfl_xor_sync(kWholeWarp, row.bits, lanes);
-    row.tiny += across_quad(row.tiny, lanes), row.tinier += across_quad(row.tinier, lanes);
+    row.tops += shuffle_xor(row.tops, lanes);
+    row.bits |= shuffle_xor(row.bits, lanes);
+    row.tiny += shuffle_xor(row.tiny, lanes), row.tinier += shuffle_xor(row.tinier, lanes);
   }
   root = root_for(fmaxf(row.top, float(kLeastScale * kStageTop)), kScaledExponent);
   float const inverse = inverse_root(root) * inverse_root(root);  // no stage has a larger scale
@@ -239,7 +230,7 @@ TSR_DEVICE bool passes(StreamedJob const& job, Tile corner, underflow::Columns c
   };
 #pragma unroll
   for (int i = 0; i < kSums; ++i)
-    if (root_of(i) != 0) least[row_of(i)] = fminf(least[row_of(i)], x.least_sizes[i]);
+    if (root_of(i) != 0) least[row_in_pair(i)] = fminf(least[row_in_pair(i)], x.least_sizes[i]);
   auto is_plain = [&](int r) { return scaled(least[r], r) >= strict_need(rows[r], columns); };
   if (__builtin_expect(__all_sync(kWholeWarp, is_plain(0) && is_plain(1)), true)) return true;
 
@@ -256,7 +247,8 @@ TSR_DEVICE bool passes(StreamedJob const& job, Tile corner, underflow::Columns c
   };
   underflow::Doubts<1> doubts;
   doubts.begin(needs, weights, kSums / 4);
-  doubts.clear<kSums>([&](int i) { return scaled(x.least_sizes[i], row_of(i)); }, needs, weights);
+  doubts.clear<kSums>([&](int i) { return scaled(x.least_sizes[i], row_in_pair(i)); }, needs,
+                      weights);
   return !doubts.remain();
 }
 
@@ -304,7 +296,7 @@ TSR_DEVICE void load(StreamedJob const& job, Maps const& maps, SharedStorage& sh
 TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-  int const warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  int const warp = warp_uniform(threadIdx.x / 32);
   admit_next_kernel();
   shared.begin(job, maps);
   if (warp >= kMultipliers) {
@@ -316,8 +308,8 @@ TSR_DEVICE void run(StreamedJob const& job, Maps const& maps) {
   shared.for_each_item(job, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
     underflow::Columns const& columns = shared.columns[&item - shared.items];
     Summed summed;
-    along_k(job.a) ? sum_item<true>(job, shared, at, stages, columns, summed)
-                   : sum_item<false>(job, shared, at, stages, columns, summed);
+    is_along_k(job.a) ? sum_item<true>(job, shared, at, stages, columns, summed)
+                      : sum_item<false>(job, shared, at, stages, columns, summed);
     finish(job, Item(item), columns, warp, summed);
   });
 }

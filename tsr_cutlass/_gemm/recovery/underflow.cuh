@@ -7,7 +7,6 @@
 #pragma once
 
 #include "profile.cuh"
-#include "scales.cuh"
 
 namespace tsr::underflow {
 

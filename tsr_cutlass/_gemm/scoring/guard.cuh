@@ -111,7 +111,7 @@ struct Guard {
 #pragma unroll
         for (int column = 0; column < kTile; column += 16) {
           load_columns(shared.feed.parts[0], step, column, b);
-          mma(sums + column / 2, a, b), mma(sums + column / 2 + 4, a, b + 2);
+          mma_bf16(sums + column / 2, a, b), mma_bf16(sums + column / 2 + 4, a, b + 2);
         }
       }
       if (done > job.most_stages) break;

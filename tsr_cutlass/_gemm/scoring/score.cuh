@@ -51,9 +51,7 @@ struct Panel {
 
 // What the first pass has recorded of a tile. kScoreLanes neighbouring lanes gather it together.
 struct Recorded {
-  struct alignas(16) Chunk {
-    float sums[kSums];
-  } total = {};
+  Chunk total = {};
   float2 squares;
   float largest;  // of the result's, among stacked matrices
   bool share_a_key = false, doubted = false;
@@ -82,9 +80,9 @@ struct Recorded {
       for (int n = 0; n < kSums; ++n) total.sums[n] += chunk.sums[n];
     }
     auto gather = [&](float& x) {
+
 #pragma unroll
-      for (int lanes = 1; lanes < kScoreLanes; lanes *= 2)
-        x += __shfl_xor_sync(kWholeWarp, x, lanes);
+      for (int lanes = 1; lanes < kScoreLanes; lanes *= 2) x += shuffle_xor(x, lanes);
       if (!reads) x = 1;
     };
     gather(squares.x), gather(squares.y);
@@ -112,7 +110,7 @@ struct Recorded {
       include(own.x, own.x, own.y);
     }
     for (int lanes = 1; lanes < kScoreLanes; lanes *= 2) {
-      auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, lanes); };
+      auto other = [&](float x) { return shuffle_xor(x, lanes); };
       include(other(squares.x), other(largest), other(squares.y));
     }
   }
@@ -183,8 +181,8 @@ TSR_DEVICE void score(ScoreJob const& call, int item, bool rehearses, Flag flag)
   bool const skipped = skips_first_pass(call.hopeless);
 
 #pragma unroll 1
-  for (int rehearsing = __shfl_sync(kWholeWarp, rehearses, 0); rehearsing >= 0;
-       rehearsing = __shfl_sync(kWholeWarp, rehearsing, 0) - 1) {
+  for (int rehearsing = warp_uniform(rehearses); rehearsing >= 0;
+       rehearsing = warp_uniform(rehearsing) - 1) {
     if (!rehearsing) await_previous_kernel();
     bool const finite =
         rehearsing || !(call.a.surveys[a.number].not_finite | call.b.surveys[b.number].not_finite);

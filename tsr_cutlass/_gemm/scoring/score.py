@@ -106,7 +106,7 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
         lowered = lowering.score(judge)
     else:
         lowered = lowering.Lowered(f"using Judge = tsr::scoring::By{judge.capitalize()};\n", ())
-    constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES, "ANY_TYPE": 0}
+    constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES}
     constants |= guard.CONSTANTS | parts.CONSTANTS
     code = source(["scoring_kernel.cuh", "operations.cuh"], ScoreJob, constants)
     # Where fewer blocks fit, each may have more registers.

@@ -21,7 +21,7 @@ TSR_DEVICE bool score_all(ScoreJob const& job) {
   for (bool scored = false;; scored = true) {
     if (threadIdx.x == 0) next = progress.report(scored, true) & Progress::kCount;
     __syncthreads();
-    int const item = __shfl_sync(kWholeWarp, next, 0);
+    int const item = warp_uniform(next);
     if (item >= items) break;
     score<Judge>(job, item, !scored, [&] { progress.raise_flag(), *job.flagged = 1; });
     __syncthreads();
@@ -42,7 +42,7 @@ TSR_DEVICE void run(ScoreJob const& job) {
   guarding::Guard::run(job);
   __shared__ int item;  // which then takes no register
   if (threadIdx.x == 0) item = blockIdx.x;
-  auto own = [] { return __shfl_sync(kWholeWarp, const_cast<int volatile&>(item), 0); };
+  auto own = [] { return warp_uniform(const_cast<int volatile&>(item)); };
   while (__syncthreads(), own() < job.parts.sides[0].items + job.parts.sides[1].items) {
     splitting::split_item<splitting::Alone>(job.parts, own);
     __syncthreads();

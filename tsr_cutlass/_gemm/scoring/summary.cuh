@@ -2,7 +2,7 @@
 // samples. guard.cuh explains the terms.
 #pragma once
 
-#include "scales.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "engines.cuh"
-#include "scales.cuh"
 #include "stats.cuh"
 
 namespace tsr {

@@ -14,7 +14,15 @@ from .build import MAIN, Build
 
 CUTLASS_VERSION = "4.2.0.0"
 _DEVICE_HEADERS = Path(__file__).parents[2] / "_device"
-_TYPE_CODES = {name: dtypes.CODES[name] for name in dtypes.IN_PRODUCTS}
+# Every abi.cuh has these, for the headers in _device/. A build that reads other types than float32
+# sets ANY_TYPE.
+_STRUCTS = structs.Batch, structs.Matrix, structs.Flags
+_CONSTANTS = {
+    **abi.constants_of(structs),
+    **abi.constants_of(program),
+    **dtypes.CODES,
+    "ANY_TYPE": 0,
+}
 
 
 class Source(NamedTuple):
@@ -65,8 +73,7 @@ def build_of(
 
     The structs and constants are declared in abi.cuh.
     """
-    constants = {**abi.constants_of(structs), **abi.constants_of(program), **_TYPE_CODES}
-    declarations = abi.header({**constants, **source.constants}, source.structs)
+    declarations = abi.header({**_CONSTANTS, **source.constants}, (*_STRUCTS, *source.structs))
     stub = prelude + "".join(f'#include "{x}"\n' for x in source.headers) + body
     files = (MAIN, stub), ("abi.cuh", declarations), *source.files
     libraries = (_cutlass(),) if source.uses_cutlass else ()

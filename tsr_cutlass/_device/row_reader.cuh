@@ -4,8 +4,9 @@
 #include <type_traits>
 
 #include "element_types.cuh"
+#include "value_parts.cuh"
 
-namespace tsr::casting {
+namespace tsr::reading {
 
 constexpr int kRows = 4, kRun = 8;  // a thread takes this many rows, by this much of K
 
@@ -19,18 +20,6 @@ TSR_DEVICE void with_type_of(Matrix const& x, Act&& act) {
   }
 }
 
-// The offset of one of an operand's distinct matrices in its source.
-TSR_DEVICE int64_t origin_of(Batch const& batch, Panels const& x, Matrix const& source,
-                             int matrix) {
-  int64_t origin = 0;
-#pragma unroll 1
-  for (int d = 0; d < batch.rank; ++d) {
-    if (x.index_strides[d])
-      origin += matrix / x.index_strides[d] % batch.shape[d] * source.batch_strides[d];
-  }
-  return origin;
-}
-
 // A thread's values while their loads are under way. Nothing touches them until they are unpacked.
 struct Fetched {
   unsigned words[kRows * kRun];
@@ -42,16 +31,16 @@ template <class T>
 using Waiting = std::conditional_t<std::is_same_v<T, double>, float, T>;
 
 // Walks kRows rows along K, a run at a time. Entries outside the matrix read as zero.
-class Cursor {
+class RowReader {
  public:
   // The first row starts at the offset `origin`, and `rows` from it on lie in the matrix.
-  TSR_DEVICE Cursor(Matrix const& source, int64_t origin, int rows, int k)
+  TSR_DEVICE RowReader(Matrix const& source, int64_t origin, int rows, int k)
       : source(source), rows(rows) {
     int size;
     with_type_of(source, [&](auto type) { size = sizeof type; });
     down = source.row_stride * size, across = source.column_stride * size;
     next = static_cast<char const*>(source.data) + origin * size + k * across;
-    along_k = source.column_stride == 1;
+    along_k = is_along_k(source);
     unsigned const alignment = min((along_k ? kRun : kRows) * size, 16);
     unsigned const offsets = reinterpret_cast<uintptr_t>(next) | (along_k ? down : across);
     in_packs = rows >= kRows && (offsets & (alignment - 1)) == 0;
@@ -143,15 +132,6 @@ class Cursor {
   bool along_k, in_packs;
 };
 
-TSR_DEVICE unsigned pack(float first, float second) {
-  __half2 const pair = __floats2half2_rn(first, second);
-  return reinterpret_cast<unsigned const&>(pair);
-}
-
-TSR_DEVICE uint4 pack(float const (&x)[kRun]) {
-  return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
-}
-
 // In floating point, where a test and its sum are one instruction each.
 template <class Test>
 TSR_DEVICE unsigned count(float const (&x)[kRun], Test test) {
@@ -162,13 +142,4 @@ TSR_DEVICE unsigned count(float const (&x)[kRun], Test test) {
   return __float_as_uint(total) - __float_as_uint(kIntegers);
 }
 
-// A call's first kernel clears the counters of all its stages.
-TSR_DEVICE void clear_flags(Flags const& flags, int block = blockIdx.x, int blocks = gridDim.x) {
-#pragma unroll 1
-  for (int64_t i = int64_t(block) * blockDim.x + threadIdx.x; i < flags.length;
-       i += int64_t(blocks) * blockDim.x) {
-    flags.words[i] = 0;
-  }
-}
-
-}  // namespace tsr::casting
+}  // namespace tsr::reading
