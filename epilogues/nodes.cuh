@@ -154,7 +154,7 @@ struct Position : Placed<Paired> {
 
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step) {
-    // Afresh, or else all 16 rows would be kept in registers from step to step.
+    // Without `opaque`, all 16 rows would be kept in registers from step to step.
     Real const first = IsRow ? afresh(this->strip.row) : this->column(step);
     Fragment values;
 #pragma unroll
@@ -261,7 +261,7 @@ struct Store : Placed<Paired> {
 enum class Per { kTile, kRow, kColumn };
 
 // Reduces each step into slots of its own, so the order depends on no kernel's blocks. Recovery
-// overwrites the slots of its tiles, and the fold kernel combines them last. They lie as
+// overwrites the slots of its tiles, and the final reduction combines them. They lie as
 // [matrix][strip][step] per tile, [matrix][step][row] per row, and [matrix][strip][column] per
 // column.
 template <int Index, bool Paired, class Reduction, Per Scope>

@@ -1,4 +1,4 @@
-// The built-in operations, for float, double and int64, under the names of their NumPy twins.
+// The built-in operations, for float, double and int64, named as in NumPy.
 #pragma once
 
 #include "common.cuh"

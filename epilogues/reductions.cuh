@@ -1,8 +1,7 @@
-// The reductions, under the names of their NumPy twins. The visitors and the fold kernel share
-// them.
+// The reductions, named as in NumPy. The visitors and the final reduction share them.
 //
-// `of(values, across)` reduces an array. `across(x, merge)` merges x with the other lanes of a
-// team, so each lane gets what all their arrays come to. The result is a partial one, which can be
+// `of(values, across)` reduces an array. `across(x, merge)` merges x over a group of lanes, so that
+// each lane gets the reduction of all their arrays. The result is a partial one, which can be
 // reduced further. `kNeutral` stands for an entry that does not exist.
 #pragma once
 

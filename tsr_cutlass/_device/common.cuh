@@ -1,4 +1,4 @@
-// Addressing and ordering, shared by every kernel.
+// Launch order, addressing, barriers and warp reductions, for every kernel.
 #pragma once
 
 #include "abi.cuh"  // the structs and constants of arguments.py, and those of the kernel's own file
@@ -11,8 +11,9 @@ namespace tsr {
 
 constexpr unsigned kWholeWarp = ~0u;
 
-// From Hopper on, a kernel may start while the one before it still runs. Every kernel must await
-// its predecessor, even if it has no work, so that its own end implies the end of all earlier ones.
+// With programmatic dependent launch (PDL), a kernel may start while the previous one still runs.
+// Every kernel must call this even if it has no work, or its end would not imply the end of all
+// earlier kernels.
 TSR_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -30,14 +31,14 @@ TSR_DEVICE void begin_kernel() {
   await_previous_kernel();
 }
 
-// The same value, but what is computed from it is not hoisted out of a loop, to be kept in
-// registers.
+// Returns x, but hides that from the compiler. What is computed from the result is then recomputed
+// at each use, instead of being hoisted out of a loop and held in registers.
 TSR_DEVICE int afresh(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
 
-// Read anew at each call, so that it takes no register in between.
+// threadIdx.x, read again at each call so that it holds no register in between.
 TSR_DEVICE unsigned own_thread() {
   unsigned thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
@@ -122,8 +123,9 @@ TSR_DEVICE Tile tile_at(int index, int rows, int columns) {
   return {index / columns / rows, index / columns % rows, index % columns};
 }
 
-// The order that suits L2: down bands of `band` rows, so that tiles which run together share
-// panels, and back along the next band, whose first columns are then still cached.
+// Maps a linear index to a tile, in an order that suits L2. It walks down bands of `band` rows, so
+// tiles that run together share operands. Every other band runs backwards, so it starts with
+// columns that are still cached.
 TSR_DEVICE Tile rasterize(int turn, int rows, int columns, int band) {
   int const within = turn % (rows * columns), number = within / (band * columns);
   int const rest = within - number * band * columns, height = min(band, rows - number * band);
@@ -140,8 +142,8 @@ TSR_DEVICE float maximum(float x, float y) {
 
 TSR_DEVICE double maximum(double x, double y) { return x > y || x != x ? x : y; }
 
-// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
-// accumulates on top of it, so a sum of any length is compensated with no further registers.
+// Kahan summation: adds `part` to `total`, and leaves the rounding error in `part`. The next
+// product accumulates on top of that error, so the compensation needs no extra registers.
 template <class T>
 TSR_DEVICE void promote(T& total, T& part) {
   T const sum = total + part;
@@ -164,7 +166,7 @@ TSR_DEVICE T warp_sum(T x) {
   return x;
 }
 
-// Of numbers that are not negative, whose bits order as integers do.
+// These two need x >= 0, whose bits order as integers do.
 TSR_DEVICE float warp_max(float x) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(x)));
 }

@@ -1,4 +1,4 @@
-// Reads an operand's rows as they lie in memory: any real type, either way round.
+// Reads an operand's rows into registers as float32, from any real type, and along or across K.
 #pragma once
 
 #include <type_traits>
@@ -20,13 +20,13 @@ TSR_DEVICE void with_type_of(Matrix const& x, Act&& act) {
   }
 }
 
-// A thread's values while their loads are under way. Nothing touches them until they are unpacked.
+// The raw words of loads that are in flight. Nothing uses them until `unpack`, so no load stalls.
 struct Fetched {
   unsigned words[kRows * kRun];
   bool by_columns;  // or else by rows
 };
 
-// The type that a value waits in.
+// A double is narrowed as it arrives, so that it takes one register.
 template <class T>
 using Waiting = std::conditional_t<std::is_same_v<T, double>, float, T>;
 
@@ -46,7 +46,7 @@ class RowReader {
     in_packs = rows >= kRows && (offsets & (alignment - 1)) == 0;
   }
 
-  // As with `afresh`: or else the compiler keeps an address for each of a step's loads.
+  // The asm acts as `opaque` does. Without it the compiler keeps an address for each load.
   TSR_DEVICE void advance(int depth) {
     next += depth * across;
     asm volatile("" : "+l"(next), "+l"(down), "+l"(across));

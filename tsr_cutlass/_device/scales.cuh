@@ -1,4 +1,5 @@
-// Row scales. A scale is a power of four, kept as its square root (see bound.py).
+// Row scales. A scale is a power of four, stored as its square root. The root of any FP32 row's
+// scale is a normal FP32 number, and x * root * root cannot overflow on the way.
 #pragma once
 
 #include <cfloat>
@@ -26,7 +27,7 @@ TSR_DEVICE float root_for(float magnitude, int exponent) {
   return magnitude == 0 ? 0 : power_of_two((own - exponent + 1) >> 1);
 }
 
-// A row's scale in units of its panel's largest.
+// A row's scale, relative to the scale whose root is `unit`.
 TSR_DEVICE float weight_of(float root, float unit) {
   float const ratio = root * inverse_root(unit);
   return ratio * ratio;

@@ -1,4 +1,4 @@
-// One wgmma on FP16 in shared memory, of any width that a block may have.
+// Hopper's warpgroup MMAs (wgmma), with A in shared memory or in registers.
 #pragma once
 
 #include <utility>
@@ -14,7 +14,7 @@ TSR_DEVICE void call_on_sums(float* sums, uint64_t a, uint64_t b, bool adds,
   Mma::fma(a, b, sums[Places]..., adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
 }
 
-// `a` and `b` are descriptors. The product goes into the first Width columns of `sums`.
+// FP16, with both operands in shared memory. It writes the first Width columns of `sums`.
 template <int Width, class Accumulator>
 TSR_DEVICE void wgmma(Accumulator& sums, uint64_t a, uint64_t b, bool adds) {
   using namespace cute;

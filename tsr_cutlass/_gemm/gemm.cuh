@@ -69,7 +69,7 @@ TSR_DEVICE float own_root(float top, float guess) {
   return fits(top, guess) ? guess : root_for(top, kScaledExponent);
 }
 
-// The depth that each bit of a survey's `occupied` stands for.
+// How much of K one bit of PanelInfo::occupied covers.
 TSR_DEVICE int stretch_of(int k) { return blocks_of(blocks_of(k, 64), 32) * 64; }
 
 // A tile's entries are multiplied by two to this power before they are squared. That puts the

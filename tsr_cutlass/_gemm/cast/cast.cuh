@@ -1,7 +1,9 @@
-// To FP16, with row scales and the statistics of the error bound, in one read of each operand.
+// The cast: converts each operand to scaled FP16 and collects the error bound's statistics, in one
+// read.
 //
-// A row's scale needs its maximum, which is known only after the read. So the scale is guessed from
-// a sample, and a panel is cast again if a guess overflowed. The two kernels give the same bits.
+// A row's scale depends on its maximum, which is known only after the read. So the cast guesses the
+// scale from a sample, and casts a panel again if a guess overflowed. It has two kernels, which
+// give the same bits: cast_by_clusters and cast_in_phases.
 #pragma once
 
 #include "cast_shares.cuh"
@@ -16,8 +18,8 @@ TSR_DEVICE int panels_to_cast(CastJob const& call) {
   return panels_to_cast(call.a) + panels_to_cast(call.b);
 }
 
-// A cluster takes each panel. The first blocks are the pilots, so that the cast hides their
-// latency. The last are for a streamed operand.
+// One cluster casts each panel. The grid starts with the pilots, so that the cast hides their
+// latency, and ends with blocks that sample an operand whose conversion is fused.
 template <Mode M>
 TSR_DEVICE void cast_by_clusters(CastJob const& call) {
   __shared__ Shared shared;
@@ -39,8 +41,9 @@ TSR_DEVICE void count_pilots(CastJob const& call) {
   judge_pilots(call);
 }
 
-// The second and third phases, for one of `call.blocks` blocks. A borrowed counter hands out the
-// items, which are the pilots and then the shares of each panel. It also counts finished guesses.
+// Casts with the guessed scales, and then again where they overflowed. Each of `params.blocks`
+// blocks takes items from a borrowed counter (see phases.cuh): first the pilots, then each panel's
+// shares. The same counter says when the guesses are done.
 template <Mode M>
 TSR_DEVICE void take_items(Shared& shared, CastJob const& call) {
   __shared__ int place, next, after, done;
@@ -86,9 +89,8 @@ TSR_DEVICE void take_items(Shared& shared, CastJob const& call) {
     judge_pilots(call);
 }
 
-// The first block borrows a counter. The next ones each guess one panel's scales, or survey one of
-// a streamed operand. Blocks start in order, so the guesses are all under way before any of the
-// last blocks, which wait for them.
+// Block 0 borrows the counter. Each of the next blocks samples one panel, and the last blocks cast.
+// Blocks start in order, so every guess is running before any block waits for it.
 template <Mode M>
 TSR_DEVICE void cast_in_phases(CastJob const& call) {
   __shared__ Shared shared;

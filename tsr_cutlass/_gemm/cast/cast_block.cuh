@@ -6,8 +6,8 @@
 
 namespace tsr::casting {
 
-// Sums the threads' statistics down the panel, in a fixed order. Four lanes share each k, and
-// each takes two strips.
+// Sums the threads' statistics over the panel's rows, in a fixed order. Four lanes share each k,
+// and each lane adds two strips of 16 rows.
 TSR_DEVICE void store_stats(Shared const& shared, CastJob const& call, Panel const& panel,
                             int step) {
   int const depth = call.k,

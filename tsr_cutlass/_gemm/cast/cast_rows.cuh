@@ -1,4 +1,4 @@
-// What a block of the cast keeps for its panel's rows: how each is scaled, and what it has found.
+// The shared memory of one block of the cast: how each row is scaled, and what was found in it.
 #pragma once
 
 #include "cast_source.cuh"
@@ -35,13 +35,14 @@ struct alignas(16) Scaling {
 
 using PerRow = Packed<unsigned, kRows>;
 
-// X, and V and W short of the factor kHalfSpacing, over some of a panel's rows.
+// One k's statistics X, V and W over some rows: see docs/design/bound.md. V and W still lack the
+// factor kHalfSpacing.
 struct alignas(16) Column {
   float squares, variance, peak;
   unsigned nonzero;  // as Values has it
 
-  // Across a border between stacked matrices the larger stands for both, so that a tile's bound
-  // holds for each of its matrices.
+  // Where two stacked matrices meet, it keeps the larger value instead of the sum, so that a tile's
+  // bound holds for each matrix in it.
   TSR_DEVICE void merge(Column other, bool border = false) {
     squares = border ? maximum(squares, other.squares) : squares + other.squares;
     variance = border ? maximum(variance, other.variance) : variance + other.variance;
@@ -76,7 +77,7 @@ TSR_DEVICE float unit_of(RootOf root_of) {
   return largest ? __uint_as_float(largest) : 1;
 }
 
-// The first pass stores similar rows with one scale, which keeps its checkpoints tight.
+// Rows of similar size are stored with the panel's scale, which keeps the checkpoints' bound tight.
 TSR_DEVICE float stored_root(float root, float unit) {
   return root * float(kSharedRoot) >= unit ? unit : root;
 }
@@ -86,7 +87,7 @@ TSR_DEVICE float stored_root(float root, float unit) {
 template <Mode M>
 constexpr float kGrid = M == Mode::kStochastic ? 0x1p-112f : 1;
 
-// Run by either half of the block. The roots and the unit are recorded by one block of a panel.
+// Either half of the block may call it. One block per panel `records` the roots and the unit.
 template <Mode M>
 TSR_DEVICE void set_scales(Shared& shared, Rounding const (&rows)[kTile], Panel const& panel,
                            bool records) {

@@ -1,7 +1,8 @@
-// The cast in three phases, for panels that more blocks must share than a cluster has.
+// The cast for panels that need more blocks than a cluster has. Each block casts a share of a
+// panel's steps.
 //
-// `guess` samples the rows. `cast_share` uses its scales while it finds the true maxima, and then
-// casts the panels again where a guess overflowed.
+// It has three phases. `guess` samples the rows, `cast_share` uses those scales while it finds the
+// true maxima, and `cast_share` runs again on the panels where a guess overflowed.
 #pragma once
 
 #include "cast_block.cuh"
@@ -10,8 +11,8 @@
 
 namespace tsr::casting {
 
-// One block per panel. Its first warp calls report() once the cast can start. The rest is what only
-// later stages ask of the samples.
+// One block samples each panel. Its first warp calls report() as soon as the scales are stored, and
+// the block then records what only later stages need.
 template <Mode M, class Report>
 TSR_DEVICE void guess(Shared& shared, CastJob const& call, int turn, int panels, Report report) {
   Panel const panel = panel_in_turn(call, turn);
@@ -60,7 +61,7 @@ TSR_DEVICE void cast_share(Shared& shared, CastJob const& call, Item item, Await
     __syncthreads();
     cast_steps<M>(shared, call, panel, walk);
   }
-  Panel const panel = own_panel();  // anew, to spare registers
+  Panel const panel = own_panel();  // recomputed, to spare registers
   Survey& survey = panel.survey();
   Findings const& found = shared.found;
   int const t = afresh(threadIdx.x);

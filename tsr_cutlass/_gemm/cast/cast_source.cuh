@@ -18,7 +18,7 @@ TSR_DEVICE bool is_narrow(Matrix const& x) {
   return kAnyType && x.dtype != kFloat32 && x.dtype != kFloat64;
 }
 
-// One thread's rows and run in a step. Lanes lie along the source's contiguous axis.
+// A thread's group of rows and run of K, in a step. Adjacent lanes read adjacent memory.
 struct Place {
   unsigned group, run;
 
@@ -56,7 +56,7 @@ struct Panel {
 
 TSR_DEVICE int panels_to_cast(Operand const& x) { return x.prepared ? 0 : x.matrices * x.panels; }
 
-// A and B take turns, from their last panels back, so the GEMM finds its first ones in L2.
+// Panels of A and B alternate, last ones first, so that the GEMM finds its first panels in L2.
 TSR_DEVICE Panel panel_in_turn(CastJob const& call, int turns_done) {
   int const in_a = panels_to_cast(call.a), in_b = panels_to_cast(call.b), pairs = min(in_a, in_b);
   int const turn = in_a + in_b - 1 - turns_done;

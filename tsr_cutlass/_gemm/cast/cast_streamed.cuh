@@ -1,4 +1,4 @@
-// All that the cast does for an operand that the first pass streams: it samples the rows.
+// With fused conversion, the cast only samples the long operand's rows.
 #pragma once
 
 #include "summary.cuh"

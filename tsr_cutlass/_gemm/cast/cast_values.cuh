@@ -12,10 +12,11 @@ struct Values {
   bool some_tiny;
 };
 
-// Unlike `magnitude`, which would then be kept in registers for a path that is seldom taken.
+// Differs from `magnitude` on purpose, or the compiler would keep those values in registers for
+// this rare path.
 TSR_DEVICE unsigned unsigned_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
-// For values among which is a zero or a tiny one, or whose row has an extreme scale or none.
+// The slow path: some value is zero or tiny, or a row's scale is extreme or zero.
 TSR_DEVICE void look_closer(Shared& shared, Values& values, int first_row, unsigned k) {
   unsigned columns[kRun] = {};
 #pragma unroll
@@ -46,7 +47,7 @@ TSR_DEVICE void look_closer(Shared& shared, Values& values, int first_row, unsig
   for (int i = 0; i < kRun; ++i) values.nonzero |= columns[i] ? 1 << i : 0;
 }
 
-// Returns whether one of the thread's rows has by now overflowed its scale for certain.
+// Updates the rows' maxima. Returns whether one of them has certainly overflowed its scale.
 TSR_DEVICE bool inspect(Shared& shared, Values& values, int group, unsigned k) {
   PerRow tops = shared.tops[threadIdx.x];
   auto const limits = reinterpret_cast<PerRow const*>(shared.plain_from)[group];

@@ -1,7 +1,8 @@
-// The whole cast in one kernel. A team takes a panel, so it learns its rows' true maxima by itself,
-// and casts the panel again if a guess overflowed.
+// The cast by clusters. One cluster takes a whole panel, so it learns the rows' true maxima without
+// global memory, and casts the panel again if a guess overflowed.
 //
-// Each member casts some of the steps, and keeps the books for some of the rows.
+// Each block casts some steps of every row. It also owns some rows: it samples them, sends their
+// scales to the other blocks, and merges what all blocks found in them.
 #pragma once
 
 #include "cast_block.cuh"
@@ -10,18 +11,18 @@
 
 namespace tsr::casting {
 
-// What one member has found in a row, for the row's keeper.
+// What one block found in a row. It goes to the row's owner.
 struct alignas(16) RowNews {
   unsigned top, tiny, digest, unused;
 };
 
-// What it has found in the panel, for every member.
+// What one block found in the panel. It goes to every block.
 struct alignas(8) PanelNews {
   unsigned occupied;
   unsigned commonest : 16, misfit : 1, not_finite : 1, uneven : 1;
 };
 
-// The messages of one attempt, but for the rows' news.
+// The messages of one attempt, apart from the RowMessages.
 struct Round {
   Rounding roundings[kTile];
   PanelNews panel[kLargestTeam];
@@ -29,7 +30,8 @@ struct Round {
 };
 
 struct Mail {
-  // [member][kept row]. None can come for a second attempt until every keeper has read its own.
+  // [rank][owned row]. A second attempt can reuse it, since that starts only once every owner has
+  // read its rows.
   RowNews rows[kTile];
   Round rounds[2];
 };
@@ -80,15 +82,15 @@ TSR_DEVICE void set_bells(Mail& mail) {
   Cluster::arrive();
 }
 
-// To every `stride`th member from `first` on.
+// Sends it to every `stride`th block from `first` on.
 TSR_DEVICE void send_rounding(Round& round, int row, Rounding rounding, int first, int stride) {
 #pragma unroll 1
   for (unsigned to = first; to < Cluster::size(); to += stride)
     Cluster::send(to, round.roundings[row], rounding, round.before);
 }
 
-// Each kept row's findings go into the survey. Returns whether the panel must be cast again, for
-// which the rows' new roundings are then sent.
+// Records the findings of the rows that this block owns. Returns whether the panel must be cast
+// again, and if so sends those rows' new scales and keys.
 TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
   Round const& round = mail.rounds[attempt];
   PanelNews const news = panel_news(round);

@@ -1,7 +1,8 @@
-// Splits each value into a high and a low FP16 part, with a scale and a profile for each row.
+// The split engine's cast: splits each value into a high and a low FP16 part, and records each
+// row's scale and profile (see profile.cuh).
 //
-// A block takes a few rows over all of K, or a cluster does. It guesses their scales from a sample,
-// finds their true maxima as it splits them, and splits them again if a guess overflowed.
+// A block or a cluster takes a few rows over all of K. It guesses their scales from a sample, finds
+// their true maxima as it splits them, and splits them again if a guess overflowed.
 #pragma once
 
 #include "cluster.cuh"
@@ -55,8 +56,8 @@ struct Place {
     depth = kRun << log_runs, lanes = ((1 << log_runs) - 1) << low & 31;
   }
 
-  // Calls merge(other), where other(x) is x in a lane with the same rows, until each has seen all.
-  // Returns whether this lane speaks for them.
+  // Reduces over the lanes that share rows, by calling merge(other), where other(x) is x in another
+  // such lane. Returns true in one lane of each group.
   template <class Merge>
   TSR_DEVICE bool merge_lanes(Merge merge) const {
 #pragma unroll 1
@@ -72,7 +73,8 @@ TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
   return top;
 }
 
-// Runs of kMmaDepth high parts take turns with runs of low ones. `to` is null outside the matrix.
+// Stores one run's parts. A row alternates kMmaDepth high parts with kMmaDepth low ones. `to` is
+// null outside the matrix.
 TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
                           __half* to) {
   if (!(found.bits & kHasFraction)) {
@@ -123,7 +125,7 @@ TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float ro
       uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole) | (is_dense ? 0 : kUneven))};
 }
 
-// By those of a warp's lanes that are still in the loop over K.
+// Whether any guess in the block has overflowed. Only the lanes still in the loop over K call it.
 TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
   unsigned const lanes = __activemask();
   bool spoiled = !__all_sync(lanes, fit);
@@ -141,7 +143,7 @@ TSR_DEVICE int items_in_matrix(PartsSide const& x) {
   return x.panels * (kTile / kRows >> x.log_groups);
 }
 
-// A block's rows. Each phase works this out anew, so that it takes no registers in between.
+// A block's rows. Each phase constructs this again, so that it holds no registers in between.
 template <class Cluster>
 struct Rows {
   PartsJob const& job;
@@ -163,13 +165,14 @@ struct Rows {
     return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
   }
 
-  // Leaves each row's `top` as that of kSampledRuns runs spread over K, or of all if it has fewer.
+  // Sets each row's `top` from kSampledRuns runs spread over K, or from all runs if it has fewer.
   TSR_DEVICE void sample(Found* found) const {
     int const runs = blocks_of(job.k, kRun);
     float tops[kRows] = {};
 #pragma unroll 1
     for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
-      // It has the last two, since programs append columns of other sizes, such as norms.
+      // The sample includes the last two runs, since programs append columns of other sizes, such
+      // as norms.
       int const spread = run + 1 < kSampledRuns
                              ? unsigned(runs - 2) * uint64_t(run) / (kSampledRuns - 2)
                              : runs - 1;
@@ -192,7 +195,7 @@ struct Rows {
     __syncthreads();
   }
 
-  // The members of a cluster take the steps in turn.
+  // The blocks of a cluster interleave their steps.
   TSR_DEVICE int first_k() const { return place.run * kRun + Cluster::rank() * place.depth; }
 
   // The scoring kernel has neither the registers nor the room for code to load a step ahead.
@@ -262,7 +265,8 @@ TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned o
   }
 }
 
-// Leaves each member of a cluster with the findings of all. Every thread calls it.
+// Merges the findings of a cluster's blocks, and gives each block the result. Every thread calls
+// it.
 template <class Cluster>
 TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
   __syncthreads();
@@ -283,8 +287,9 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 #endif
 }
 
-// Each operand goes from its last rows back, so that the engine finds its first ones in L2.
-// `item()` gives the number of the block's rows among both operands'. Whole warps call it.
+// Splits one item, which is a block's rows. `item()` gives its number among both operands', and
+// whole warps call that. Items run from the last rows back, so the engine finds its first rows in
+// L2.
 template <class Cluster, class Item>
 TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   __shared__ Shared shared;

@@ -1,7 +1,7 @@
-// Spares a large product its first pass when most tiles would be flagged anyway.
+// Pilots let a large product skip its first pass when most tiles would be flagged anyway.
 //
-// Each pilot computes a few entries of the result in FP32, and estimates the bound that their tile
-// would get. A wrong guess only recovers tiles that did not need it.
+// A pilot is a block that computes a few entries of the result in FP32, and estimates their tile's
+// error bound. A wrong estimate costs only time, since it recovers tiles that did not need it.
 #pragma once
 
 #include "cast_rows.cuh"
@@ -48,8 +48,8 @@ TSR_DEVICE float addend(CastJob const& call, Site site, int entry) {
                                             site.column + entry % kPilotSide);
 }
 
-// X, V and W of the panel that holds `row`, at one k. `Lanes` neighbours share its rows. The cast's
-// own are not there yet, so it rounds with a dither of its own.
+// X, V and W at one k, of the panel that holds `row`. `Lanes` adjacent lanes share its rows. The
+// cast has not stored its statistics yet, so this rounds with a dither of its own.
 template <int Lanes>
 TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int position, int row,
                                   int k, int pilot) {
@@ -145,7 +145,8 @@ TSR_DEVICE float finite_share(Operand const& x) {
   return __fdividef(__reduce_add_sync(kWholeWarp, finite), panels);
 }
 
-// One block, after the cast. A tile whose panels hold inf or NaN is never accepted either.
+// One block decides after the cast whether to skip the first pass. Tiles with inf or NaN in their
+// panels count as misses.
 TSR_DEVICE void judge_pilots(CastJob const& call) {
   __shared__ float2 shares[kThreads / 32];
   int const t = threadIdx.x;

@@ -25,7 +25,7 @@ TSR_DEVICE uint2* stats_of(Operand const& x, int panel, int k) {
   return x.stats + int64_t(panel) * stats_pitch(k);
 }
 
-// The first pass reads such an operand in place, so the cast only surveys it.
+// With fused conversion the first pass reads the operand in place, so it has no statistics.
 TSR_DEVICE bool is_streamed(Operand const& x) { return !x.stats; }
 
 // Per tile, sums over k of products of its two panels' statistics, in the panels' units.
@@ -39,7 +39,7 @@ enum Sum {
   kRowSquares,
   kColumnSquares,
   kSums,
-  // A streamed first pass leaves the tile's norms in place of the panels', which no score needs.
+  // With fused conversion these hold the tile's norms, since no score then needs the panels'.
   kResultSquares = kRowSquares,
   kCheckpointSquares = kColumnSquares
 };
@@ -50,7 +50,7 @@ struct alignas(16) Chunk {
 };
 static_assert(sizeof(*Operand::stats) == kStatsBytes && sizeof(Chunk) == kSumsBytes);
 
-// `hopeless` is the verdict of pilot.cuh, or null.
+// `skip_pass` points to the pilots' verdict, or is null.
 TSR_DEVICE bool skips_first_pass(int const* hopeless) { return hopeless && *hopeless; }
 
 }  // namespace tsr

@@ -1,5 +1,5 @@
-// From a sample of each row: guesses the row's scale, keys its dither, and notes how much of it is
-// of ordinary size.
+// Samples each row. The sample gives a guess of the row's scale, the key of its dither, and its
+// level: a magnitude that most of a dense row reaches, which the underflow check uses.
 #pragma once
 
 #include "cast_rows.cuh"
@@ -9,8 +9,8 @@ namespace tsr::casting {
 
 static_assert(kSamples == kRuns * kRun && kSampleRun == kRun);
 
-// It ignores all but the last bit of the exponents, so a row's dither survives a change of scale.
-// Adding zero drops the sign of a zero.
+// Hashes a run. Of each exponent it uses only the last bit, so scaling a row by a power of four
+// keeps its dither. Adding zero turns -0 into 0.
 TSR_DEVICE unsigned key_of(float const (&x)[kRun], int run) {
   unsigned key = kSeed + run;
 #pragma unroll
@@ -52,8 +52,8 @@ class Sample {
     reader.unpack(fetched, x);
   }
 
-  // A guess leaves room for outliers. But a row whose sample is already wide needs that range for
-  // its small values, so it is given none if it `MayRecast`.
+  // A guessed scale leaves headroom for outliers. If the sample already spans a wide range, the
+  // small values need that room, so the row gets none where the cast `MayRecast`.
   template <Mode M, bool MayRecast = true>
   TSR_DEVICE Rounding rounding(Panel const& panel) const {
     unsigned keys[kRows];
@@ -72,8 +72,8 @@ class Sample {
     panel.survey().keys[row] = rounding.key;
   }
 
-  // What the guard asks of a row's sample. Returns whether the row is uneven, so that its sample is
-  // unlikely to clear it: see summary.cuh.
+  // Records the row's level, and how many samples reach it. Returns whether the row is uneven,
+  // which means that its sample is unlikely to pass the underflow check: see summary.cuh.
   TSR_DEVICE bool record_level(Panel const& panel) const {
     unsigned const own_level = level();
     unsigned filled[kRows] = {};
@@ -122,7 +122,7 @@ class Sample {
   float x[kRows][kRun] = {};
 };
 
-// By a carry, which takes half the instructions of a comparison and a choice.
+// Uses the carry flag, which takes half the instructions of a comparison and a select.
 TSR_DEVICE void count_if_less(unsigned& count, unsigned x, unsigned y) {
   asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, 0; }"
       : "+r"(count)

@@ -1,4 +1,5 @@
-// Completes an epilogue's reduction from the partial results of its strips, in a fixed order.
+// The final reduction of an epilogue's extra output: merges its strips' partial results, in a fixed
+// order.
 #pragma once
 
 #include "reductions.cuh"

@@ -1,4 +1,4 @@
-// Adds up the slices of K that an engine wrote, in FP64 and in a fixed order.
+// The split-K reduction: adds the partial sums that an engine wrote, in FP64 and in a fixed order.
 #pragma once
 
 #include "gemm.cuh"

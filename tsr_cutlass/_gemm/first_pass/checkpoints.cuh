@@ -1,13 +1,16 @@
-// The first pass's own part in its underflow check. No running sum is larger than its entry's
-// |A|*|B|, so a sum that reaches the entry's need at any checkpoint clears it. The scoring kernel
-// looks only at the tiles that remain in doubt.
+// The part of the underflow check that runs inside the first pass: see underflow_check.cuh.
+//
+// No running sum exceeds its entry's |A|*|B| in size. So an entry is safe, or "cleared", once its
+// sum reaches the entry's need at any checkpoint. The scoring kernel checks only the tiles that
+// still have pending entries.
 #pragma once
 
 #include "slices.cuh"
 
 namespace tsr {
 
-// Of one warp's 16 rows by up to Width columns. Everything is in the cast's stored units.
+// The entries not yet cleared, among a warp's 16 rows by Width columns. Values are in the cast's
+// stored units.
 template <int Width>
 struct Doubts {
   static constexpr int kInStep = kStepColumns / 2, kWords = Width / 2 / 32;
@@ -54,7 +57,7 @@ struct Doubts {
     sums[0] &= kept.x, sums[1] &= kept.y, sums[2] &= kept.z, sums[3] &= kept.w;
   }
 
-  // Sets a tile's bit for each of the strip's steps that has no doubts left.
+  // Sets a bit in the tile's `cleared` word for each of the strip's steps that has nothing pending.
   TSR_DEVICE void record(FirstPassJob const& job, Tile corner) const {
     unsigned doubted = 0;
 #pragma unroll

@@ -1,4 +1,9 @@
-// What the first passes of both backends share.
+// The first pass, an FP16 GEMM: what its Hopper and mma.sync kernels share.
+//
+// Tensor Cores truncate, so the error bound needs the size of the running sums. K is cut at three
+// levels: slices go to different blocks (split-K), a slice's pieces each start from zero, and a
+// piece's segments each end in a checkpoint, which squares the running sums. docs/design/bound.md
+// has the argument.
 #pragma once
 
 #include "slices.cuh"
@@ -11,7 +16,7 @@ TSR_DEVICE int first_segment(FirstPassJob const& job, int half) {
   return half ? job.segment : job.early_segment;
 }
 
-// The corner of a patch of the result, which is the work of one block or cluster.
+// The corner of a cluster tile, which is the part of the result that one cluster computes.
 template <int Height>
 TSR_DEVICE Tile patch_at(FirstPassJob const& job, int number, int width) {
   if (!job.halved) {
@@ -31,7 +36,8 @@ TSR_DEVICE Tile patch_at(FirstPassJob const& job, int number, int width) {
   return {at.batch, row * square + patch % down * Height, column * square + patch / down * width};
 }
 
-// A turn is one slice of one patch. Those of a slice are neighbours, since they share panels.
+// A work tile is one slice of one cluster tile. Those of a slice are adjacent, since they share
+// panels.
 struct SliceOfPatch {
   int slice, patch;
 };
@@ -64,8 +70,8 @@ struct Pieces {
     slot(number).template store<Count>(sums, Count / 4, kSquareQuads);
   }
 
-  // Rounding the total loses a share of it, as a segment does of its running sum. So it is one more
-  // checkpoint, with a smaller weight.
+  // Adds stored sums to `sums`. That rounding loses a fraction of the total, as a segment does of
+  // its running sum, so the total counts as one more checkpoint, with a smaller weight.
   TSR_DEVICE void add(int number) const {
     auto take = [&](int i, float kept) {
       float const weighted = (sums[i] += kept) * job.total_weight;
@@ -74,9 +80,9 @@ struct Pieces {
     slot(number).template load<Count>(take, Count / 4, kSquareQuads);
   }
 
-  // Calls multiply(begin, depth) for each piece of the turn that `turn()` gives, which must replace
-  // `sums`. Returns whether they then hold all of K. The block is number `rank` of `Blocks` in its
-  // patch. Any `doubts` are merged over the slices: see checkpoints.cuh.
+  // Calls multiply(begin, depth), which must overwrite `sums`, for each piece of the slice that
+  // `work()` gives. Returns whether `sums` then holds all of K. The block is number `rank` of the
+  // `Blocks` in its cluster. Any `pending` entries are merged over the slices: see checkpoints.cuh.
   template <int Blocks, class Turn, class Multiply, class... Doubts>
   TSR_DEVICE bool sum(Turn turn, int rank, Multiply multiply, Doubts&... doubts) const {
     bool const sliced = job.slices.slices > 1;

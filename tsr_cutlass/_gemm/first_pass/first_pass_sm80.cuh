@@ -60,8 +60,9 @@ struct FirstPass {
     Base::template finish<true>(job, corner, sums, parked);
   }
 
-  // The grid ends in blocks that sum the cast's statistics for scoring. They begin on the SMs that
-  // the last wave leaves idle. A kernel of their own could not, since it would have to await this.
+  // The grid's last blocks sum the cast's statistics for scoring, on the SMs that the last wave
+  // leaves idle. A separate kernel could not overlap like that, since it would have to wait for
+  // this one.
   static TSR_DEVICE void sum_statistics(FirstPassJob const& job) {
     constexpr int kWarps = kThreads / 32;
     static_assert(kWarps * sizeof(summing::Scratch) <= sizeof(SharedStorage));
@@ -81,7 +82,7 @@ struct FirstPass {
     if (blockIdx.x >= job.multiplying) return sum_statistics(job);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int turn = blockIdx.x; turn < job.patches * job.slices.slices; turn += job.multiplying) {
-      // Afresh each time, so that it takes no registers in the mainloop.
+      // Recomputed at each use, so that they hold no registers in the mainloop.
       auto own = [&] { return slice_of_patch(job, afresh(turn)); };
       auto corner = [&] { return patch_at<kTile>(job, own().patch, kWidth); };
       if (corner().row >= job.m) continue;

@@ -7,7 +7,7 @@
 
 namespace tsr::sm90 {
 
-// It walks all patches in raster order, a cluster at a time.
+// The policy for sm90.cuh. It walks all cluster tiles in raster order.
 struct FirstPass {
   using Job = FirstPassJob;
   static constexpr bool kCheckpoints = true;
@@ -16,7 +16,7 @@ struct FirstPass {
 
   static TSR_DEVICE int turns(Job const& job) { return job.patches * job.slices.slices; }
 
-  // In this order, since scoring reads the cast before it awaits this kernel.
+  // It waits before it lets scoring start, since scoring reads the cast before its own pdl_wait.
   static TSR_DEVICE bool begin(Job const& job) {
     await_previous_kernel();
     admit_next_kernel();
@@ -54,11 +54,12 @@ struct FirstPass {
     static constexpr TSR_DEVICE int of(int i) { return i / kStripRows * 2 + i % 4 / 2; }
   };
 
-  // An SM takes as long to store a block as to multiply six stages. So the lower half holds back
-  // its last stages until the upper half is done, and then each multiplies while the other stores.
-  // The pipeline has more stages than `lead`, so the upper half can finish, but not a second such
-  // piece.
-  // This takes `length` of the piece's `left` stages, and then a checkpoint.
+  // Multiplies `length` of the piece's `left` stages, and then takes a checkpoint.
+  //
+  // Storing a block takes as long as multiplying six stages. So the lower warpgroup holds back its
+  // last `held` stages until the upper one is done, and then each multiplies while the other
+  // stores. The pipeline has more stages than that, so the upper one can finish this piece, but not
+  // a second.
   template <int Width, class Feed, class Accumulator, int Squares>
   static TSR_DEVICE void multiply_segment(Feed& feed, Accumulator& sums, float (&squares)[Squares],
                                           int length, int left, int held) {

@@ -1,4 +1,4 @@
-// How the streamed first pass converts a thread's two rows, and what it learns of them.
+// How the first pass with fused conversion rounds a thread's two rows, and what it records of them.
 #pragma once
 
 #include "dither.cuh"

@@ -1,5 +1,5 @@
-// The first pass for a long A that is used only a few times. It reads A in place, and rounds it in
-// registers as the cast would have. B comes from the cast.
+// The first pass with fused conversion, for a long A that is used only a few times. It reads A in
+// place, and rounds it in registers as the cast would have. B comes from the cast.
 #pragma once
 
 #include "ring_store.cuh"
@@ -65,7 +65,8 @@ struct Kernel {
     cutlass::arch::fence_view_async_shared();
     read(at.slot, 0), read(at.slot, 1);
     convert(values[0], dither, rows, even);
-    // The halves take their checkpoints in turn.
+    // The two warpgroups stagger their checkpoints, so that one of them keeps the Tensor Cores
+    // busy.
     int depth = own_thread() < kThreads / 2 ? job.early_segment : job.segment;
 #pragma unroll 1
     for (depth = warp_uniform(depth); stages > 0; depth = job.segment) {
@@ -227,7 +228,7 @@ struct Kernel {
     int const warp = warp_uniform(own_thread() / 32);
     shared.begin(job, maps);
     if (warp < kMultipliers) {
-      admit_next_kernel();  // only now, since scoring reads the cast before it awaits this kernel
+      admit_next_kernel();  // only now, since scoring reads the cast before its pdl_wait
       cutlass::arch::warpgroup_reg_alloc<224>();
       return multiply(job, shared);
     }

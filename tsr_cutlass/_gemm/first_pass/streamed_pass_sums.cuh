@@ -1,5 +1,5 @@
-// What a warp of the streamed first pass has summed, and what scoring and the guard get from that.
-// docs/accuracy.md derives the terms.
+// What a warp of the first pass with fused conversion sums, and what it records from that for
+// scoring and the underflow check. docs/design/bound.md derives the terms.
 #pragma once
 
 #include "stats.cuh"
@@ -7,7 +7,7 @@
 
 namespace tsr::streamed_pass {
 
-// Here A is the streamed operand and B the cast one, even if the job is the transposed product.
+// Here A is the operand converted on chip and B the cast one, even if the product is transposed.
 TSR_DEVICE Operand const& streamed_of(StreamedPassJob const& job) {
   return job.transposed ? job.summing.b : job.summing.a;
 }
@@ -65,7 +65,7 @@ struct Seen {
   }
 };
 
-// What the cast would have left for the guard and the low parts.
+// Records what the cast would have, for the underflow check and the split engine's parts.
 TSR_DEVICE void record_rows(StreamedPassJob const& job, int panel, Seen const& seen) {
   Operand const& a = streamed_of(job);
   Survey& survey = a.surveys[panel];
@@ -104,8 +104,8 @@ TSR_DEVICE float largest_group(Seen const& seen, float const (&sizes)[2], bool s
   return largest;
 }
 
-// All but the result's squares. The lower lanes of a quad have the first panel's, and the upper the
-// second's.
+// A strip's terms of the bound, apart from the result's squares. The lower two lanes of each quad
+// return the first panel's, and the upper two the second's.
 template <int Width>
 TSR_DEVICE Chunk bound_terms(StreamedPassJob const& job, Summed<Width> const& x, Seen const& seen,
                              float unit, bool some_share) {

@@ -1,5 +1,5 @@
-// The part of scoring that needs only the cast. Warps that the first pass can spare do it, and on
-// Hopper they have only 40 registers. Each function here is run by warp number `warp` of `warps`.
+// The part of scoring that needs only the cast. The first pass runs it on its spare warps, which on
+// Hopper have only 40 registers. Each entry point is called by warp number `warp` of `warps`.
 #pragma once
 
 #include "cp_async.cuh"
@@ -168,7 +168,7 @@ TSR_DEVICE void compare_keys(SumsJob const& call, int warp, int warps, Scratch& 
   }
 }
 
-// For each panel, the guard's summary.
+// For each panel, the underflow check's summary.
 TSR_DEVICE void summarise_panels(SumsJob const& call, int warp, int warps) {
   if (!call.sums.summaries) return;
   int const in_a = call.a.matrices * call.a.panels;

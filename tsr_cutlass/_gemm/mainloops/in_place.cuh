@@ -1,8 +1,9 @@
-// Feeds Tensor Cores from FP32 operands as they lie in memory: any alignment, either way round.
+// Loads FP32 operands for mma.sync straight from the user's arrays, at any alignment, along or
+// across K.
 //
-// Eight warps take one tile, and each warp 16 of its rows. cp.async brings both operands into
-// shared memory, a stage at a time. Then each value is converted once, into a few BF16 parts: A's
-// into the registers of its warp, and B's back into shared memory.
+// Eight warps take one tile, 16 rows each. cp.async brings both operands into shared memory, a
+// stage at a time. Each value is then converted once into BF16 parts: A's stay in the warp's
+// registers, and B's go back to shared memory.
 #pragma once
 
 #include "cp_async.cuh"

@@ -1,4 +1,4 @@
-// in_place.cuh for mma.sync. Every warp fetches, converts and multiplies in turn.
+// The double-buffered loop over in_place.cuh's stages. Every warp loads, converts and multiplies.
 #pragma once
 
 #include "in_place.cuh"

@@ -1,4 +1,5 @@
-// Shared by the engines that read the operands as they are, and write alpha*P + beta*C to `raw`.
+// For the engines that read the operands in place and run no epilogue. They write the "raw" result,
+// alpha*P + beta*C where P = A*B, and finish.cuh applies any epilogue afterwards.
 #pragma once
 
 #include "cp_async.cuh"
@@ -6,7 +7,7 @@
 
 namespace tsr {
 
-// One slice of K. gather.cuh sums them, and only then applies alpha and C.
+// One slice of split-K. The split-K reduction sums the slices, and only then applies alpha and C.
 struct Slice {
   int number, begin, end;
 
@@ -32,7 +33,7 @@ TSR_DEVICE int blocks_in_tile(int height, int width) {
   return (height < kTile ? 2 : 1) * max(kTile / width, 1);
 }
 
-// The blocks of that size that a job takes in each slice. A list has whole tiles.
+// How many blocks of that size cover the result, or the listed tiles.
 template <bool Listed = true>
 TSR_DEVICE int count_blocks(RawJob const& job, int height, int width) {
   return Listed && job.list.length
@@ -99,7 +100,8 @@ struct RawWriter {
   }
 };
 
-// Calls write(writer). Slices are kept in FP64, since they may yet cancel, or be subnormal.
+// Calls write(writer). Split-K partial sums are stored in FP64, since they may yet cancel, or be
+// subnormal.
 template <class Write>
 TSR_DEVICE void write_block(RawJob const& call, Tile at, Slice slice, Write write) {
   if (call.to.dtype == kFloat64) {

@@ -1,8 +1,9 @@
-// Feeds Hopper's Tensor Cores from FP32 operands as they lie in memory, through a ring of stages.
+// Hopper's warp-specialised TMA pipeline for FP32 operands that are read in place.
 //
-// A block takes kTile x Width of the result at a time, or half of those rows. One warp loads both
-// operands. Eight each convert 16 rows of A into registers, and multiply. The loader runs ahead
-// into the next item, so an item's stores hide the next one's loads.
+// A work item is kTile x Width of the result, or half of those rows, over one slice of K. One warp,
+// the loader, fills the stages. Eight warps, the multipliers, each convert 16 rows of A in
+// registers and multiply them. The loader runs ahead into the next item, so one item's stores hide
+// the next one's loads.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -70,13 +71,13 @@ struct NothingMore {
   }
 };
 
-// `Stage` has the arrays `a` and `b`, at multiples of 1024 bytes. If it `HasMore`, the loader also
-// copies something else for each stage, by cp.async. Only a `Listed` ring has the code for a list
-// of tiles: where K is short, the loader's time for an item bounds the kernel.
+// `Stage` has the arrays `a` and `b`, at multiples of 1024 bytes. With `HasMore`, the loader also
+// copies extra data for each stage, by cp.async. Only a `Listed` pipeline can walk a list of tiles:
+// that code slows the loader, which bounds the kernel where K is short.
 template <class Stage, int Slots, bool HasMore = false, bool Listed = false>
 struct Ring {
   static constexpr int kWidth = std::extent_v<decltype(Stage::b)> / kRingDepth, kItems = 16;
-  static_assert(kItems >= Slots + 2, "the loader is at most a lap ahead of an item's stores");
+  static_assert(kItems >= Slots + 2, "the loader is at most a pipeline ahead of an item's stores");
 
   Stage stages[Slots];
   cutlass::arch::ClusterTransactionBarrier loaded[Slots];
@@ -97,7 +98,7 @@ struct Ring {
     return HasMore || !job.mapped[0] || !job.mapped[1];
   }
 
-  // A kernel that has a list has already awaited it.
+  // Initialises the barriers. A kernel with a list of tiles has already called pdl_wait.
   TSR_DEVICE void begin(RingJob const& job, Maps const& maps) {
     if (threadIdx.x < Slots) {
       loaded[threadIdx.x].init(copies(job) ? 1 + 32 : 1);
@@ -113,7 +114,7 @@ struct Ring {
     if (threadIdx.x / 32 != kLoader) await_previous_kernel();
   }
 
-  // What TMA cannot read, since it is misaligned, comes value by value.
+  // Copies a misaligned operand, which TMA cannot read, one value at a time.
   template <bool Roomy>
   static TSR_DEVICE void copy(RingJob const& job, Matrix const& x, float* to, int boxes, int batch,
                               int row, int rows, int k, bool swizzles) {
@@ -153,7 +154,8 @@ struct Ring {
     }
   }
 
-  // The maps of a list's kernel come `in_boxes` of kLine rows, since it chooses its own blocks.
+  // Starts one operand's TMA loads. A kernel with a list picks its block size on the GPU, so its
+  // tensor maps come `in_boxes` of kLine rows.
   TSR_DEVICE void fetch(cute::TmaDescriptor const& map, Matrix const& x, int slot, void* to,
                         int rows, int matrix, int row, int k, bool in_boxes) {
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
@@ -173,9 +175,9 @@ struct Ring {
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(loaded + slot));
   }
 
-  // The loader. An item has a multiple of `Granule` stages, the last of which may be all zeros.
-  // If it is `Roomy`, it has the registers to keep more copies under way.
-  // more(corner)(slot, k) starts a stage's other copies.
+  // The loader's loop. It pads each item with zeros to a multiple of `Granule` stages. `Roomy` says
+  // that it has the registers to keep more copies in flight. more(corner)(slot, k) starts a stage's
+  // extra copies.
   template <int Granule, bool Roomy, class More = NothingMore>
   TSR_DEVICE void load(RingJob const& job, Maps const& maps, More more = {}) {
     int const height = height_of(job), blocks = count_blocks<Listed>(job, height, kWidth);
@@ -274,8 +276,8 @@ struct Ring {
 
   TSR_DEVICE void release(int slot) { arrive_as_warp(free[slot]); }
 
-  // A multiplier's loop. Calls act(item, stages, at) on each item in which the warpgroup has rows,
-  // once its first stage is `ready`. That takes and releases all of the item's stages.
+  // A multiplier's loop. It calls act(item, stages, at) on each item in which the warpgroup has
+  // rows, once the first stage is `ready`. `act` must consume and release all of the item's stages.
   template <class Barrier, class Act>
   TSR_DEVICE void for_each_item(RingJob const& job, Barrier (&ready)[Slots], int warp, Act act) {
     PipelineState<Slots> at;

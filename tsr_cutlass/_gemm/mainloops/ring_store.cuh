@@ -1,4 +1,4 @@
-// Writes the sums of ring_sm90.cuh's multipliers, as alpha*P + beta*C or as a slice.
+// Stores the accumulators of pipeline_sm90.cuh, as alpha*P + beta*C or as split-K partial sums.
 #pragma once
 
 #include "ring_sm90.cuh"
@@ -80,7 +80,7 @@ TSR_DEVICE void store_result(RingJob const& job, Item const& item, float (&sums)
   write_all<Sums, Adjacent, float>(job, item, [&](int i) { return sums[i]; });
 }
 
-// The same, or else one slice for gather.cuh, whose factors leave out alpha.
+// Stores the result, or with split-K the partial sums, whose factors must then leave out alpha.
 template <int Adjacent, int Sums, class Factor>
 TSR_DEVICE void store(RingJob const& job, Item const& item, float (&sums)[Sums], Factor factor) {
   if (job.slices == 1) return store_result<Adjacent>(job, item, sums, factor);

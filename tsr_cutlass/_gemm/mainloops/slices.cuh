@@ -1,7 +1,8 @@
-// Sums that wait in memory: those of a slice of K, or of a slice's earlier pieces.
+// Split-K inside one kernel.
 //
-// Each warp leaves its slice's sums in a slot. The one that finishes last adds all the slices in
-// their order, and goes on to the epilogue. So bits repeat, and no block waits for another.
+// Each warp stores the partial sums of its slice of K in a slot of the workspace. The warp that
+// finishes last adds all slices in order, and runs the epilogue. So bits repeat, and no block waits
+// for another.
 #pragma once
 
 #include "gemm.cuh"
@@ -45,7 +46,8 @@ struct Slot {
   }
 };
 
-// Run by a warp that has stored its slice of block `block`. If it is the last, it sees them all.
+// A warp calls this after storing its partial sums. The last one to arrive can read all the
+// others'.
 template <int Threads>
 TSR_DEVICE bool arrives_last(Slices const& slices, int block) {
   static_assert(Threads / 32 <= kSliceWarps);

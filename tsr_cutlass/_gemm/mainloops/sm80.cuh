@@ -1,5 +1,5 @@
-// The frame of the FP16 kernels on mma.sync, for every GPU from Ampere on: the emitted kernel's
-// cp.async pipeline and warp-level MMA. The first pass and the split engine each add a loop over K.
+// What the first pass and the split engine share on mma.sync, for every GPU from Ampere on: the
+// emitted CUTLASS kernel's cp.async pipeline and warp-level MMA. Each adds its own loop over K.
 #pragma once
 
 #include "cutlass/cutlass.h"

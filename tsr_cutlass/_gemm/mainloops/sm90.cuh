@@ -1,17 +1,18 @@
-// The frame of the FP16 kernels on Hopper. The emitted GemmUniversal names three tags from here,
-// which give CUTLASS's cooperative kernel our mainloop, epilogue and tile scheduler.
+// What the first pass and the split engine share on Hopper. The emitted GemmUniversal names three
+// tags from here, which give CUTLASS's cooperative kernel our mainloop, epilogue and tile
+// scheduler.
 //
-// Each tag carries a policy, which is what sets the first pass and the split engine apart:
-//   Job             the kernel's argument, a TensorCall
+// Each tag carries a policy, which defines:
+//   Params          the kernel's argument, derived from TensorCall
 //   kCheckpoints    whether `multiply` leaves the squares of checkpoints
-//   turns           how many there are. The clusters of the grid take them in rotation
-//   begin           awaits the previous kernel, and says whether this one runs after all
-//   Noted           an Order, with anything that the policy adds to it
-//   prepare         run by the loading warp: leaves a turn's Noted in shared memory
-//   least_width     of any turn
-//   before_loading  what the loading warp does first, in each turn
-//   multiply        the loop over K, which fills in a Turn
-//   on_the_side     what the spare warps of the loading warpgroup do meanwhile, in the Scratch
+//   work_count      how many work tiles there are. The grid's clusters take them round-robin
+//   begin           waits for the previous kernel, and says whether this one still has to run
+//   SharedWork      a WorkTile, with anything that the policy adds to it
+//   prepare         run by the loading warp: puts a work tile's SharedWork in shared memory
+//   least_width     of any work tile
+//   before_loading  what the loading warp does first, for each work tile
+//   multiply        the loop over K, which fills in a CurrentWork
+//   run_spare_warp  what the loading warpgroup's idle warps do meanwhile, in the Scratch
 #pragma once
 
 #include "cutlass/cutlass.h"
@@ -57,7 +58,8 @@ struct Maps {
 };
 static_assert(offsetof(Maps, b) == kMapBytes && sizeof(Maps) == kMapsPerKernel * kMapBytes);
 
-// What a block does in one turn. The loading warp, which has the time, works it out for the others.
+// One part of the result over one slice of K. The loading warp has time to spare, so it computes
+// this for the others.
 struct alignas(16) Order {
   Tile corner;
   int width;  // up to the emitted kernel's
@@ -65,7 +67,7 @@ struct alignas(16) Order {
   int slice, number;  // of K, and the policy's own for that part of the result
 };
 
-// What a multiplying thread knows of the turn that it is taking.
+// A multiplying thread's state for its current work tile.
 struct Turn {
   Order const* order;
   bool complete;      // its sums hold all of K, so the epilogue runs
@@ -78,8 +80,8 @@ TSR_DEVICE Tile own_corner(Turn const& turn) {
           warp_uniform(corner.column)};
 }
 
-// The loading warp can be a turn ahead for each stage, and one more, while an epilogue runs. A
-// spare warp may be one further.
+// While an epilogue runs, the loading warp can be one work tile ahead for each stage, plus one. A
+// spare warp may be one further ahead.
 constexpr int kOrders = 9;
 
 template <class Policy, int Widest>
@@ -98,7 +100,7 @@ TSR_DEVICE void with_width(int width, std::integer_sequence<int, First, Others..
   act(Int<First>{});
 }
 
-// What the three parts share. Each thread has its own, in registers.
+// What the mainloop, the epilogue and the scheduler share. Each thread has a copy in registers.
 struct Context {
   TensorCall const* call;
   Maps const* maps;
@@ -111,7 +113,7 @@ struct Context {
   }
 };
 
-// Passes only the turn, as the tile's M index. The mainloop counts the stages itself.
+// Passes only the work tile's number, as CUTLASS's M index. The mainloop counts the stages itself.
 template <class Policy, class Block, class Cluster>
 struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   using Params = Context;
@@ -143,14 +145,15 @@ struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
     return context.turn->complete;
   }
 
-  // All that this decides is that the epilogue's spare warp need not await the first turn's loads.
+  // CUTLASS uses this only to let the epilogue's spare warp start before the first loads.
   static TSR_DEVICE bool requires_separate_reduction(Context const&) { return true; }
 };
 
 constexpr int kRowBytes = kDepth * sizeof(half_t);  // of either operand, in a stage
 constexpr int kDescribedBytes = 16;                 // the unit of a descriptor's fields
 
-// Of swizzled rows. CuTe would derive the same from their layout, in a fifth of a build's time.
+// The wgmma descriptor of swizzled rows. CuTe could derive it, but that takes a fifth of a build's
+// time.
 TSR_DEVICE GMMA::DescriptorIterator describe(half_t const* rows) {
   GmmaDescriptor x;
   x.bitfield.layout_type_ = uint8_t(GMMA::LayoutType::B128);
@@ -195,7 +198,7 @@ struct Mainloop : Stock {
   static_assert(Stock::DispatchPolicy::Stages + 3 <= kOrders);
 
   PipelineState state = {};  // of this thread, whether it loads or multiplies
-  unsigned taken = 0;        // turns
+  unsigned taken = 0;        // work tiles
 
   static TSR_DEVICE auto& scratch(Context const& context) {
     return *static_cast<Scratch<Policy, kWidest>*>(context.scratch);
@@ -214,7 +217,7 @@ struct Mainloop : Stock {
     prefetch_tma_descriptor(&context.maps->a), prefetch_tma_descriptor(context.maps->b);
   }
 
-  // The kernel asks these only how its indices nest, and a turn's number does not.
+  // CUTLASS reads only the rank of these tensors, to turn the work tile's number into coordinates.
   template <class Problem>
   TSR_DEVICE auto load_init(Problem const&, Context const&) const {
     Tensor flat = make_tensor(static_cast<half_t*>(nullptr), Layout<Shape<_2, _2, _2, _2, _2>>{});

@@ -1,4 +1,5 @@
-// Hands accumulators to the visitor tree, strip by strip. Every FP16 kernel ends here.
+// Passes accumulators to the epilogue's visitor tree, one strip of 16 rows at a time. The first
+// pass and the split engine both end here.
 #pragma once
 
 #include "cp_async.cuh"

@@ -23,10 +23,10 @@ TSR_DEVICE float value_at(Matrix const& x, int64_t offset) {
   return value;
 }
 
-// Both operands are multiplied by a power of two before they are split. Usually that raises them,
-// so that even a subnormal's parts are exact, and its high part normal. Where a sample shows that
-// sums would then overflow, it lowers them instead. Values that do not suit the choice need
-// `split_any`, and their strips are computed again in FP64.
+// Both operands are multiplied by a power of two before they are split. Usually it is kLift, so
+// that even a subnormal has exact parts and a normal high part. If a sample shows that sums would
+// then overflow, it is kDrop instead. Values that do not suit the choice go through `split_any`,
+// and their 16 rows are recomputed in FP64.
 struct Scaling {
   bool lowers = false;
 
@@ -62,18 +62,19 @@ struct Scaling {
   static constexpr float kUnraisable = 0x1p127 / kLift;
 };
 
-// Calls multiply(of A, of B) for all but high times high. The smallest come first, since each
-// addition to a larger sum truncates.
+// Calls multiply(part of A, part of B) for the five products other than high times high. The
+// smallest come first, since each addition to a larger sum truncates.
 template <class Multiply>
 TSR_DEVICE void for_small_products(Multiply multiply) {
   multiply(kHigh, kLow), multiply(kLow, kHigh), multiply(kMiddle, kMiddle);
   multiply(kHigh, kMiddle), multiply(kMiddle, kHigh);
 }
 
-// Returns what any of the warp's lanes found.
+// Splits values that may be huge or infinite. Returns which of those any lane of the warp found.
 //
-// An inf goes into the low part alone, under a high part of its sign. A low part meets only
-// high ones, which are zero only for a zero. So each product is inf or NaN just as in FP32.
+// An inf goes into the low part, and its high part becomes 1 with the same sign. A low part is
+// multiplied only by high parts, which are zero only for a zero. So each product is inf or NaN
+// exactly when FP32's is.
 TSR_DEVICE unsigned split_any(float (&values)[8], Fragments& parts, Scaling scaling) {
   unsigned found = 0, lost = 0;
 #pragma unroll
@@ -108,7 +109,7 @@ struct Largest {
   }
 };
 
-// Run by a whole warp, on some steps at once.
+// A whole warp splits several steps at once, by the cheapest way that suits their values.
 template <int Steps>
 TSR_DEVICE unsigned split(float (&values)[Steps][8], Fragments (&parts)[Steps], Scaling scaling) {
   float top = 0;
@@ -147,7 +148,7 @@ TSR_DEVICE unsigned split(float (&values)[8], Fragments& parts, Scaling scaling)
                scaling);
 }
 
-// Moves the inner sums into the totals, but for what that would round away. Unlike `promote` it
+// Adds the inner sums to the totals, and leaves the rounding errors in `inner`. Unlike `promote` it
 // works in place, which saves a set of registers. Inf and NaN stay in `inner`.
 template <int N>
 TSR_DEVICE void compensate(float (&totals)[N], float (&inner)[N], bool any_infinite) {

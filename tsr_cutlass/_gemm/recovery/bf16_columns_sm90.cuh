@@ -1,4 +1,5 @@
-// Splits B into BF16 parts in shared memory, on the three warps that the ring leaves free.
+// Splits B into BF16 parts in shared memory. Three warps of the loader's warpgroup, the converters,
+// do that.
 #pragma once
 
 #include "bf16.cuh"
@@ -87,7 +88,8 @@ struct SplittingRing : Ring<Stage<Width>, Slots, false, Listed> {
     }
   };
 
-  // Each converter has a run of its own in every box, and they take the boxes' last runs in turn.
+  // A box has four runs of K. Each converter takes one run of every box, and they share the fourth
+  // runs round-robin.
   template <bool AlongK, bool Lowers>
   TSR_DEVICE void convert(Matrix const& b, unsigned warp) {
     constexpr unsigned kTurns = kBoxes + (kBoxes + kConverters - 1) / kConverters;

@@ -43,7 +43,7 @@ struct Kernel {
     }
   }
 
-  // The block of that turn. It is looked up anew each time, which frees its registers.
+  // The corner of that work item. It is recomputed at each use, which frees its registers.
   static TSR_DEVICE Tile corner(FeedJob const& job, int turn, int blocks) {
     Tile const at = block_at(job, turn % blocks, kTile, job.width);
     return {at.batch, at.row * kTile, at.column * job.width};

@@ -8,13 +8,14 @@
 
 namespace tsr {
 
-// The job's A is the vectors, of type `X`, and its B the matrix, of type `Y`. A thread takes
-// `Vectors` x `Lines` of the result, over every `lanes_in_k`-th of K, and has `Depth` of those in
-// flight. It loads single elements, which suits any layout and alignment. Or, if `Packed`, its
-// lines are neighbours in memory, and it loads them together.
+// A holds the vectors, of type `X`, and B the matrix, of type `Y`. A thread computes `Vectors` x
+// `Lines` of the result over every `lanes_in_k`-th k, with `Depth` loads in flight. It loads single
+// elements, which suits any layout and alignment. If `Packed`, its lines are adjacent in memory,
+// and it loads them together.
 template <class X, class Y, int Vectors, int Lines, int Depth, bool Packed>
 struct VectorBlock {
-  // Of the floor's 16·2^-24, a chain can lose this many, and the sum over a warp 5.
+  // The error bound allows 16 roundings of 2^-24. A chain takes this many, and the sum over a warp
+  // 5.
   static constexpr int kChain = 8;
   static constexpr int kSums = Vectors * Lines;
 
@@ -79,7 +80,7 @@ struct VectorBlock {
     };
     int terms = (slice.end - first + lanes_in_k - 1) >> job.log_lanes_in_k;
     await_previous_kernel();
-    // The whole block takes the same turns, or a warp would wait for memory in both branches.
+    // All threads run the same number of rounds, or a warp would wait for memory in both branches.
     int turns = ((slice.end - slice.begin) >> job.log_lanes_in_k) / Depth;
 #pragma unroll 1
     for (; turns > 0; --turns, terms -= Depth) add(Depth);

@@ -1,4 +1,5 @@
-// What the split engines of both backends share.
+// The split engine: each value as two FP16 parts, and three products. This is what its Hopper and
+// mma.sync kernels share. docs/design/engines.md describes its checks.
 #pragma once
 
 #include "slices.cuh"
@@ -31,7 +32,8 @@ TSR_DEVICE Tile listed_tile(SplitJob const& job, int listed) {
   return tile_at(job, job.list, listed);
 }
 
-// What one warp works out of a tile's profiles, for the warps that multiply. Numbers are BF16.
+// A tile's notes: what each row needs to pass the underflow check, and whether it is corrected for
+// drift. One warp computes them from the profiles, for the warps that multiply. Numbers are BF16.
 struct TileNotes {
   enum : uint16_t { kCleared = 1, kRaises = 2 };
   struct alignas(8) Row {
@@ -113,9 +115,9 @@ struct SplitCheck : Place {
     };
   }
 
-  // Tensor Cores truncate, so their sums are too small by about 2^-24. The engine makes up for that
-  // by multiplying every other one by 1 + 2^-23, unless the row's sums may be exact. This has a bit
-  // for each of the thread's rows that is raised.
+  // Tensor Cores truncate, so their sums are too small by about 2^-24. The engine "raises" a row to
+  // make up for that: it multiplies every other partial sum by 1 + 2^-23, unless the row's sums may
+  // be exact. Returns a bit for each of the thread's rows that is raised.
   TSR_DEVICE unsigned raises() const {
     if (is_plain()) return (1 << Doubts::kRows) - 1;
     unsigned bits = 0;
@@ -140,8 +142,8 @@ TSR_DEVICE float raised_one(unsigned raises, int row) {
   return __uint_as_float(__float_as_uint(1.f) | (raises >> row & 1));
 }
 
-// Where one slice of a listed tile waits. A block has `quads` fours of a thread's sums: that `part`
-// of the tile's columns. The slot's last quads have each part's doubts.
+// The split-K slots of one listed tile. A block computes one `part` of the tile's columns, which is
+// `quads` float4s for each thread. A slot ends with each part's pending entries.
 template <int Threads>
 struct SliceSlots {
   static constexpr int kCount = 64, kQuads = kCount / 4;
@@ -163,8 +165,8 @@ struct SliceSlots {
       at(slice, part * quads).template load<kCount>(take, quads);
   }
 
-  // Leaves a slice's sums. If it is the last, `total` becomes the compensated sum of them all, and
-  // an entry is cleared if any slice has cleared it.
+  // Stores a slice's sums. In the last warp to arrive, `total` becomes the compensated sum of all
+  // slices, and an entry is cleared if any slice cleared it.
   template <class Sums, class Doubts>
   TSR_DEVICE bool add(int slice, Sums& total, Doubts& left) const {
     at(slice, part * quads).template store<kCount>(total, quads);
@@ -188,7 +190,8 @@ struct SliceSlots {
   }
 };
 
-// Ends a warp's turn, and returns whether its sums are the result. `corner` counts entries.
+// Ends a warp's work tile: adds the slices, and completes the underflow check. Returns whether
+// `total` is the result. `corner` counts entries.
 template <int Threads, class Sums, class Check>
 TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice, int part,
                          int quads, Sums& total, Check& check) {
@@ -197,7 +200,7 @@ TSR_DEVICE bool conclude(SplitJob const& job, Tile corner, int listed, int slice
   if (!__any_sync(kWholeWarp, check.notes().hopeless)) {
     SliceSlots<Threads> const slots{job, listed, part, quads};
     if (is_sliced && !slots.add(slice, total, check.doubts)) return false;
-    // The check's last looks are at the total, and then at the slices' magnitudes.
+    // Try to clear what is pending from the total, and then from the sum of the slices' magnitudes.
 #pragma unroll 1
     for (int look = 0; look <= is_sliced && check.doubts.remain(); ++look) {
       float sizes[slots.kCount];

@@ -72,7 +72,7 @@ struct Split {
     admit_next_kernel();
     TileNotes& notes = Place::notes();
     for (int turn = blockIdx.x; turn < count_tiles(job) * job.slices.slices; turn += gridDim.x) {
-      // Afresh each time, so that they take no registers in the mainloop.
+      // Recomputed at each use, so that they hold no registers in the mainloop.
       auto slice = [&] { return afresh(turn) / count_tiles(job); };
       auto listed = [&] { return afresh(turn) % count_tiles(job); };
       auto corner = [&] {

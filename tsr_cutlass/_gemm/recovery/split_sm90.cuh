@@ -6,7 +6,7 @@
 
 namespace tsr::sm90 {
 
-// It walks its list, once for each slice of K.
+// The policy for sm90.cuh. It walks its list of tiles once for each slice of K.
 struct Split {
   using Job = SplitJob;
   static constexpr bool kCheckpoints = false;
@@ -52,7 +52,7 @@ struct Split {
 
   static TSR_DEVICE int least_width(Job const&) { return kTile / kMostParts; }
 
-  // Its number is the tile's place in the list.
+  // The work tile's `number` is the tile's place in the list.
   static TSR_DEVICE Order order(Job const& job, int turn) {
     Waves const waves(job);
     int listed = turn, slice = 0, part = 0, width = kTile;
@@ -70,14 +70,14 @@ struct Split {
             listed};
   }
 
-  // The loading warp only meets the spare one, which has written the turn's order and notes.
+  // The loading warp only waits for the spare warp, which writes the work tile and its notes.
   template <class Cluster>
   static TSR_DEVICE void prepare(Job const&, int, Noted&) {
     barrier_sync<2 * 32>(kNotesBarrier);
   }
 
-  // The notes take longer to write than the pipeline takes to drain, so they are a turn ahead.
-  // A hopeless tile has one stage, which only publishes its order.
+  // Writing the notes takes longer than draining the pipeline, so this warp works one tile ahead. A
+  // tile that needs the fallback gets one stage, which only publishes its WorkTile.
   template <class Scratch>
   static TSR_DEVICE void on_the_side(Job const& job, int warp, Scratch& scratch) {
     if (warp) return;
@@ -106,12 +106,12 @@ struct Split {
     while (__ldcv(job.begun) < wave_end && clock64() < deadline) __nanosleep(100);
   }
 
-  // A stage holds high, low, high, low. The small products go first, since each addition to a large
-  // sum truncates. Their sum is promoted in two levels, because one long chain of equal terms would
-  // round the same way each time.
+  // A stage holds high, low, high, low parts. The small products go first, since each addition to a
+  // large sum truncates. Their sum is promoted in two levels, because one long chain of equal terms
+  // would round the same way each time.
   //
-  // The two warpgroups take turns, so that one multiplies while the other adds. Left alone they can
-  // fall into step, which costs a fifth of the speed.
+  // The two warpgroups ping-pong, so that one multiplies while the other adds. Without the barriers
+  // they can fall into step, which costs a fifth of the speed.
   template <int Width, class Feed, class Accumulator>
   static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages, Check& check) {
     constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free

@@ -1,10 +1,11 @@
-// The split engine for a long A that is used only a few times. B's parts come from the cast. A is
-// read in place and split in registers, each stage of each row with a scale of its own.
+// The split engine with fused conversion, for a long A that is used only a few times. B's parts
+// come from the cast. A is read in place and split in registers, with a scale for each row and
+// stage.
 //
-// B's low parts are stored kLift times larger, which widens its range by as much. They meet a copy
-// of A's high parts that is kLift times smaller.
+// B's low parts are stored kLift times larger, which widens its range by as much. They are
+// multiplied by a copy of A's high parts that is kLift times smaller.
 //
-// A warp whose strip fails the underflow check leaves it to the BF16 engine.
+// If a warp's 16 rows fail the underflow check, the BF16 engine recomputes them.
 #pragma once
 
 #include "ring_store.cuh"
@@ -18,7 +19,7 @@ using namespace ring;
 constexpr int kSums = kTile / 2;
 using Sums = float[kSums];
 
-// To the ring, B's parts are a float32 operand along K: a line is high, low, high, low.
+// The pipeline loads B's parts as if they were float32 along K: a line is high, low, high, low.
 struct alignas(1024) Stage {
   float a[kTile * kRingDepth], b[kTile * kRingDepth];
 };

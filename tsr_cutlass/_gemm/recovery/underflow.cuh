@@ -1,9 +1,10 @@
-// The split engine's underflow check. docs/accuracy.md gives the argument, and underflow.py the
-// same check in NumPy.
+// The split engine's underflow check. docs/design/engines.md gives the argument, and
+// reference/underflow.py the same check in NumPy.
 //
-// Row profiles bound what FP16's range can cost an entry. That must be a small share of the entry's
-// S = |A|*|B|, and over a warp's entries a smaller share of the norm of S. The engine's own sums
-// over parts of K bound S from below. Everything here is in the rows' and columns' scaled units.
+// Row profiles bound what FP16's range can cost an entry. That loss must be a small fraction of the
+// entry's S = |A|*|B|, and over a warp's entries a smaller fraction of the norm of S. The least S
+// that allows it is the entry's "need". The engine's partial sums bound S from below, and "clear"
+// an entry when they reach its need. All values are in the rows' and columns' scaled units.
 #pragma once
 
 #include "profile.cuh"
@@ -109,10 +110,10 @@ TSR_DEVICE Needs needs_of(Gemm const& job, bool is_strict, Row const& a, float r
   return {cleared ? 0 : entry, need, root, cleared};
 }
 
-// What a thread has yet to clear. Its 64 sums lie as an MMA leaves them: in blocks of 8 columns by
-// `Strips` times 16 rows, of which only the first `blocks` may be in use.
+// The entries that a thread has yet to clear. Its 64 sums lie as an MMA leaves them: in blocks of 8
+// columns by `Strips` times 16 rows, of which only the first `blocks` may be in use.
 //
-// needs(r) gives the Needs of its row r, and weights(block) those of its two columns there.
+// needs(r) gives the Needs of its row r, and weights(block) the weights of its two columns there.
 template <int Strips>
 struct Doubts {
   static constexpr int kSums = 64, kRows = 2 * Strips, kInBlock = 2 * kRows;
@@ -196,7 +197,7 @@ struct Doubts {
   }
 };
 
-// The first warp to give up a tile puts it on the list of the engine that takes it instead.
+// The first warp to reject a tile appends it to the fallback engine's list.
 TSR_DEVICE void give_up(GivenUp const& to, int tiles, int tile, int warp) {
   unsigned lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));  // or else it is kept through the mainloop

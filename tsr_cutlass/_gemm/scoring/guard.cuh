@@ -1,9 +1,10 @@
-// The first pass's underflow check: takes an accepted tile away if FP16's range may cost some entry
-// too much. docs/accuracy.md gives the argument, and twins.py the same test in NumPy.
+// The first pass's underflow check. It sends an accepted tile to recovery if FP16's range may cost
+// some entry too much. docs/design/bound.md gives the argument, and reference/scoring.py the same
+// check in NumPy.
 //
-// Here each row is divided by its maximum. A row's `need` is what its tiny values can lose, over
-// the share of S = |A|*|B| that they may take. An entry is safe if its S is at least its row's need
-// plus its column's, or if S is zero.
+// Each row is divided by its maximum. A row's `need` is what its tiny values can lose, divided by
+// the fraction of S = |A|*|B| that they are allowed to lose. An entry is safe if its S is at least
+// its row's need plus its column's, or if S is zero.
 #pragma once
 
 #include "in_place_sm80.cuh"
@@ -14,7 +15,7 @@ namespace tsr::guarding {
 
 using namespace in_place;
 
-constexpr int kDoubts = 32;  // that a block gathers at once
+constexpr int kDoubts = 32;  // tiles that a block collects at once
 
 // An accepted tile that the samples do not clear: where along K its panels overlap, and after how
 // many stages its sums must be on course to clear it.
@@ -42,7 +43,8 @@ TSR_DEVICE Doubt first_look(ScoreJob const& job, int turn) {
           impatient ? min(stages, max(stages / kLittle, kLeastStages)) : stages};
 }
 
-// Steps of this length visit each stage once, and meet large values early wherever they lie.
+// A stride coprime with `stages`. It visits each stage once, and meets large values early wherever
+// they lie.
 TSR_DEVICE int leap_over(int stages) {
   for (int leap = stages * 0.618f;; ++leap) {
     int x = stages, y = leap;
@@ -54,8 +56,9 @@ TSR_DEVICE int leap_over(int stages) {
   }
 }
 
-// In a row's unit. A non-zero value is kept large enough that no product vanishes, and too small to
-// matter. `factors` are the inverse root, and that times the stretch.
+// Two magnitudes over their row's maximum, in BF16. A non-zero value is at least 2^-60: large
+// enough that no product vanishes, and too small to matter. `factors` are the inverse root, and
+// that times the stretch.
 TSR_DEVICE unsigned magnitudes(float const* pair, float2 factors) {
   auto scaled = [&](float x) {
     return x == 0 ? 0 : fmaxf(fabsf(x) * factors.x * factors.y, 0x1p-60f);
@@ -69,11 +72,11 @@ struct Guard {
     float2 factors[2][kTile];
     float needs[2][kTile];
     Doubt doubts[kDoubts];
-    int doubted, first;  // the turn of the first tile that the block is looking at
+    int doubted, first;  // the number of the first tile that the block is looking at
   };
 
-  // For the last doubt, sums S on Tensor Cores until every entry is safe. Returns whether they all
-  // are.
+  // Sums S on Tensor Cores for the last pending tile, until every entry is safe. Returns whether
+  // they all are.
   static TSR_DEVICE bool second_look(ScoreJob const& job, SharedStorage& shared) {
     Doubt const& doubt = shared.doubts[shared.doubted - 1];
     Tile const tile = tile_at(job, doubt.index);
@@ -116,7 +119,8 @@ struct Guard {
       }
       if (done > job.most_stages) break;
       if (done != doubt.stages && done != stages && done % 16 && done & (done - 1)) continue;
-      // First whether they are on course, if it is time to ask, and then whether they have arrived.
+      // From `tile.stages` on, it first asks whether the sums are on course to reach their needs.
+      // Then it asks whether they have.
       bool reached = true;
 #pragma unroll 1
       for (int whole = done < doubt.stages; whole < 2 && reached; ++whole) {
@@ -127,14 +131,14 @@ struct Guard {
           reached &= sums[i] >= need * share || (done == stages && sums[i] == 0);
         }
         safe = reached = __syncthreads_and(reached);
-        if (!reached && !whole) done = stages;  // it gives up
+        if (!reached && !whole) done = stages;  // so it stops
       }
     }
     feed.stop();
     return safe;
   }
 
-  // The blocks take the tiles in rotation, so that second looks spread out.
+  // The blocks take the tiles round-robin, which spreads the slow checks over the GPU.
   static TSR_DEVICE void run(ScoreJob const& job) {
     extern __shared__ __align__(128) char memory[];
     auto& shared = *reinterpret_cast<SharedStorage*>(memory);

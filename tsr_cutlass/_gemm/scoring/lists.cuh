@@ -34,8 +34,8 @@ TSR_DEVICE bool same_keys(ScoreJob const& call, int batch, int panel) {
   return true;
 }
 
-// Where the keys show that B is a copy of A's transpose, a tile and its mirror image are both
-// recovered if either is. Or else they would differ by the accepted one's error.
+// Where the keys show that B is a copy of A's transpose, recovers both a tile and its mirror image
+// if either is flagged. Otherwise the result would be asymmetric by the accepted tile's error.
 template <int Threads>
 TSR_DEVICE void pair_across_diagonal(ScoreJob const& call) {
 #pragma unroll 1

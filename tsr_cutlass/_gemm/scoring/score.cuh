@@ -1,5 +1,5 @@
-// Scores every tile, and chooses an engine for each one that is not accepted.
-// twins.py has the same arithmetic in true units.
+// Scores every tile, and chooses an engine for each one that is not accepted. docs/design/bound.md
+// derives the terms, and reference/scoring.py has the same arithmetic without the scales.
 #pragma once
 
 #include "summary.cuh"
@@ -56,7 +56,7 @@ struct Recorded {
   float largest;  // of the result's, among stacked matrices
   bool share_a_key = false, doubted = false;
 
-  // Unless it `reads`, it has arbitrary ordinary values.
+  // If `reads` is false, it takes harmless constants instead of reading the first pass's results.
   TSR_DEVICE Recorded(ScoreJob const& call, Tile tile, Panel a, Panel b, bool reads) {
     int const lane = threadIdx.x % kScoreLanes, index = index_of(call, tile);
     Summary of_a = {}, of_b = {};
@@ -67,7 +67,7 @@ struct Recorded {
     if (reads) share_a_key = call.sums.share_a_key[index];
     Chunk const* chunks =
         reinterpret_cast<Chunk const*>(call.sums.data) + int64_t(index) * call.sums.chunks;
-    // A streamed first pass has a chunk for each strip of the operand that it streams.
+    // With fused conversion, each strip of the long operand has a chunk.
     bool const streamed = is_streamed(call.a) || is_streamed(call.b);
     int const length = is_streamed(call.a) ? extent(call.m, tile.row) : extent(call.n, tile.column);
     int const count = !reads ? 0 : streamed ? blocks_of(length, kStripRows) : call.sums.chunks;
@@ -127,7 +127,7 @@ TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, Panel a, Panel 
   float const together = recorded.share_a_key ? 2 : 1, variance = together * sum[kVariance];
   float const peak = together * (a.commonest * sum[kRowPeak] + b.commonest * sum[kColumnPeak]);
   double const alpha = fabs(call.alpha), unit = alpha * scale_a * scale_b;
-  // A streamed first pass does not sum Z, so both its uses are bounded by Cauchy-Schwarz.
+  // With fused conversion nothing sums Z, so Cauchy-Schwarz bounds both of its uses.
   bool const streamed = is_streamed(call.a) || is_streamed(call.b);
   double const excess = double(call.k) * sum[kSquares] - double(sum[kSize]) * sum[kSize];
   double const spread = unit * sqrt(fmax(excess, 0.));
@@ -156,8 +156,8 @@ TSR_DEVICE TileStats tile_stats(ScoreJob const& call, Tile tile, Panel a, Panel 
   return t;
 }
 
-// The cheapest engine of the call's that copes with the hazards, and if it must, meets the
-// tolerance.
+// The cheapest allowed engine that copes with the hazards, and meets the tolerance if the call
+// insists on that.
 TSR_DEVICE int choose_engine(ScoreJob const& call, unsigned hazards, double size, double norm,
                              double entries) {
 #pragma unroll
@@ -168,9 +168,9 @@ TSR_DEVICE int choose_engine(ScoreJob const& call, unsigned hazards, double size
   return call.ladder.last_resort;
 }
 
-// Scores one block's worth of tiles, and calls flag() if some need more work. Most of its time
-// would go on fetching its instructions, so if it `rehearses` it runs through them once while it
-// waits.
+// Scores one block's tiles, and calls flag() if some need more work. Cold instruction fetches would
+// take most of its time. So with `warms_up` it first runs on dummy values, while the first pass is
+// still running.
 template <class Judge, class Flag>
 TSR_DEVICE void score(ScoreJob const& call, int item, bool rehearses, Flag flag) {
   int const thread = item * kScoreThreads + threadIdx.x;
@@ -202,7 +202,7 @@ TSR_DEVICE void score(ScoreJob const& call, int item, bool rehearses, Flag flag)
     };
     int const engine = verdict.accepted ? kFp16Engine : choose(0);
     int const fallback = choose(kWideRange);
-    // The vote keeps the compiler from leaving the arithmetic out of the rehearsal.
+    // The vote keeps the compiler from dropping the arithmetic from the warm-up.
     bool const flags = __any_sync(kWholeWarp, engine != kFp16Engine || recorded.doubted);
     if (rehearsing || thread != index * kScoreLanes) continue;
     call.scores[index] = verdict.score;

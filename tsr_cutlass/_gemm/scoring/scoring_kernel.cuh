@@ -1,5 +1,6 @@
-// All that lies between the first pass and the engines, in one launch: the scores and then, only if
-// some tile is flagged, the guard, the engines' lists and the split engine's parts.
+// The one launch between the first pass and the engines. It scores the tiles. Only if some tile is
+// flagged, it then runs the underflow check, writes the engines' lists, and makes the split
+// engine's parts.
 #pragma once
 
 #include "guard.cuh"

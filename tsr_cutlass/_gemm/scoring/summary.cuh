@@ -1,5 +1,5 @@
-// The guard's view of a row and of a panel, and the test that clears a tile from its panels'
-// samples. guard.cuh explains the terms.
+// The underflow check's summaries of a row and of a panel, and the test that clears a tile from its
+// panels' samples alone. underflow_check.cuh explains the terms.
 #pragma once
 
 #include "gemm.cuh"

@@ -1,4 +1,4 @@
-// What scoring and the report both ask of a tile.
+// A tile's norms and its tolerance, for scoring and for the report's audit.
 #pragma once
 
 #include "engines.cuh"
