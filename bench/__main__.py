@@ -72,7 +72,9 @@ def render(results: dict[str, Any], folder: Path) -> None:
 
     machine = results["machine"]
     text = "# Benchmark results\n\nWritten by `python -m bench`. The method is in "
-    text += f"[docs/performance.md](../../docs/performance.md).\n\n{table([machine])}"
+    text += (
+        f"[docs/reference/benchmark.md](../../docs/reference/benchmark.md).\n\n{table([machine])}"
+    )
     for name, rows in results["sections"].items():
         text += f"\n## {SECTIONS[name][1]}\n\n"
         text += _means(name, rows)

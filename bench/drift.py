@@ -12,7 +12,7 @@ from .inputs import Reference
 from .timing import Row
 
 MOST_SLOPE = 2e-8  # in size, on Gaussian and uniform data
-# On an H100 these take the split engine, its streamed form, and the BF16 engine.
+# On an H100 these take the split engine, its form with fused conversion, and the BF16 engine.
 SHAPES = (2048, 2048, 2048), (256, 16384, 2048), (32, 2048, 2048)
 
 

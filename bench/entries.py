@@ -35,9 +35,11 @@ class EntryReference(Reference):
     def check_entries(self, d: torch.Tensor, report: Report) -> None:
         (m, n), k = d.shape[-2:], self.a.shape[-1]
         recovered = torch.from_numpy(report.recovered).to(d.device)
-        grade = torch.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
-        grade = grade.repeat_interleave(TILE, -2).repeat_interleave(TILE, -1)[..., :m, :n]
-        if broken := int((~(self._errors(d) <= grade * self.sizes + k * 2.0**-149)).sum()):
+        error_bound = torch.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
+        error_bound = error_bound.repeat_interleave(TILE, -2).repeat_interleave(TILE, -1)[
+            ..., :m, :n
+        ]
+        if broken := int((~(self._errors(d) <= error_bound * self.sizes + k * 2.0**-149)).sum()):
             raise AssertionError(f"{broken} entries of a timed result miss their floor")
 
 

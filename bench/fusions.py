@@ -23,16 +23,19 @@ _REFERENCE_ROWS = 1024  # at a time, so that the product in FP64 is never whole
 _MOST_BUILD_SECONDS = 20
 
 
-class _Grade(NamedTuple):
+class _Accuracy(NamedTuple):
     """One of our plans, and PyTorch's setting of about the same accuracy."""
 
     tau: float
     peer: str
-    entry_floor: float  # see docs/accuracy.md
+    entry_floor: float  # see docs/reference/accuracy.md
     most_error: float  # of a result in the Frobenius norm, past which it counts as broken
 
 
-_GRADES = {"tau=2e-3": _Grade(2e-3, "TF32", 2**-8, 4e-3), "tau=0": _Grade(0, "FP32", 2**-15, 1e-5)}
+_ACCURACIES = {
+    "tau=2e-3": _Accuracy(2e-3, "TF32", 2**-8, 4e-3),
+    "tau=0": _Accuracy(0, "FP32", 2**-15, 1e-5),
+}
 
 
 class _Fusion(NamedTuple):
@@ -41,7 +44,7 @@ class _Fusion(NamedTuple):
     epilogue: Callable[..., Any]
     fused: Callable[[Plan], Tensor]
     unfused: Callable[[], Tensor]
-    check: Callable[[Tensor, _Grade], float]  # gives what `measure` names
+    check: Callable[[Tensor, _Accuracy], float]  # gives what `measure` names
     measure: str = "error"
     least: dict[str, float] | None = None
 
@@ -58,9 +61,9 @@ def _exact(x: Tensor, weight: Tensor, finish: Callable[[Tensor], Tensor]) -> Ten
     return torch.cat([finish(rows.double() @ right) for rows in x.split(_REFERENCE_ROWS)])
 
 
-def _by_norm(exact: Tensor) -> Callable[[Tensor, _Grade], float]:
-    def check(result: Tensor, grade: _Grade) -> float:
-        if not (error := float((result - exact).norm() / exact.norm())) <= grade.most_error:
+def _by_norm(exact: Tensor) -> Callable[[Tensor, _Accuracy], float]:
+    def check(result: Tensor, accuracy: _Accuracy) -> float:
+        if not (error := float((result - exact).norm() / exact.norm())) <= accuracy.most_error:
             raise AssertionError(f"the result is off by {error:.1e}")
         return error
 
@@ -73,11 +76,11 @@ def _nearest(offset: float) -> _Fusion:
     exact = _exact(queries, points, lambda acc: (exact_squares - 2 * acc).argmin(1))
     squares, size = exact_squares.float(), queries.norm(dim=1) * points.norm(dim=1).max()
 
-    def check(index: Tensor, grade: _Grade) -> float:
+    def check(index: Tensor, accuracy: _Accuracy) -> float:
         """A wrong neighbour must be so near that the floor per entry explains it. With an
         offset that floor admits any point, so their sum is held too."""
         found, best = ((queries.double() - points[i]).square().sum(1) for i in (index, exact))
-        is_near = (found - best <= 4 * grade.entry_floor * size).all()
+        is_near = (found - best <= 4 * accuracy.entry_floor * size).all()
         if not (is_near and found.sum() <= _MOST_EXCESS * best.sum()):
             raise AssertionError("a neighbour is farther than rounding explains")
         return float((index != exact).double().mean())
@@ -135,12 +138,12 @@ def _peak_mebibytes(run: Callable[[], Tensor]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _row(fusion: _Fusion, name: str, grade: _Grade) -> Row:
-    plan = Plan(grade.tau, epilogue=fusion.epilogue)
-    unfused = with_tf32(fusion.unfused) if grade.peer == "TF32" else fusion.unfused
+def _row(fusion: _Fusion, name: str, accuracy: _Accuracy) -> Row:
+    plan = Plan(accuracy.tau, epilogue=fusion.epilogue)
+    unfused = with_tf32(fusion.unfused) if accuracy.peer == "TF32" else fusion.unfused
 
     def check(result: Tensor) -> float:
-        return fusion.check(result, grade)
+        return fusion.check(result, accuracy)
 
     ours, peer = Candidate(lambda: fusion.fused(plan), check), Candidate(unfused, check, True)
     own, peers = race({"ours": ours, "peer": peer}).values()
@@ -153,7 +156,7 @@ def _row(fusion: _Fusion, name: str, grade: _Grade) -> Row:
         "wrong neighbours": None,
         "error": None,
         "peak MiB": _peak_mebibytes(ours.run),
-        "peer": f"PyTorch, {grade.peer}",
+        "peer": f"PyTorch, {accuracy.peer}",
         "peer µs": 1e6 * peers.seconds,
         "peer wrong neighbours": None,
         "peer error": None,
@@ -168,7 +171,7 @@ def _row(fusion: _Fusion, name: str, grade: _Grade) -> Row:
 def speed() -> Iterator[Row]:
     for make in lambda: _nearest(0), lambda: _nearest(_OFFSET), _logsumexp, _swiglu:
         fusion = make()
-        yield from (_row(fusion, name, grade) for name, grade in _GRADES.items())
+        yield from (_row(fusion, name, accuracy) for name, accuracy in _ACCURACIES.items())
 
 
 def first_results(n: int = 4096) -> Iterator[Row]:

@@ -19,10 +19,10 @@ CALLS = 12
 STAGES = {
     "cast": ("cast", "count_pilots", "parts"),
     "first pass": ("first_pass",),
-    "score": ("score",),  # with the guard, the lists and the split engine's parts
-    "recover": ("split", "streamed", "bf16", "fp32"),
+    "score": ("score",),  # with the underflow check, the lists and the split engine's parts
+    "recover": ("split", "bf16", "fp32"),
     "mirror": ("mirror",),
-    "other": ("",),  # copies, and the adding up of slices
+    "other": ("",),  # copies, and the split-K reduction
 }
 
 

@@ -1,4 +1,4 @@
-"""Operations for epilogues and scores, and ready-made epilogues. See docs/epilogues.md."""
+"""Ready-made epilogues, and operations for epilogues and scores: docs/reference/epilogues.md."""
 
 from ._graph import TileStats
 from ._operations import (

@@ -49,7 +49,9 @@ def function_named(name: str, source: str, is_visitor: bool) -> Function:
     """Look up a serialised function. One from another process has C++ but no NumPy reference."""
 
     def missing(*_: Any) -> NoReturn:
-        raise EpilogueError(f"{name} has no NumPy twin in this process: define it before the call")
+        raise EpilogueError(
+            f"{name} has no NumPy reference in this process: define it before the call"
+        )
 
     return _known.get((name, source, is_visitor)) or Function(name, missing, source, is_visitor)
 

@@ -155,7 +155,7 @@ struct Position : Placed<Paired> {
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step) {
     // Without `opaque`, all 16 rows would be kept in registers from step to step.
-    Real const first = IsRow ? afresh(this->strip.row) : this->column(step);
+    Real const first = IsRow ? opaque(this->strip.row) : this->column(step);
     Fragment values;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) values[i] = IsRow ? first + i : first;
@@ -270,7 +270,7 @@ struct Reduce : Placed<Paired> {
   using Callbacks::strip;
   using Partial = typename Reduction::template Partial<Real>;
   using Run = Real[kStripRows];
-  static constexpr int kTeam = Scope == Per::kTile ? 32 : Scope == Per::kRow ? 2 : 1;
+  static constexpr int kLanes = Scope == Per::kTile ? 32 : Scope == Per::kRow ? 2 : 1;
   Partial* slots;  // of the next step, for lane 0
 
   TSR_DEVICE void begin() {
@@ -321,13 +321,13 @@ struct Reduce : Placed<Paired> {
 
     Partial result;
     if constexpr (!reductions::kIsIndexed<Reduction>) {
-      result = Reduction::of(run, reductions::Team<kTeam>());
+      result = Reduction::of(run, reductions::LaneGroup<kLanes>());
     } else if constexpr (Scope == Per::kRow) {
       int const first = strip.first_column + step * kStepColumns + lane / kStripRows * kStripRows;
-      result = Reduction::of(run, first, reductions::Team<kTeam>());
+      result = Reduction::of(run, first, reductions::LaneGroup<kLanes>());
       result.index >>= Paired;
     } else {
-      result = Reduction::of(run, strip.row, reductions::Team<kTeam>());
+      result = Reduction::of(run, strip.row, reductions::LaneGroup<kLanes>());
     }
 
     if constexpr (Scope == Per::kTile) {

@@ -29,7 +29,7 @@ TSR_DEVICE Indexed<T> shuffle_xor(Indexed<T> x, int flipped) {
 
 // `Size` lanes, which lie evenly over the warp.
 template <int Size>
-struct Team {
+struct LaneGroup {
   template <class T, class Merge>
   TSR_DEVICE T operator()(T x, Merge merge) const {
 #pragma unroll
@@ -122,7 +122,7 @@ struct Logsumexp {
   template <class T>
   static TSR_DEVICE T merge(T x, T y) {
     T const pair[] = {x, y};
-    return of(pair, Team<1>());
+    return of(pair, LaneGroup<1>());
   }
 };
 
@@ -151,7 +151,7 @@ struct Arg {
   // Of values whose indices count up from `first`. It takes half the instructions of merging them.
   template <class T, int N, class Across>
   static TSR_DEVICE Indexed<T> of(T const (&values)[N], int first, Across across) {
-    T const best = Extreme::of(values, Team<1>());
+    T const best = Extreme::of(values, LaneGroup<1>());
     // Each match sets a bit of a float, whose exponent then names the first. Multiply-adds run at
     // twice the rate of selections.
     auto find = [&](auto matches) {

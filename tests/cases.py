@@ -1,6 +1,6 @@
 """Inputs that the library must get right, and the check that defines "right".
 
-Each case takes a NumPy generator and returns float32 (A, B). See docs/accuracy.md.
+Each case takes a NumPy generator and returns float32 (A, B). See docs/reference/accuracy.md.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def tile_norms(x: np.ndarray) -> np.ndarray:
 
 
 def tile_errors(d: np.ndarray, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Per tile: the error of d, the norm of the exact product, and the FP32-grade floor."""
+    """Per tile: the error of d, the norm of the exact product, and the FP32 accuracy floor."""
     a64, b64 = a.astype(np.float64), b.astype(np.float64)
     exact = a64 @ b64
     floor = np.maximum(
@@ -39,9 +39,9 @@ def broken_entries(
 ) -> np.ndarray:
     """Mask of the entries that miss their floor. `recovered` is the report's. Finite data only."""
     a64, b64, k = a.astype(np.float64), b.astype(np.float64), a.shape[1]
-    grade = np.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
-    grade = grade.repeat(TILE, 0).repeat(TILE, 1)[: len(d), : d.shape[1]]
-    return ~(np.abs(d - a64 @ b64) <= grade * (np.abs(a64) @ np.abs(b64)) + k * 2.0**-149)
+    error_bound = np.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
+    error_bound = error_bound.repeat(TILE, 0).repeat(TILE, 1)[: len(d), : d.shape[1]]
+    return ~(np.abs(d - a64 @ b64) <= error_bound * (np.abs(a64) @ np.abs(b64)) + k * 2.0**-149)
 
 
 def case(build: Callable[..., Pair]) -> Callable[..., Pair]:
@@ -247,7 +247,7 @@ def rounded_up_from_nothing(rng, n=1024):
     return a * rng.uniform(1, 2, (n, 1)), b
 
 
-# Thin products from users' bug reports against other libraries: FP32 grade at every finite tau.
+# Thin products from users' bug reports against other libraries: FP32 accuracy at every finite tau.
 THIN = ("rotary_positions", "far_from_origin", "index_arithmetic")
 
 

@@ -69,12 +69,14 @@ def install(monkeypatch):
         return cu.CUfunction(len(kernels))
 
     def launcher(gpu, addresses, numbers, forms):
-        sizes.update({kernel: (abi.shape_of(job).size, maps) for kernel, job, maps, _ in forms})
+        sizes.update(
+            {kernel: (abi.shape_of(params).size, maps) for kernel, params, maps, _ in forms}
+        )
         return executable._Launcher(gpu, addresses, numbers, forms)
 
     def launch_kernel(config, handle, arguments, extra):
         kernel, attributes = kernels[int(handle) - 1], _attributes(config)
-        (size, count), (job, maps) = sizes[kernel], (ctypes.c_uint64 * 2).from_address(arguments)
+        (size, count), (params, maps) = sizes[kernel], (ctypes.c_uint64 * 2).from_address(arguments)
         words = struct.iter_unpack("16Q", ctypes.string_at(maps, MAP_BYTES * count))
         seen = Seen(
             kernel,
@@ -84,7 +86,7 @@ def install(monkeypatch):
             int(config.hStream),
             any(x.value.programmaticStreamSerializationAllowed for x in attributes if x.id == PDL),
             next((x.value.clusterDim.x for x in attributes if x.id != PDL), 1),
-            ctypes.string_at(job, size),
+            ctypes.string_at(params, size),
             [[x for x in own if x] for own in words],
         )
         noted.launches.append(seen)

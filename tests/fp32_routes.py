@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tsr_cutlass._gemm.mainloops.slicing import divided
+from tsr_cutlass._gemm.mainloops.split_k import divided
 from tsr_cutlass._gemm.recovery import bf16
 from tsr_cutlass._gemm.routes import split
 from tsr_cutlass._gemm.routes.direct import Direct
@@ -22,8 +22,8 @@ ROUTES = {
     "split": Route("scored"),
     "split_sliced": Route("scored", 3),
     "recovered": Route("scored", tau=1e-12),
-    "streamed": Route("fused"),
-    "streamed_b_sliced": Route("fused", 3, transposed=True),
+    "split_fused": Route("fused"),
+    "split_fused_b_sliced": Route("fused", 3, transposed=True),
     "bf16": Route("direct"),
     "bf16_sliced": Route("direct", 3),
 }

@@ -144,9 +144,11 @@ class Reference:
             np.reshape(d, self.exact.shape),
             per_entry(report.recovered, self.exact.shape),
         )
-        grade = np.where(recovered, 2.0**-15 * max(1, self.k / 32768), 2.0**-8)
+        error_bound = np.where(recovered, 2.0**-15 * max(1, self.k / 32768), 2.0**-8)
         with np.errstate(all="ignore"):
-            excess = np.abs(d - self.exact) / np.maximum(grade * self.sizes + self.underflow, atol)
+            excess = np.abs(d - self.exact) / np.maximum(
+                error_bound * self.sizes + self.underflow, atol
+            )
         if (broken := self.finite & (recovered | accepted_too) & ~(excess <= 1)).any():
             at = tuple(map(int, np.unravel_index(np.where(broken, excess, 0).argmax(), d.shape)))
             raise AssertionError(
@@ -180,9 +182,9 @@ class Reference:
         if report is not None:
             assert not (report.unmet & ~report.recovered).any()
             require("a tolerance reported as met", tolerance, ~report.unmet)
-            require("FP32 grade after recovery", floor, report.recovered & (not self.wide))
+            require("FP32 accuracy after recovery", floor, report.recovered & (not self.wide))
             if self.dtype == np.float64:  # a complex tile reports the worse engine of its halves
-                require("FP64 grade after recovery", floor, report.engine == "fp64")
+                require("FP64 accuracy after recovery", floor, report.engine == "fp64")
             self.check_entries(d, report, atol, accepted_too=score == "error" and tau < np.inf)
 
 

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from tsr_cutlass._gemm import assembly, routes, stacking, tuning
-from tsr_cutlass._gemm.mainloops.slicing import Slicing
+from tsr_cutlass._gemm.mainloops.split_k import SplitK
 from tsr_cutlass._gemm.problem import analyse
 from tsr_cutlass._gemm.reference import planner
 from tsr_cutlass._gemm.routes import direct, first_pass, split
@@ -78,8 +78,8 @@ def _only(kind):
 
     def fastest(query):
         if not (query.may_cast or query.is_shallow):
-            whole = Slicing(1, query.problem.extents[2])
-            return dataclasses.replace(direct.whole_tiles(query), slicing=whole)
+            whole = SplitK(1, query.problem.extents[2])
+            return dataclasses.replace(direct.whole_tiles(query), split_k=whole)
         if not query.may_cast or (kind == "direct" and not query.options.always_scores):
             return direct.offer(query._replace(must_cast=False), math.inf).route
         route = split if query.options.recovers_all else first_pass

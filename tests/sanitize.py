@@ -52,7 +52,9 @@ def scored_paths(backend):
     assert check(a, b, recovery="fp32", backend=backend) == {"fp16", "fp32"}
     for orders, k in itertools.product(itertools.product("CF", repeat=2), (133, 136)):
         a, b = operands(164, 292, k)
-        a[:, ::2] *= 1e-12  # so that the guard must look, and fails the tiles that b then selects
+        a[:, ::2] *= (
+            1e-12  # so that the underflow check must look, and fails the tiles that b then selects
+        )
         b[1::2, :128] = 0
         a, b = map(np.asarray, (a, b), (None, None), orders)
         assert check(a, b, backend=backend) == {"fp16", "bf16"}
@@ -63,7 +65,7 @@ def scored_paths(backend):
 
 
 def split_paths(backend):
-    """The split engine's cast, its underflow check, and the tiles that it gives up."""
+    """The split engine's cast, its underflow check, and the tiles that it rejects."""
     for orders, k in itertools.product(("CF", "FC"), (45, 133, 1101)):
         a, b = operands(164, 292, k)
         a[5, k // 2 + 3] = 1e4  # in a long row the sample misses it, so the row is split again
@@ -84,8 +86,8 @@ def split_paths(backend):
         }
     x = next(operands(2 * 1600, 1, 40)).reshape(2, 1600, 40)  # two bands of a triangle
     check(x, x.mT, tau=0, backend=backend)
-    for team in None, 1:
-        with mock.patch.object(cast, "team_for", return_value=team):
+    for cluster in None, 1:
+        with mock.patch.object(cast, "cluster_for", return_value=cluster):
             a, b = mixed(300, 259, 583)
             a[260, 100] = 1e9  # its panel is cast again
             check(a, b, backend=backend)
@@ -101,7 +103,10 @@ def main():
     a, b = operands(16, 200, 300)
     check(np.stack([a] * 20), b)
     if driver.gpu(0).capability == 90:
-        for m, n, k in (256, 4100, 4096), (16500, 250, 1028):  # streamed, in slices and whole
+        for m, n, k in (
+            (256, 4100, 4096),
+            (16500, 250, 1028),
+        ):  # fused conversion, in slices and whole
             a, b = operands(m, n, k)
             a[7, 9] = np.inf
             assert check(a, b, tau=0) == {"short"}

@@ -120,8 +120,8 @@ def split(a, b, core, promotion, family, depth=None, raising=RAISE):
     return _rounded(sum(of_slice(*pair) for pair in _cut(a, b, depth or a.shape[-1])))
 
 
-def streamed(a, b, depth=None, raising=RAISE):
-    """The streamed split engine, in the first thread of each four. Only `b` is already scaled."""
+def split_fused(a, b, depth=None, raising=RAISE):
+    """The split engine with fused conversion, in a quad's first thread. Only `b` is scaled."""
     raises, lift = _is_long(b), 2.0**11
 
     def of_slice(a, b):

@@ -35,7 +35,7 @@ class Plan:
 
         |D - R| <= max(tau*|R| + atol*sqrt(entries), FP32's error bound)    (Frobenius norms)
 
-    Each entry is also within a share of |alpha|*|A|*|B| + |beta*C|: see docs/accuracy.md.
+    Each entry is also within a share of |alpha|*|A|*|B| + |beta*C|: see docs/reference/accuracy.md.
 
     tau: the relative tolerance. The default, 0, computes every tile at FP32's accuracy. 2e-3 keeps
         the FP16 result of ordinary tiles, and is the default with a custom score. inf keeps all.

@@ -138,9 +138,9 @@ def assert_close(
         def norms(x: np.ndarray) -> np.ndarray:
             return _norms(np.where(special | overflows, 0, x))
 
-        grade = FP64_FLOOR if wide else FLOOR
+        error_bound = FP64_FLOOR if wide else FLOOR
         plain_error = np.where(np.isfinite(plain), plain - exact, 0)
-        floor = floor_factor * np.maximum(grade * norms(size), 2 * norms(plain_error))
+        floor = floor_factor * np.maximum(error_bound * norms(size), 2 * norms(plain_error))
         error, norm = norms(d - exact), norms(exact)
         relative = np.inf if np.isinf(tau) else tau * norm
         allowed = np.maximum(relative + atol * np.sqrt(tile_entries(problem.m, problem.n)), floor)

@@ -1,1 +1,1 @@
-"""A randomised campaign against the promises of docs/accuracy.md. Needs PyTorch."""
+"""A randomised campaign against the promises of docs/reference/accuracy.md. Needs PyTorch."""

@@ -62,7 +62,7 @@ def _shape(r: Random, device: str, square: bool) -> tuple[Batch, Batch, int, int
         right: Batch = ()
         if kind == "thin":
             m, n = r.sample((_log_between(r, 1, 130), side(100, 100_000)), 2)
-        elif kind == "tall":  # the long operand is likely to be streamed
+        elif kind == "tall":  # the long operand is likely to be converted on chip
             m, n = r.sample((side(60, 300), side(3000, 30_000)), 2)
             k = 4 * _log_between(r, 256, 2000)
         elif kind == "shallow":

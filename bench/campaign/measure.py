@@ -22,7 +22,7 @@ class Measured(NamedTuple):
     misplaced: np.ndarray  # this and the rest say whether any entry is so
     unrepeated: np.ndarray
     asymmetric: np.ndarray
-    unlike_its_twin: np.ndarray
+    unlike_its_copy: np.ndarray
 
 
 def _tiled(x: Tensor) -> Tensor:
@@ -50,13 +50,13 @@ def _gemm(case: Case, convert: Callable[[Tensor], Tensor], alpha: float, beta: f
 
 def _entry_floors(case: Case, d: Tensor, size: Tensor, recovered: Tensor) -> Tensor:
     k, limits = case.a.shape[-1], torch.finfo(d.dtype)
-    grade = torch.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
+    error_bound = torch.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
     steps = (k * max(abs(case.alpha), 1) + 1) * (2 if d.is_complex() else 1)
     underflow = steps * limits.smallest_normal * limits.eps
-    return (grade * size + underflow).clamp(min=case.settings.get("atol", 0))
+    return (error_bound * size + underflow).clamp(min=case.settings.get("atol", 0))
 
 
-def _unlike_twins(d: Tensor, period: int, recovered: Tensor) -> Tensor:
+def _unlike_copies(d: Tensor, period: int, recovered: Tensor) -> Tensor:
     """Entries that differ from the one a period above them, though both tiles were accepted."""
     unlike = torch.zeros_like(recovered)
     if period:
@@ -102,7 +102,7 @@ def measure(case: Case, d: Tensor, again: Tensor, recovered_tiles: np.ndarray) -
         misplaced,
         _differ(d, again),
         _differ(d, d.mT) if case.symmetric else torch.zeros_like(finite),
-        _unlike_twins(d, case.period, recovered),
+        _unlike_copies(d, case.period, recovered),
     )
     entries = torch.outer(
         *(_tiled(torch.ones_like(x)[None]).sum(-1).flatten() for x in (rows, columns))

@@ -11,7 +11,7 @@ from tsr_cutlass import Plan, Report
 from .draw import Case, restride
 from .measure import Measured, measure
 
-# Times the tile's floor, as docs/accuracy.md allows. There is no allowance per entry.
+# Times the tile's floor, as docs/reference/accuracy.md allows. There is no allowance per entry.
 _ALLOWANCES = {"split": 1.2}
 _MOST_LINES = 20
 
@@ -64,7 +64,7 @@ class Tally:
             "with a misplaced inf or NaN": x.misplaced > 0,
             "that do not repeat": x.unrepeated > 0,
             "not symmetric": x.asymmetric > 0,
-            "where equal rows differ": x.unlike_its_twin > 0,
+            "where equal rows differ": x.unlike_its_copy > 0,
             "wrongly reported as met": claimed & (x.error > tolerance),
         }
         if found := {kind: tiles for kind, tiles in faults.items() if tiles.any()}:

@@ -368,14 +368,14 @@ from tsr_cutlass import Plan
 from tsr_cutlass._runtime.jit import build
 from tsr_cutlass._runtime.target import Target
 from tsr_cutlass._gemm import catalog
-from tsr_cutlass._gemm.finish import fold
+from tsr_cutlass._gemm.finish import final_reduction
 target = Target.of(90, "auto")
-build.ensure([fold.kernel(target).build])
+build.ensure([final_reduction.kernel(target).build])
 print(catalog.__file__)
 print(*(build.name_of(x) for x in catalog.builds(target, Plan()._options)))
 """
     out, err = finish(start(code))
-    assert "building fold" in err
+    assert "building final_reduction" in err
 
     tree, copied = tmp_path / "elsewhere", tmp_path / "copied"
     shutil.copytree(PACKAGE, tree / "tsr_cutlass")

@@ -4,7 +4,7 @@ import itertools
 from unittest import mock
 
 import pytest
-from torch_cases import FP32_GRADE, error, same, torch, tsr
+from torch_cases import FP32_ERROR, error, same, torch, tsr
 
 from tsr_cutlass import Plan
 from tsr_cutlass.testing import assert_close
@@ -33,7 +33,7 @@ def randn(device, *shapes, **options):
     return [torch.randn(shape, device=device, requires_grad=True, **options) for shape in shapes]
 
 
-def grade(dtype):
+def error_bound(dtype):
     """A narrow gradient may round the other way in a few entries."""
     eps = torch.finfo(dtype).eps
     return eps / 4 if dtype.itemsize == 2 else 8 * eps if eps > 1e-10 else 64 * eps
@@ -76,7 +76,7 @@ def test_result_and_gradients_use_tau(device, tau, least):
     D = tsr.matmul(A, B, tau)
     dA, dB = torch.autograd.grad(D, (A, B), grad)
     for result, left, right in (D, A, B), (dA, grad, B.T), (dB, A.T, grad):
-        assert least < error(result, left.double() @ right.double()) < max(tau, FP32_GRADE)
+        assert least < error(result, left.double() @ right.double()) < max(tau, FP32_ERROR)
     assert_close(D, A, B, tau=tau)
 
 
@@ -117,12 +117,12 @@ def test_dtypes(device, left, right, result):
     (B,) = randn(device, (48, 8), dtype=getattr(torch, right))
     result = getattr(torch, result)
     D, expected = tsr.matmul(A, B, tau=0), A.to(result) @ B.to(result)
-    same(D, expected, grade(result))
+    same(D, expected, error_bound(result))
     assert tsr.matmul(A.to("meta"), B.to("meta")).dtype == result
     grad = torch.randn_like(D)
     grads = (torch.autograd.grad(x, (A, B), grad) for x in (D, expected))
     for ours, theirs in zip(*grads, strict=True):
-        same(ours, theirs, grade(theirs.dtype))
+        same(ours, theirs, error_bound(theirs.dtype))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])

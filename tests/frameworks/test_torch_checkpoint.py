@@ -6,7 +6,7 @@ import gc
 import weakref
 
 import pytest
-from torch_cases import FP32_GRADE, calls, error, randn, torch, tsr, watch
+from torch_cases import FP32_ERROR, calls, error, randn, torch, tsr, watch
 
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU", "ignore:Using backward.. with create")
@@ -83,7 +83,7 @@ def test_recomputation_has_the_forwards_bits(device, name, create_graph):
         CHECKPOINTS[name](block, block.x).sum().backward(create_graph=create_graph)
     first, *again = block.results
     assert again and all(torch.equal(first, y) for y in again)
-    assert block.gradient_error() < FP32_GRADE < 1e-5 < block.forward_error(0)
+    assert block.gradient_error() < FP32_ERROR < 1e-5 < block.forward_error(0)
 
 
 def test_a_gradient_inside_a_checkpointed_module_has_no_atol(device):
@@ -97,7 +97,7 @@ def test_a_gradient_inside_a_checkpointed_module_has_no_atol(device):
     with tsr.intercept(0, atol=1.0):
         non_reentrant(Forces(), block.x).sum().backward()
     exact = block.x.double() @ block.weight.double().T
-    assert len(forces) >= 2 and all(error(x, exact) < FP32_GRADE for x in forces)
+    assert len(forces) >= 2 and all(error(x, exact) < FP32_ERROR for x in forces)
 
 
 def test_a_frozen_transformer_layer_is_not_fused_when_recomputed(device):

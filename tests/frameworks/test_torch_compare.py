@@ -7,7 +7,7 @@ import random
 
 import numpy as np
 import pytest
-from torch_cases import FP32_GRADE, default_flags, error, randn, taken, torch, tsr
+from torch_cases import FP32_ERROR, default_flags, error, randn, taken, torch, tsr
 
 from tsr_cutlass import Plan
 
@@ -32,8 +32,8 @@ def test_it_measures_each_precision_against_the_most_accurate(device, capsys):
         return
     exact = A.double() @ B.double()
     assert runs["tau=0.002"].distance == pytest.approx(error(Plan(2e-3).run(A, B), exact), rel=0.01)
-    assert 0 < runs["tau=0"].distance < FP32_GRADE and 0 < runs["FP32"].distance < FP32_GRADE
-    assert device == "cpu" or runs["TF32"].distance > 100 * FP32_GRADE
+    assert 0 < runs["tau=0"].distance < FP32_ERROR and 0 < runs["FP32"].distance < FP32_ERROR
+    assert device == "cpu" or runs["TF32"].distance > 100 * FP32_ERROR
     assert [run.products for run in runs.values()] == [0] * len(peers) + [1] * 3
     assert all(run.seconds > 0 for run in runs.values())
     assert f"{runs['tau=0.002'].distance:.1e}" in table

@@ -8,7 +8,7 @@ import warnings
 import pytest
 from test_torch_intercept import SPELLINGS
 from test_torch_intercept_odd_calls import CALLS, SCALARS, outcome
-from torch_cases import FP32_GRADE, calls, error, randn, same, taken, torch, tsr, watch
+from torch_cases import FP32_ERROR, calls, error, randn, same, taken, torch, tsr, watch
 
 from tsr_cutlass import Plan
 from tsr_cutlass._torch import internals, replacement
@@ -133,7 +133,7 @@ def test_atol_applies_to_gradients_too(device):
     with tsr.enable(atol=1.0, hand_back=False):
         (gradient,) = torch.autograd.grad(A.requires_grad_() @ B, A, G)
     assert torch.equal(gradient, Plan(0, atol=1.0).run(G, B.T))
-    assert error(gradient, G.double() @ B.T.double()) > 100 * FP32_GRADE
+    assert error(gradient, G.double() @ B.T.double()) > 100 * FP32_ERROR
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
@@ -256,6 +256,6 @@ def test_inductor_and_its_cuda_graphs(mode, scored, replace_on):
             model.zero_grad()
             compiled(x).sum().backward()
             # Only FP16 errs so much, so a replay too has run the library's kernels.
-            assert 100 * FP32_GRADE < error(model[0].weight.grad, exact[0].weight.grad) < 2e-3
+            assert 100 * FP32_ERROR < error(model[0].weight.grad, exact[0].weight.grad) < 2e-3
             model.zero_grad()
         assert taken() - before == (5 if mode == "default" else 0)

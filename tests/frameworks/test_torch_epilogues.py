@@ -1,8 +1,5 @@
 """`linear` and `matmul` with an epilogue, against PyTorch's own code in float64."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from torch_cases import randn, same, torch, tsr
@@ -13,7 +10,7 @@ from tsr_cutlass.errors import EpilogueError
 functional = torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
 
-GRADE = 1e-5
+MOST_ERROR = 1e-5
 SHAPES = (3, 50, 40), (70, 40), (70,), (3, 50, 35), (50, 1)
 
 
@@ -53,7 +50,11 @@ def with_gradients(function, inputs, dtype=None):
 
 
 def assert_same(function, reference, inputs):
-    same(with_gradients(function, inputs), with_gradients(reference, inputs, torch.float64), GRADE)
+    same(
+        with_gradients(function, inputs),
+        with_gradients(reference, inputs, torch.float64),
+        MOST_ERROR,
+    )
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -76,7 +77,7 @@ def test_the_epilogue_runs_in_the_kernels_and_keeps_the_product_only_for_gradien
     )
     inputs = randn(device, *SHAPES, requires_grad=True)
     with mode():
-        same(ours(*inputs), theirs(*inputs), GRADE)
+        same(ours(*inputs), theirs(*inputs), MOST_ERROR)
     (graph,) = graphs
     assert graph.has_pairs and len(graph.outputs) == (mode is torch.enable_grad)
 
@@ -129,7 +130,7 @@ def test_torch_func(device):
         lambda f: torch.func.grad(lambda *y: f(*y).sum(), (1, 3)),
         lambda f: torch.vmap(torch.func.grad(lambda *y: f(*y).sum(), 1), (0, *[None] * 4)),
     ):
-        same(transform(ours)(x, *others), transform(theirs)(x, *others), GRADE)
+        same(transform(ours)(x, *others), transform(theirs)(x, *others), MOST_ERROR)
 
 
 def test_a_masked_entry_and_a_relu_at_zero_pass_no_gradient():
@@ -173,7 +174,7 @@ def test_compiled_with_dynamic_shapes():
 def test_torch_func_compiles_as_one_graph():
     inputs = randn("cpu", *SHAPES[:4])
     grads = [torch.func.grad(lambda *x, f=f: f(*x).sum()) for f in (brief, brief_reference)]
-    same(compiled(grads[0])(*inputs), grads[1](*inputs), GRADE)
+    same(compiled(grads[0])(*inputs), grads[1](*inputs), MOST_ERROR)
 
 
 @pytest.mark.gpu
@@ -215,17 +216,12 @@ def test_cpp_has_no_derivative(wrap):
     function = wrap(lambda A, B: tsr.matmul(A, B, 0.0, epilogue=lambda x: cube(x) + 1))
     A, B = randn("cpu", (5, 4), (4, 3), requires_grad=True)
     with torch.no_grad():
-        same(function(A, B), (A @ B) ** 3 + 1, GRADE)
-    same(function(A.detach(), B.detach()), (A @ B) ** 3 + 1, GRADE)
+        same(function(A, B), (A @ B) ** 3 + 1, MOST_ERROR)
+    same(function(A.detach(), B.detach()), (A @ B) ** 3 + 1, MOST_ERROR)
     with pytest.raises(
         (EpilogueError, RuntimeError), match=r"cube, which is C\+\+ and has no deriv"
     ):
         function(A, B)
-
-
-def test_the_guides_example():
-    text = (Path(__file__).parents[2] / "docs/pytorch.md").read_text(encoding="utf-8")
-    exec(re.search(r"### With an epilogue.*?```python\n(.*?)```", text, re.DOTALL)[1], {})
 
 
 def test_the_operator_keeps_pytorchs_rules():

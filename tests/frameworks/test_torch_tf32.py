@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from test_torch_intercept_odd_calls import CALLS, outcome
-from torch_cases import FP32_GRADE, default_flags, error, randn, same, taken, torch, tsr
+from torch_cases import FP32_ERROR, default_flags, error, randn, same, taken, torch, tsr
 
 from tsr_cutlass import Plan
 from tsr_cutlass._torch import internals
@@ -181,8 +181,8 @@ def test_a_flag_that_is_turned_on_afterwards_does_not_reach_products(device, nam
     with tsr.enable(2e-3):
         SETTINGS[name]()
         found = errors(device)
-        assert max(found.values()) < FP32_GRADE and not taken(), found
-    assert device == "cpu" or errors(device)["linear"] > 100 * FP32_GRADE
+        assert max(found.values()) < FP32_ERROR and not taken(), found
+    assert device == "cpu" or errors(device)["linear"] > 100 * FP32_ERROR
 
 
 def test_a_layer_has_its_derivatives_with_the_flag_on(device):
@@ -213,7 +213,7 @@ def test_nothing_is_handed_back_to_a_cublas_that_is_forced_into_tf32(
 ):
     with tsr.enable(2e-3):
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
-        assert max(errors(cpu).values()) < FP32_GRADE and taken() == products
+        assert max(errors(cpu).values()) < FP32_ERROR and taken() == products
 
 
 @pytest.mark.gpu
@@ -222,7 +222,7 @@ def test_products_under_nvidia_tf32_override(cuda):
     script = (
         "from test_torch_tf32 import *\n"
         "with tsr.enable(2e-3): found = errors('cuda')\n"
-        "assert max(found.values()) < FP32_GRADE, found"
+        "assert max(found.values()) < FP32_ERROR, found"
     )
     environment = os.environ | {"NVIDIA_TF32_OVERRIDE": "1"}
     environment["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
@@ -240,7 +240,7 @@ def test_products_in_a_program_that_prefers_cublaslt(cuda):
             found = errors(cuda)
     finally:
         backends.cuda.preferred_blas_library(before)
-    assert max(found.values()) < FP32_GRADE, found
+    assert max(found.values()) < FP32_ERROR, found
 
 
 def outputs_and_gradients(layer, x):

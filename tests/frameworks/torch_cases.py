@@ -10,7 +10,7 @@ hand_back = pytest.importorskip("tsr_cutlass._torch.hand_back")
 replacement = pytest.importorskip("tsr_cutlass._torch.replacement")
 
 H100 = hand_back.Rates.of((9, 0), sms=132, clock=1.98e9, bandwidth=3.35e12)
-FP32_GRADE = 1e-6  # FP32 errs by about 2e-7 on these tests' data, and FP16 by 3e-4
+FP32_ERROR = 1e-6  # FP32 errs by about 2e-7 on these tests' data, and FP16 by 3e-4
 
 
 def randn(device, *shapes, **options):
@@ -21,16 +21,16 @@ def error(actual, exact):
     return ((actual - exact).norm() / exact.norm()).item()
 
 
-def same(actual, expected, grade=FP32_GRADE):
+def same(actual, expected, error_bound=FP32_ERROR):
     """Tensors, or sequences of them, agree relative to their norms."""
     if not isinstance(expected, torch.Tensor):
         for pair in zip(actual, expected, strict=True):
-            same(*pair, grade)
+            same(*pair, error_bound)
         return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     # A lone sum of unit terms may cancel, and then its own size is no measure of its error.
     size = expected.norm().clamp(min=10) if expected.numel() < 8 else expected.norm()
-    assert (actual - expected).norm() <= grade * size, f"off by {error(actual, expected):.1e}"
+    assert (actual - expected).norm() <= error_bound * size, f"off by {error(actual, expected):.1e}"
 
 
 def watch(tau=0.0, report="site", **options):

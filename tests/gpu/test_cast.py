@@ -10,7 +10,7 @@ from tsr_cutlass._gemm.reference.cast import cast as cast_in_numpy
 from tsr_cutlass._runtime import driver
 
 pytestmark = pytest.mark.gpu
-TEAMS = (None, 1, 2, 4, 8)  # None is the cast in phases
+CLUSTERS = (None, 1, 2, 4, 8)  # None is the cast in phases
 
 
 def awkward_rows(k):
@@ -27,18 +27,18 @@ def awkward_rows(k):
     return a
 
 
-def cast_by(team, monkeypatch):
-    if team and team > 1 and driver.gpu(0).capability != 90:
+def cast_by(cluster, monkeypatch):
+    if cluster and cluster > 1 and driver.gpu(0).capability != 90:
         pytest.skip("needs Hopper's clusters")
-    monkeypatch.setattr(cast, "team_for", lambda *_: team)
+    monkeypatch.setattr(cast, "cluster_for", lambda *_: cluster)
 
 
-@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize("cluster", CLUSTERS)
 @pytest.mark.parametrize("k", [576, 1101])
 def test_a_row_rounds_as_in_the_reference_in_a_or_b_and_either_layout(
-    torch, scored, monkeypatch, team, k
+    torch, scored, monkeypatch, cluster, k
 ):
-    cast_by(team, monkeypatch)
+    cast_by(cluster, monkeypatch)
     rows, plan, identity = awkward_rows(k), Plan(np.inf), torch.eye(k, device="cuda")
     rounded = cast_in_numpy(rows, stochastic=True)
     expected = (rounded.half * rounded.scale).astype(np.float32)
@@ -48,13 +48,13 @@ def test_a_row_rounds_as_in_the_reference_in_a_or_b_and_either_layout(
         np.testing.assert_array_equal(plan.run(identity, a.T).T.cpu(), expected)
 
 
-@pytest.mark.parametrize("team", TEAMS[1:])
+@pytest.mark.parametrize("cluster", CLUSTERS[1:])
 @pytest.mark.parametrize("tau", [2e-3, 1e-5])
-def test_teams_leave_all_that_the_phases_do(scored, monkeypatch, team, tau):
+def test_clusters_leave_all_that_the_phases_do(scored, monkeypatch, cluster, tau):
     a, b = awkward_rows(1101), operands(1, 400, 1101)[1]
     b[7, 300], b[600, 390] = np.nan, np.inf
     outcomes = []
-    for how in None, team:
+    for how in None, cluster:
         cast_by(how, monkeypatch)
         outcomes.append(Plan(tau).run_with_report(a, b))
     (expected, its_report), (d, report) = outcomes

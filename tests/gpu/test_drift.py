@@ -1,4 +1,4 @@
-"""Tensor Cores truncate, but results with FP32 grade are neither too small nor too large."""
+"""Tensor Cores truncate, but results with FP32 accuracy are neither too small nor too large."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def test_on_every_route(gpu_backend, fp32_route, k):
     assert_no_drift(Plan(**fp32_route(gpu_backend)), k)
 
 
-@pytest.mark.parametrize("fp32_route", ["split", "streamed", "bf16"], indirect=True)
+@pytest.mark.parametrize("fp32_route", ["split", "split_fused", "bf16"], indirect=True)
 @pytest.mark.parametrize("k", [256, 288])
 def test_on_few_stages(gpu_backend, fp32_route, k):
     assert_no_drift(Plan(**fp32_route(gpu_backend)), k)

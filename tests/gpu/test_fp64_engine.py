@@ -1,4 +1,4 @@
-"""The FP64 engine's two sizes of block, its layouts, and its grade."""
+"""The FP64 engine's two sizes of block, its layouts, and its error bound."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ def test_every_layout_and_size_of_block_gives_the_same_bits(gpu_backend, torch, 
 
 @pytest.mark.parametrize(("side", "k"), [(3, 200_000), (1536, 1000)])
 @pytest.mark.parametrize("period", [1, 112, 10**6])
-def test_the_grade_holds_when_each_sum_rounds_down(gpu_backend, side, k, period):
+def test_the_error_bound_holds_when_each_sum_rounds_down(gpu_backend, side, k, period):
     """After each spike, a term is just under half of the sum's last bit."""
     terms = np.full(k, 0.99 * 2.0**-53)
     terms[::period] = 1.1 if period == 1 else 1

@@ -52,7 +52,9 @@ def test_many_waves_with_partial_tiles(shape, tau, inputs, gpu_backend):
     ("name", "share", "skipped"),
     [("gaussian", 0, False), ("planted", 0.125, False), ("covariance_with_offset", 1, True)],
 )
-def test_only_hopeless_products_skip_the_first_pass(name, share, skipped, inputs, gpu_backend):
+def test_only_mostly_flagged_products_skip_the_first_pass(
+    name, share, skipped, inputs, gpu_backend
+):
     reference = inputs.Reference(*getattr(inputs, name)(4096))
     d, report = Plan(2e-3, backend=gpu_backend).run_with_report(reference.a, reference.b)
     reference.check(d, 2e-3)

@@ -14,7 +14,7 @@ STREAMS, ROUNDS = 24, 12  # more calls than there are counters, so one that is k
 @pytest.fixture
 def products(torch, scored, monkeypatch):
     """A plan, and for each stream its operands and its result. Some guessed scales overflow."""
-    monkeypatch.setattr(cast, "team_for", lambda *_: None)
+    monkeypatch.setattr(cast, "cluster_for", lambda *_: None)
     plan, found = Plan(2e-3), []
     for shape in (200, 300, 1101), (700, 130, 2500), (130, 140, 400):
         a, b = partly_cancelling(*shape)

@@ -55,7 +55,7 @@ class Note(NamedTuple):
 def noting_kernel():
     """Its last block writes the sizes of its grid and its cluster."""
     size = 'int n; asm("mov.u32 %0, %%cluster_nctaid.x;" : "=r"(n))'
-    note = "if (blockIdx.x == gridDim.x - 1) job.to[0] = gridDim.x, job.to[1] = n"
+    note = "if (blockIdx.x == gridDim.x - 1) params.to[0] = gridDim.x, params.to[1] = n"
     body = entry("note", "32, 1", Note, f"tsr::begin_kernel(); {size}; {note}")
     source = Source(["common.cuh"], [Note])
     return Kernel(builds.plain("note", Target.of(HOPPER, "auto"), source, body), "note", 32)

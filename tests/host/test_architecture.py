@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import tsr_cutlass
 from tsr_cutlass import Plan
 from tsr_cutlass._gemm import recovery
 from tsr_cutlass._gemm.costs import Estimate
-from tsr_cutlass._gemm.mainloops.slicing import undivided
+from tsr_cutlass._gemm.mainloops.split_k import undivided
 from tsr_cutlass._gemm.recovery.engine import Block, ErrorBound, Hazard
 from tsr_cutlass._gemm.reference import engines
 
@@ -101,6 +102,15 @@ def test_the_shared_core_imports_no_operation(files, allowed):
     assert paths
     for path in paths:
         assert {x.partition(".")[0] for x in imports_of(path)} <= allowed, path
+
+
+def test_the_device_headers_include_no_operation():
+    shared = set(PACKAGE.glob("_device/*.cuh"))
+    assert shared
+    for path in shared:
+        names = set(re.findall(r'#include ["<](.*\.cuh)[">]', path.read_text()))
+        ours = {x for x in names if not x.startswith("cub/")}
+        assert ours <= {"abi.cuh", *(x.name for x in shared)}, path
 
 
 def test_the_gpu_backend_imports_nothing_of_the_reference():

@@ -14,26 +14,26 @@ constexpr unsigned kWholeWarp = ~0u;
 // With programmatic dependent launch (PDL), a kernel may start while the previous one still runs.
 // Every kernel must call this even if it has no work, or its end would not imply the end of all
 // earlier kernels.
-TSR_DEVICE void await_previous_kernel() {
+TSR_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-TSR_DEVICE void admit_next_kernel() {
+TSR_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 TSR_DEVICE void begin_kernel() {
-  admit_next_kernel();
-  await_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
 // Returns x, but hides that from the compiler. What is computed from the result is then recomputed
 // at each use, instead of being hoisted out of a loop and held in registers.
-TSR_DEVICE int afresh(int x) {
+TSR_DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
@@ -126,11 +126,11 @@ TSR_DEVICE Tile tile_at(int index, int rows, int columns) {
 // Maps a linear index to a tile, in an order that suits L2. It walks down bands of `band` rows, so
 // tiles that run together share operands. Every other band runs backwards, so it starts with
 // columns that are still cached.
-TSR_DEVICE Tile rasterize(int turn, int rows, int columns, int band) {
-  int const within = turn % (rows * columns), number = within / (band * columns);
+TSR_DEVICE Tile rasterize(int work_id, int rows, int columns, int band) {
+  int const within = work_id % (rows * columns), number = within / (band * columns);
   int const rest = within - number * band * columns, height = min(band, rows - number * band);
   int const column = rest / height;
-  return {turn / (rows * columns), number * band + rest % height,
+  return {work_id / (rows * columns), number * band + rest % height,
           number % 2 ? columns - 1 - column : column};
 }
 

@@ -28,7 +28,7 @@ from .arguments import Call, Gemm, Product
 from .builds import Epilogue
 from .cast import convert
 from .cast.convert import Copier
-from .finish import fold, lowering, mirror
+from .finish import final_reduction, lowering, mirror
 from .options import Options
 from .problem import Problem
 from .routes import Route
@@ -150,15 +150,17 @@ def _outputs(
     workspace: Workspace,
 ) -> tuple[tuple[Matrix, ...], list[Launch]]:
     """Where the visitors write the extra outputs, and the launches that complete the reductions."""
-    outputs, folds = [], []
+    outputs, reductions = [], []
     for number, output in enumerate(options.epilogue.outputs):
         if output.per == "entry" or not math.prod(problem.layout_of(output).shape):
             outputs.append(arrays[number].struct())
         else:
             seen = computed if output.per == "row" else problem  # stacked rows lie side by side
-            folds.append(fold.launch(target, seen, output, arrays[number].address, workspace))
-            outputs.append(Matrix(folds[-1].job.partials))
-    return tuple(outputs), folds
+            reductions.append(
+                final_reduction.launch(target, seen, output, arrays[number].address, workspace)
+            )
+            outputs.append(Matrix(reductions[-1].params.partials))
+    return tuple(outputs), reductions
 
 
 def _raw(

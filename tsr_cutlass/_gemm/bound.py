@@ -1,6 +1,6 @@
 """The constants of the error bound, shared by the NumPy backend and the kernels.
 
-docs/accuracy.md derives the bound. Every upper-case number here is also a C++ constant.
+docs/design/bound.md derives the bound. Every upper-case number here is also a C++ constant.
 """
 
 from .._runtime.target import HOPPER, Target

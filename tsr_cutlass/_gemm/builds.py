@@ -58,7 +58,11 @@ def plain(
     prelude: str = "",
 ) -> Build:
     """With `recipes`, the CUTLASS Python interface emits those kernels ahead of `body`."""
-    constants = {**abi.constants_of(bound), **abi.constants_of(arguments), **source.constants}
+    constants = {
+        **abi.constants_of(vars(bound)),
+        **abi.constants_of(vars(arguments)),
+        **source.constants,
+    }
     files, generator = (*source.files, *lowered.files), None
     if recipes:
         recipe = json.dumps({"real": real, "steps": lowered.steps, "kernels": recipes})
@@ -72,7 +76,7 @@ def plain(
     return build_of(name, target, source, lowered.declarations + body, _FOLDERS, prelude, generator)
 
 
-def fused(
+def with_epilogue(
     name: str,
     target: Target,
     source: Source,

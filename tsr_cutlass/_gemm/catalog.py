@@ -8,10 +8,11 @@ from .._runtime.target import Target
 from . import recovery, tuning
 from .builds import Epilogue
 from .cast import cast, convert, parts
-from .finish import finish, fold, gather, mirror
-from .first_pass import first_pass, streamed_pass
+from .finish import final_reduction, finish, mirror, reduce_split_k
+from .first_pass import first_pass, fused_pass
 from .options import Options
-from .recovery import fp32_vector, split_streamed
+from .recovery.fp32 import vector as fp32_vector
+from .recovery.split import fused as split_fused
 from .scoring import audit, score
 
 
@@ -32,7 +33,9 @@ def vector_builds(target: Target, types: tuple[str, ...]) -> list[Build]:
 def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32",)) -> list[Build]:
     """For arithmetic in these types. Narrow operands may need `vector_builds` too."""
     kernels = [score.kernel(target, options.score)]
-    kernels += [stage.kernel(target) for stage in (convert, gather, fold, mirror, audit)]
+    kernels += [
+        stage.kernel(target) for stage in (convert, reduce_split_k, final_reduction, mirror, audit)
+    ]
     kernels += [parts.kernel(target, any_type) for any_type in (False, True)]
     for real in reals:
         epilogue = Epilogue.of(options, real)
@@ -40,7 +43,7 @@ def builds(target: Target, options: Options, reals: tuple[str, ...] = ("float32"
         for engine in recovery.TABLE:
             kernels += engine.kernels(target, epilogue)
     if target.family == "sm90":
-        kernels += [split_streamed.kernel(target), *streamed_pass.kernels(target).values()]
+        kernels += [split_fused.kernel(target), *fused_pass.kernels(target).values()]
     casts = [
         cast.build(target, mode, any_type) for mode in cast.MODES for any_type in (False, True)
     ]

@@ -11,13 +11,13 @@ from .._runtime.layout import VECTOR_BYTES, ceil_div
 from .._runtime.target import Target
 from .bound import SHORT_K, TILE
 from .mainloops.in_place import DEPTH
-from .mainloops.slicing import Slicing, divided, undivided
+from .mainloops.split_k import SplitK, divided, undivided
 from .problem import Problem
 
 
 class Estimate(NamedTuple):
     seconds: float  # with any split-K reduction, but without the call's first launch
-    slicing: Slicing
+    split_k: SplitK
 
 
 # ---- Memory, in bytes/s
@@ -55,7 +55,7 @@ MISALIGNED_READING, MISALIGNED_WRITING = 1.5, 3.5  # our slowdown on rows that T
 CAST_BYTES, SPLIT_CAST_BYTES = 4 + 2, 4 + 4  # per entry: float32 in, one or two FP16 parts out
 _WIDENED_BYTES = 2 + 4
 _SAMPLED_BYTES = 400  # per row, to guess its scale
-_SURVEYED_BYTES = 800  # per row that is only sampled, so that no cast hides the latency
+_ONLY_SAMPLED_BYTES = 800  # per row that is only sampled, so that no cast hides the latency
 
 
 def widening(problem: Problem, target: Target, in_place: frozenset[str] = frozenset()) -> float:
@@ -154,7 +154,7 @@ def fused_pass(problem: Problem, target: Target, working: float, long: int, shor
     """The whole route, if its blocks work for that long on operands of that many rows."""
     moved = problem.k * (4 * long + 2 * short) + 4 * problem.count * problem.m * problem.n
     moving, cast = moved / target.bandwidth(TMA_RATE), 0 if problem.prepared else short
-    nbytes = cast * (problem.k * CAST_BYTES + _SAMPLED_BYTES) + long * _SURVEYED_BYTES
+    nbytes = cast * (problem.k * CAST_BYTES + _SAMPLED_BYTES) + long * _ONLY_SAMPLED_BYTES
     casting = _FIRST_PASS_LAUNCHES + nbytes / target.bandwidth(MEMORY_RATE)
     multiplying = max(working, moving) + _FUSED_EXPOSED * min(working, moving)
     return _FUSED_PASS_START + casting + multiplying
@@ -220,18 +220,18 @@ class Pipelined(NamedTuple):
         moving = 4 * (k * (in_a * m + in_b * n) + (1 + scattered) * entries) / bandwidth
 
         def seconds(slices: int, depth: int) -> float:
-            turns = ceil_div(blocks * slices, target.sms)
-            working = turns * max(depth // DEPTH * stage + item, _LEAST_ITEM)
+            waves = ceil_div(blocks * slices, target.sms)
+            working = waves * max(depth // DEPTH * stage + item, _LEAST_ITEM)
             return working + _EXPOSED * moving if working > moving else moving + _EXPOSED * working
 
         whole, least = undivided(problem), LEAST_PIPELINED_SLICE
         best = Estimate(seconds(*whole), whole)
         deep_enough = k // least + (k > 4 * least)  # depths are rounded up
         if (most := min(target.sms // blocks, deep_enough)) > 1:
-            slicing = divided(problem, most)
-            reducing = _SMALL_LAUNCH + _SLICE_BYTES * slicing.slices * entries / bandwidth
-            if (sliced := seconds(*slicing) + reducing) < best.seconds:
-                return Estimate(sliced, slicing)
+            split_k = divided(problem, most)
+            reducing = _SMALL_LAUNCH + _SLICE_BYTES * split_k.slices * entries / bandwidth
+            if (sliced := seconds(*split_k) + reducing) < best.seconds:
+                return Estimate(sliced, split_k)
         return best
 
 

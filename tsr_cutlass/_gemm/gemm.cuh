@@ -46,9 +46,9 @@ TSR_DEVICE int length_of(Product const& call, TileList const& list) {
   return list.length ? *list.length : call.tiles;
 }
 
-TSR_DEVICE Tile tile_at(Product const& call, TileList const& list, int turn) {
-  return list.indices ? tile_at(call, list.indices[turn])
-                      : rasterize(turn, call.tiles_down, call.tiles_across, kListBand);
+TSR_DEVICE Tile tile_at(Product const& call, TileList const& list, int work_id) {
+  return list.indices ? tile_at(call, list.indices[work_id])
+                      : rasterize(work_id, call.tiles_down, call.tiles_across, kListBand);
 }
 
 // How many of `size` rows or columns lie in that panel.

@@ -44,7 +44,7 @@ class Options:
         return self.score == "error" and not self.recovers_all
 
     @property
-    def guards_accepted(self) -> bool:
+    def checks_accepted(self) -> bool:
         """Whether accepted tiles are promised an error bound for each entry."""
         return self.score == "error" and not self.accepts_all
 

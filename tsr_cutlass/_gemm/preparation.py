@@ -57,15 +57,17 @@ def _cast_launches(
     (n, k), batch = rows.layout.shape[-2:], batch_struct(rows.batch)
     if isinstance(storage, parts.Storage):
         return [
-            parts.launch(target, parts.job(target, batch, k, [parts.side(rows, storage)], Flags()))
+            parts.launch(
+                target, parts.params(target, batch, k, [parts.side(rows, storage)], Flags())
+            )
         ]
     operand = cast.operand(rows, storage, 0)
     words = cast.PROGRESS_WORDS + operand.all_panels  # the last are the marks
     flags = Flags(workspace.take("flags", 4 * words), words)
     gemm = Gemm(Product(batch, 0, n, k, 0, 0, 0))
     operand = operand._replace(marks=flags.words + 4 * cast.PROGRESS_WORDS)
-    job = cast.CastJob(gemm, cast.ABSENT, operand, cast.pitch_of(k, 1), flags.words, flags)
-    return cast.launches(target, mode, job)
+    params = cast.CastParams(gemm, cast.ABSENT, operand, cast.pitch_of(k, 1), flags.words, flags)
+    return cast.launches(target, mode, params)
 
 
 def plan(target: Target, options: Options, b: Layout) -> Preparation:

@@ -61,7 +61,7 @@ class Problem:
 
     @property
     def workspace_limit(self) -> int:
-        """The bytes that docs/limits.md promises for float32 operands."""
+        """The bytes that docs/reference/limits.md promises for float32 operands."""
         (m, n, k), (in_a, in_b) = self.extents, self.distinct
         return 44 * k * (in_a * m + in_b * n) // 10 + 256 * self.tile_count + (1 << 20)
 

@@ -7,7 +7,6 @@ writes it as C++ with every size and offset asserted. A first field named `base`
 import functools
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from .layout import round_up
@@ -189,11 +188,11 @@ def _declare_constant(name: str, x: float) -> str:
     return f"constexpr {'int' if x < 2**24 else 'unsigned'} {cpp_name(name)} = {x};\n"
 
 
-def constants_of(module: ModuleType) -> dict[str, float]:
-    """Its public upper-case numbers."""
+def constants_of(names: Mapping[str, Any]) -> dict[str, float]:
+    """The public upper-case numbers among a module's `vars` or `globals`."""
     return {
         name: x
-        for name, x in vars(module).items()
+        for name, x in names.items()
         if name.isupper() and not name.startswith("_") and isinstance(x, int | float)
     }
 

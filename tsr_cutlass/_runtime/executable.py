@@ -35,8 +35,8 @@ class _Launcher:
         map_count = sum(maps for _, _, maps, _ in forms)
         size = _WORD * map_count
         symbols, starts = list(range(0, size, _WORD)), []
-        for _, job, _, _ in forms:
-            for shape in abi.shape_of(launch.Config), abi.shape_of(job):
+        for _, params, _, _ in forms:
+            for shape in abi.shape_of(launch.Config), abi.shape_of(params):
                 starts.append(size)
                 symbols += [size + offset for offset in shape.late]
                 size += round_up(shape.size, _WORD)
@@ -48,7 +48,7 @@ class _Launcher:
         self._arguments = np.empty((len(forms), 2), np.uint64)  # a second is read only if taken
         self._packers, self.launches, codes = [], [], f"={map_count}Q"
         self._attributes, self.clusters = [], []
-        for i, (kernel, job, maps, cluster) in enumerate(forms):
+        for i, (kernel, params, maps, cluster) in enumerate(forms):
             self._arguments[i] = origin + starts[2 * i + 1], self.maps.address_of(own_maps)
             own_maps += maps
             config = cu.CUlaunchConfig(_ptr=origin + starts[2 * i])
@@ -58,14 +58,14 @@ class _Launcher:
             if cluster > 1:
                 self.clusters.append(functools.partial(own.fit_cluster, function, config))
             rest = own.config_after_grid(stream)
-            self._packers.append((rest, abi.packer(job)))
-            codes += f"2I{len(rest)}s{round_up(abi.shape_of(job).size, _WORD)}s"
+            self._packers.append((rest, abi.packer(params)))
+            codes += f"2I{len(rest)}s{round_up(abi.shape_of(params).size, _WORD)}s"
         self._join = struct.Struct(codes).pack
 
     def pack(self, program: Program, map_addresses: list[int]) -> bytes:
         parts: list[Any] = [*map_addresses]
-        for one, (rest, pack_job) in zip(program.launches, self._packers, strict=True):
-            parts += (*one.grid, rest, pack_job(one.job))
+        for one, (rest, pack_params) in zip(program.launches, self._packers, strict=True):
+            parts += (*one.grid, rest, pack_params(one.params))
         return self._join(*parts)
 
 
@@ -78,7 +78,7 @@ class Executable:
     def __init__(self, gpu: Gpu, program: Program, addresses: int, numbers: int) -> None:
         """The program has slots for that many addresses, and then for that many numbers."""
         forms: list[_Form] = [
-            (x.kernel, type(x.job), len(x.maps), x.cluster) for x in program.launches
+            (x.kernel, type(x.params), len(x.maps), x.cluster) for x in program.launches
         ]
         maps = [tiled for x in program.launches for tiled in x.maps]
         self._launcher = launcher = _launcher(gpu, addresses, numbers, tuple(forms))

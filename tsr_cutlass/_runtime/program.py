@@ -37,7 +37,7 @@ class TiledMap(NamedTuple):
 class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
-    job: Any  # its first argument: a struct, as abi.py defines them
+    params: Any  # its first argument: a struct, as abi.py defines them
     maps: tuple[TiledMap | None, ...] = ()  # its second. None leaves a map as zeros
     # Blocks along x, on Hopper: a power of two. The kernel must also work with any smaller one.
     cluster: int = 1
@@ -58,8 +58,8 @@ def persistent(
     kernel: Kernel,
     items: int,
     per_sm: int,
-    job: object,
+    params: object,
     maps: tuple[TiledMap | None, ...] = (),
 ) -> Launch:
     """A launch of a persistent kernel, whose blocks loop over the work items."""
-    return Launch(kernel, (min(items, per_sm * target.sms), 1), job, maps)
+    return Launch(kernel, (min(items, per_sm * target.sms), 1), params, maps)

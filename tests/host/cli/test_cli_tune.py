@@ -45,7 +45,7 @@ def test_tune_reports_and_stores_the_winner(succeeds, monkeypatch):
     assert tuning.winners(HOPPER) == {(4096, 2048, 1024, 1): best}
 
 
-def test_a_streamed_shape_has_nothing_to_tune(succeeds, monkeypatch):
+def test_a_fused_shape_has_nothing_to_tune(succeeds, monkeypatch):
     monkeypatch.setattr(driver, "why_no_gpu", lambda: "")
     monkeypatch.setattr(driver, "current_device", lambda: 0)
     monkeypatch.setattr(driver, "gpu", lambda _: HOPPER)

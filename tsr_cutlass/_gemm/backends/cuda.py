@@ -169,7 +169,7 @@ class Cuda:
             ):
                 strips = download(offset, np.int32, computed)
                 codes = per_matrix(route.codes(strips), computed)
-        elif isinstance(route, Split):  # only the tiles that the split engine gave up have a code
+        elif isinstance(route, Split):  # only the tiles that the split engine rejected have a code
             assert codes is not None
             scores = np.full(shape, np.nan)
             codes = np.where(codes, codes, recovery.code_of(route.engines[0]))

@@ -32,16 +32,16 @@ SUMS_BYTES = 4 * 8  # per tile: see Sum, in stats.cuh
 DITHER_STEP = 0x915F77F5  # takes a run's dither on to its next value: Steele and Vigna's multiplier
 KEY_ROTATION = 15
 
-LARGEST_TEAM = 8  # the largest cluster that every Hopper GPU can launch
-_STRETCHES = 32  # the bits of a survey's `occupied`
+LARGEST_CLUSTER = 8  # the largest cluster that every Hopper GPU can launch
+_STRETCHES = 32  # the bits of a PanelInfo's `occupied`
 _STRETCH_SHIFT = 50  # the fraction bits of `per_stretch`: enough to divide any step exactly
 
 # How the steps are divided among blocks. More to a block spread its setup, and fewer keep the
 # blocks that run together on neighbouring memory.
-_MEMBER_STEPS, _MOST_MEMBER_STEPS = 4, 8
-_BUSY_TEAM = 4  # on a busy GPU, larger clusters wait too long for room
-_LEAST_FILL = 2 / 3  # of the GPU's blocks, that teams must take
-_MOST_FILL = 0.91  # that the largest teams can take, since a cluster stays within one GPC
+_BLOCK_STEPS, _MOST_BLOCK_STEPS = 4, 8
+_BUSY_CLUSTER = 4  # on a busy GPU, larger clusters wait too long for room
+_LEAST_FILL = 2 / 3  # of the GPU's blocks, that clusters must take
+_MOST_FILL = 0.91  # that the largest clusters can take, since a cluster stays within one GPC
 _FEW_PANELS = 32  # however deep, so few take one wave
 _WAVE_STEPS = 4  # in a share, if one wave then does everything
 _SHARE_STEPS, _NARROW_SHARE_STEPS = 3, 8
@@ -57,7 +57,7 @@ class Sampled(NamedTuple):
     rank: Byte  # of its key, in the panel
 
 
-class Survey(NamedTuple):
+class PanelInfo(NamedTuple):
     """What the cast learns about one panel. Only the kernels fill it in."""
 
     rows: Annotated[tuple[Sampled, ...], Length(TILE)]
@@ -67,7 +67,7 @@ class Survey(NamedTuple):
     commonest: Int  # the most rows that share a key
     occupied: Unsigned  # a bit for each stretch of K that is not all zero
     not_finite: Int
-    uneven: Int  # some row is, or has overflowed its guess: see survey.cuh
+    uneven: Int  # some row is, or has overflowed its guess: see sample.cuh
 
 
 class Operand(NamedTuple):
@@ -75,9 +75,11 @@ class Operand(NamedTuple):
 
     base: Panels
     source: Matrix
-    surveys: Annotated[int, pointer(Survey)]  # per panel
+    infos: Annotated[int, pointer(PanelInfo)]  # per panel
     tiny: Ints  # per row: how many of its values FP16 holds with an error that is not relative
-    stats: Annotated[int, pointer("uint2")]  # per panel and k. Null if the operand is streamed
+    stats: Annotated[
+        int, pointer("uint2")
+    ]  # per panel and k. Null if the operand has fused conversion
     marks: Ints  # per panel: it must be cast again
     prepared: Int  # an earlier call has cast it, or the first pass will
 
@@ -86,7 +88,7 @@ class Operand(NamedTuple):
         return self.base.matrices * self.base.panels
 
 
-class Streamed(NamedTuple):
+class FusedOperand(NamedTuple):
     """An operand that the first pass converts by itself."""
 
     panels: Int = 0  # none, if both operands are cast
@@ -94,7 +96,7 @@ class Streamed(NamedTuple):
     summaries: Memory = 0  # of its panels: see summary.cuh
 
 
-class CastJob(NamedTuple):
+class CastParams(NamedTuple):
     base: Gemm
     a: Operand
     b: Operand
@@ -103,11 +105,11 @@ class CastJob(NamedTuple):
     flags: Flags
     pilots: Pilots = Pilots()
     stacked_rows: Int = 0  # as Work has it
-    streamed: Streamed = Streamed()
+    fused: FusedOperand = FusedOperand()
     blocks: Int = 0  # that cast
     steps: Int = 0  # along K
     per_stretch: Long = 0  # the inverse of the steps that each bit of `occupied` stands for
-    shares: Int = 0  # the blocks that divide a panel's steps, where they are no team
+    shares: Int = 0  # the blocks that divide a panel's steps, in the cast in phases
     recast_shares: Int = 0  # more of them, since few panels may be cast again
 
 
@@ -116,7 +118,7 @@ class Storage(NamedTuple):
 
     data: int
     roots: int
-    surveys: int
+    infos: int
     tiny: int
     units: int
     stats: int
@@ -131,7 +133,7 @@ _OWN_CONSTANTS = {
     **CONSTANTS,
     "KEY_ROTATION": KEY_ROTATION,
     "STRETCH_SHIFT": _STRETCH_SHIFT,
-    "LARGEST_TEAM": LARGEST_TEAM,
+    "LARGEST_CLUSTER": LARGEST_CLUSTER,
     **pilot.CONSTANTS,
 }
 
@@ -159,7 +161,7 @@ def place(
     return Storage(
         workspace.take(f"{name} as FP16", 2 * matrices * rows * pitch_of(k, parts)),
         take_rows(workspace, f"{name}'s roots", matrices, rows),
-        workspace.take(f"{name}'s surveys", abi.shape_of(Survey).size * panels),
+        workspace.take(f"{name}'s panel infos", abi.shape_of(PanelInfo).size * panels),
         take_rows(workspace, f"{name}'s tiny values", matrices, rows),
         workspace.take(f"{name}'s units", 4 * panels),
         workspace.take(f"{name}'s statistics", STATS_BYTES * panels * round_up(k, 2)),
@@ -182,7 +184,7 @@ def panels_of(source: Matrices, data: int, roots: int, units: int, parts: int) -
 def operand(source: Matrices, storage: Storage, marks: int, prepared: bool = False) -> Operand:
     panels = panels_of(source, storage.data, storage.roots, storage.units, 1)
     return Operand(
-        panels, source.struct(), storage.surveys, storage.tiny, storage.stats, marks, prepared
+        panels, source.struct(), storage.infos, storage.tiny, storage.stats, marks, prepared
     )
 
 
@@ -190,18 +192,18 @@ def operand(source: Matrices, storage: Storage, marks: int, prepared: bool = Fal
 def build(target: Target, mode: str, any_type: bool) -> Build:
     """Operands that are not float32 need a larger one."""
     chosen = f"tsr::casting::Mode::{abi.cpp_name(mode)}"
-    kernels = {"cast_in_phases": f"cast_in_phases<{chosen}>(job)"}
+    kernels = {"cast_in_phases": f"cast_in_phases<{chosen}>(params)"}
     if not any_type:  # there it would double the compiler's time, and spill
-        kernels["cast"] = f"cast_by_clusters<{chosen}>(job)"
+        kernels["cast"] = f"cast_by_clusters<{chosen}>(params)"
     if not any_type and mode == "stochastic":
-        kernels["count_pilots"] = "count_pilots(job)"
+        kernels["count_pilots"] = "count_pilots(params)"
     # After Hopper, the larger build needs a few more registers than two blocks leave.
     per_sm = 1 if any_type and target.capability > HOPPER else BLOCKS_PER_SM
     body = "".join(
-        entry(name, f"{THREADS}, {per_sm}", CastJob, f"tsr::casting::{call}")
+        entry(name, f"{THREADS}, {per_sm}", CastParams, f"tsr::casting::{call}")
         for name, call in kernels.items()
     )
-    source = Source(["cast.cuh"], [CastJob], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
+    source = Source(["cast.cuh"], [CastParams], {**_OWN_CONSTANTS, "ANY_TYPE": int(any_type)})
     return builds.plain(f"cast_{mode}{'_any_type' * any_type}", target, source, body)
 
 
@@ -212,58 +214,58 @@ def _kernel(target: Target, mode: str, name: str, any_type: bool) -> Kernel:
     return Kernel(build(target, mode, any_type), name, THREADS)
 
 
-def team_for(target: Target, panels: int, steps: int) -> int | None:
+def cluster_for(target: Target, panels: int, steps: int) -> int | None:
     """The size of the cluster that casts a panel, or None where the phases are faster."""
-    largest, team = LARGEST_TEAM if target.capability == HOPPER else 1, 1
+    largest, cluster = LARGEST_CLUSTER if target.capability == HOPPER else 1, 1
     if steps <= largest and panels * steps <= target.sms:  # each step can have an SM
-        while 2 * team <= steps:
-            team *= 2
-        return team
+        while 2 * cluster <= steps:
+            cluster *= 2
+        return cluster
     room = BLOCKS_PER_SM * target.sms
     if steps >= largest > 1 and _LEAST_FILL * room <= panels * largest <= _MOST_FILL * room:
         return largest
     if 2 * panels <= room:
-        team = 2 if largest > 1 and steps > 1 else 1
+        cluster = 2 if largest > 1 and steps > 1 else 1
     else:
-        while team < largest and team < _BUSY_TEAM and team * _MEMBER_STEPS < steps:
-            team *= 2
-    suits = steps <= team * _MOST_MEMBER_STEPS and panels * team >= _LEAST_FILL * room
-    return team if suits else None
+        while cluster < largest and cluster < _BUSY_CLUSTER and cluster * _BLOCK_STEPS < steps:
+            cluster *= 2
+    suits = steps <= cluster * _MOST_BLOCK_STEPS and panels * cluster >= _LEAST_FILL * room
+    return cluster if suits else None
 
 
-def _shares(target: Target, job: CastJob, panels: int, steps: int) -> int:
+def _shares(target: Target, params: CastParams, panels: int, steps: int) -> int:
     in_one_wave = ceil_div(steps, max(BLOCKS_PER_SM * target.sms // max(panels, 1), 1))
     if in_one_wave <= _WAVE_STEPS or panels <= _FEW_PANELS:
         return ceil_div(steps, in_one_wave)
-    narrow = job.a.source.dtype in _NARROW_CODES
+    narrow = params.a.source.dtype in _NARROW_CODES
     return ceil_div(steps, _NARROW_SHARE_STEPS if narrow else _SHARE_STEPS)
 
 
 def launches(
-    target: Target, mode: str, job: CastJob, originals: Sides | None = None
+    target: Target, mode: str, params: CastParams, originals: Sides | None = None
 ) -> list[Launch]:
-    """It reads `originals`, if they are given, in place of the job's sources."""
+    """It reads `originals`, if they are given, in place of the sources in `params`."""
     if originals:
         a, b = (x.struct() for x in originals)
-        job = job._replace(a=job.a._replace(source=a), b=job.b._replace(source=b))
-    panels = sum([x.all_panels for x in (job.a, job.b) if not x.prepared])
-    count, pilots = ceil_div(job.base.base.k, DEPTH), job.pilots.blocks
+        params = params._replace(a=params.a._replace(source=a), b=params.b._replace(source=b))
+    panels = sum([x.all_panels for x in (params.a, params.b) if not x.prepared])
+    count, pilots = ceil_div(params.base.base.k, DEPTH), params.pilots.blocks
     per_stretch = ceil_div(1 << _STRETCH_SHIFT, ceil_div(count, _STRETCHES))
-    any_type = not job.a.source.dtype == job.b.source.dtype == dtypes.CODES["float32"]
-    # With no panels, one operand is prepared and the other is only surveyed.
-    team = None if any_type else team_for(target, panels, count) if panels else 1
-    if team:
-        job = job._replace(steps=count, per_stretch=per_stretch, blocks=panels * team)
-        blocks = pilots + job.blocks + round_up(job.streamed.panels, team)
-        casting = Launch(_kernel(target, mode, "cast", False), (blocks, 1), job, cluster=team)
+    any_type = not params.a.source.dtype == params.b.source.dtype == dtypes.CODES["float32"]
+    # With no panels, one operand is prepared and the other is only sampled.
+    cluster = None if any_type else cluster_for(target, panels, count) if panels else 1
+    if cluster:
+        params = params._replace(steps=count, per_stretch=per_stretch, blocks=panels * cluster)
+        blocks = pilots + params.blocks + round_up(params.fused.panels, cluster)
+        casting = Launch(_kernel(target, mode, "cast", False), (blocks, 1), params, cluster=cluster)
         if not pilots:
             return [casting]
-        return [casting, Launch(_kernel(target, mode, "count_pilots", False), (1, 1), job)]
-    shares = _shares(target, job, panels, count)
+        return [casting, Launch(_kernel(target, mode, "count_pilots", False), (1, 1), params)]
+    shares = _shares(target, params, panels, count)
     blocks = min(pilots + panels * shares, BLOCKS_PER_SM * target.sms)
     again = max(shares, ceil_div(count, _SHARE_STEPS))
-    job = job._replace(
+    params = params._replace(
         steps=count, per_stretch=per_stretch, shares=shares, recast_shares=again, blocks=blocks
     )
-    grid = 1 + panels + job.streamed.panels + blocks, 1
-    return [Launch(_kernel(target, mode, "cast_in_phases", any_type), grid, job)]
+    grid = 1 + panels + params.fused.panels + blocks, 1
+    return [Launch(_kernel(target, mode, "cast_in_phases", any_type), grid, params)]

@@ -8,10 +8,10 @@ namespace tsr::casting {
 
 // Sums the threads' statistics over the panel's rows, in a fixed order. Four lanes share each k,
 // and each lane adds two strips of 16 rows.
-TSR_DEVICE void store_stats(Shared const& shared, CastJob const& call, Panel const& panel,
+TSR_DEVICE void store_stats(Shared const& shared, CastParams const& params, Panel const& panel,
                             int step) {
-  int const depth = call.k,
-            rows = call.stacked_rows && &panel.operand == &call.a ? call.stacked_rows : kTile;
+  int const depth = params.k,
+            rows = params.stacked_rows && &panel.operand == &params.a ? params.stacked_rows : kTile;
   constexpr float kHalfSpacing = 0x1p-11f;  // of FP16, relative to the power of two below a value
   __syncthreads();
   unsigned const t = threadIdx.x, lane = t % 32, slot = t / 32 * 8 + lane % 8;
@@ -47,32 +47,33 @@ struct Walk {
 
   TSR_DEVICE int k() const { return step * kCastDepth + place.run * kRun; }
 
-  TSR_DEVICE Walk(CastJob const& call, Panel const& panel, int first, int stride)
+  TSR_DEVICE Walk(CastParams const& params, Panel const& panel, int first, int stride)
       : place(panel.operand.source),
         step(first),
         stride(stride),
         reader(panel.reader(place.group * kRows, k())) {
-    reader.fetch(fetched, call.k - k());
+    reader.fetch(fetched, params.k - k());
   }
 
   // Returns whether there is another step.
-  TSR_DEVICE bool fetch_next(CastJob const& call) {
+  TSR_DEVICE bool fetch_next(CastParams const& params) {
     step += stride;
-    if (step >= call.steps) return false;
+    if (step >= params.steps) return false;
     reader.advance(stride * kCastDepth);
-    reader.fetch(fetched, call.k - k());
+    reader.fetch(fetched, params.k - k());
     return true;
   }
 };
 
 // Casts a walk's steps with the scales that are set, and adds to the block's findings.
 template <Mode M>
-TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& panel, Walk& walk) {
+TSR_DEVICE void cast_steps(Shared& shared, CastParams const& params, Panel const& panel,
+                           Walk& walk) {
   // A step is loaded while the one before it is cast, where the registers allow.
   constexpr bool kAhead = M == Mode::kStochastic && __CUDA_ARCH_LIST__ == 900;
   constexpr unsigned kHalfNan = 0x7fff;
   int const row = walk.place.group * kRows;
-  int64_t const pitch = call.padded_k;
+  int64_t const pitch = params.padded_k;
   __half* const first = static_cast<__half*>(panel.operand.data) + (panel.first_row + row) * pitch;
   PerRow& tops = shared.tops[threadIdx.x] = {};
 #pragma unroll 1
@@ -80,14 +81,14 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
     unsigned const step = walk.step, k = walk.k();
     Values values;
     walk.reader.unpack(walk.fetched, values.x);
-    bool const more = kAhead && walk.fetch_next(call);
+    bool const more = kAhead && walk.fetch_next(params);
     bool const overflowed = inspect(shared, values, walk.place.group, k);
     if (__any_sync(kWholeWarp, values.nonzero) && threadIdx.x % 32 == 0)
-      atomicOr(&shared.found.occupied, 1u << (step * call.per_stretch >> kStretchShift));
+      atomicOr(&shared.found.occupied, 1u << (step * params.per_stretch >> kStretchShift));
     // After this barrier, the last step's statistics have been read. If the panel is to be cast
     // again, only its maxima matter.
     if (__syncthreads_or(overflowed && !shared.again)) {
-      if (kAhead ? more : walk.fetch_next(call)) continue;
+      if (kAhead ? more : walk.fetch_next(params)) continue;
       break;
     }
     if (is_narrow(panel.operand.source) && !values.some_tiny) {
@@ -97,7 +98,7 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
     }
 
     __half* to = first + k;
-    int const stored_rows = k < call.padded_k ? panel.rows - row : 0;
+    int const stored_rows = k < params.padded_k ? panel.rows - row : 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r, to += pitch) {
       float const to_stored = shared.scalings[r][walk.place.group].grid_to_stored;
@@ -108,8 +109,8 @@ TSR_DEVICE void cast_steps(Shared& shared, CastJob const& call, Panel const& pan
       if (tops.values[r] > magnitude(INFINITY)) run.x = kHalfNan;
       if (r < stored_rows) *reinterpret_cast<uint4*>(to) = run;
     }
-    store_stats(shared, call, panel, step);
-    if (kAhead ? !more : !walk.fetch_next(call)) break;
+    store_stats(shared, params, panel, step);
+    if (kAhead ? !more : !walk.fetch_next(params)) break;
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) atomicMax(shared.found.maxima + row + r, tops.values[r] / 2);

@@ -22,7 +22,7 @@ struct Findings {
   unsigned occupied, commonest, uneven;
 
   TSR_DEVICE void clear() {
-    if (int const t = afresh(threadIdx.x); t < kTile)
+    if (int const t = opaque(threadIdx.x); t < kTile)
       maxima[t] = tiny[t] = digests[t] = occupied = commonest = uneven = 0;
   }
 };
@@ -92,7 +92,7 @@ template <Mode M>
 TSR_DEVICE void set_scales(Shared& shared, Rounding const (&rows)[kTile], Panel const& panel,
                            bool records) {
   constexpr float kLeastPlainRoot = 0x1p-60f, kLargestPlainRoot = 0x1p18f;
-  unsigned const t = unsigned(afresh(threadIdx.x)) % kTile;
+  unsigned const t = unsigned(opaque(threadIdx.x)) % kTile;
   auto const [own, key] = rows[t];
   float const unit = unit_of([&](int row) { return rows[row].root; });
   float const root = own * float(kSharedRoot);

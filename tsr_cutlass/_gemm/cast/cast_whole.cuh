@@ -7,17 +7,17 @@
 
 #include "cast_block.cuh"
 #include "cluster.cuh"
-#include "survey.cuh"
+#include "sample.cuh"
 
 namespace tsr::casting {
 
 // What one block found in a row. It goes to the row's owner.
-struct alignas(16) RowNews {
+struct alignas(16) RowMessage {
   unsigned top, tiny, digest, unused;
 };
 
 // What one block found in the panel. It goes to every block.
-struct alignas(8) PanelNews {
+struct alignas(8) PanelMessage {
   unsigned occupied;
   unsigned commonest : 16, misfit : 1, not_finite : 1, uneven : 1;
 };
@@ -25,25 +25,25 @@ struct alignas(8) PanelNews {
 // The messages of one attempt, apart from the RowMessages.
 struct Round {
   Rounding roundings[kTile];
-  PanelNews panel[kLargestTeam];
+  PanelMessage panel[kLargestCluster];
   Mbarrier before, after;
 };
 
-struct Mail {
+struct Inbox {
   // [rank][owned row]. A second attempt can reuse it, since that starts only once every owner has
   // read its rows.
-  RowNews rows[kTile];
+  RowMessage rows[kTile];
   Round rounds[2];
 };
 
-TSR_DEVICE int kept_rows() { return kTile >> Cluster::log_size(); }
+TSR_DEVICE int owned_rows() { return kTile >> Cluster::log_size(); }
 
-TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
-  unsigned const t = afresh(threadIdx.x), row = t % kTile, kept = kept_rows();
+TSR_DEVICE void send_findings(Inbox& inbox, Round& round, Findings const& found) {
+  unsigned const t = opaque(threadIdx.x), row = t % kTile, owned = owned_rows();
   float const top = __uint_as_float(found.maxima[row]);
   if (t < kTile) {
     Cluster::send(row * Cluster::size() / kTile,
-                  mail.rows[Cluster::rank() * kept + (row & (kept - 1))],
+                  inbox.rows[Cluster::rank() * owned + (row & (owned - 1))],
                   {found.maxima[row], found.tiny[row], found.digests[row], 0}, round.after);
   }
   // Inf and NaN fit no scale.
@@ -55,28 +55,28 @@ TSR_DEVICE void send_findings(Mail& mail, Round& round, Findings const& found) {
                   round.after);
 }
 
-TSR_DEVICE PanelNews panel_news(Round const& round) {
-  PanelNews const own = round.panel[threadIdx.x & (Cluster::size() - 1)];
+TSR_DEVICE PanelMessage merge_panel_messages(Round const& round) {
+  PanelMessage const own = round.panel[threadIdx.x & (Cluster::size() - 1)];
   return {__reduce_or_sync(kWholeWarp, own.occupied), __reduce_max_sync(kWholeWarp, own.commonest),
           bool(__any_sync(kWholeWarp, own.misfit)), bool(__any_sync(kWholeWarp, own.not_finite)),
           bool(__any_sync(kWholeWarp, own.uneven))};
 }
 
-TSR_DEVICE RowNews row_news(Mail const& mail, int kept) {
-  RowNews all = {};
+TSR_DEVICE RowMessage merge_row_messages(Inbox const& inbox, int owned) {
+  RowMessage all = {};
 #pragma unroll 2
-  for (int i = kept; i < kTile; i += kept_rows()) {
-    RowNews const one = mail.rows[i];
+  for (int i = owned; i < kTile; i += owned_rows()) {
+    RowMessage const one = inbox.rows[i];
     all = {max(all.top, one.top), all.tiny + one.tiny, all.digest + one.digest};
   }
   return all;
 }
 
-TSR_DEVICE void set_bells(Mail& mail) {
+TSR_DEVICE void init_mbarriers(Inbox& inbox) {
   if (threadIdx.x == kThreads - 1 && Cluster::size() > 1) {
-    for (Round& round : mail.rounds) {
+    for (Round& round : inbox.rounds) {
       Cluster::expect(round.before, sizeof round.roundings);
-      Cluster::expect(round.after, sizeof mail.rows + Cluster::size() * sizeof(PanelNews));
+      Cluster::expect(round.after, sizeof inbox.rows + Cluster::size() * sizeof(PanelMessage));
     }
   }
   Cluster::arrive();
@@ -91,39 +91,39 @@ TSR_DEVICE void send_rounding(Round& round, int row, Rounding rounding, int firs
 
 // Records the findings of the rows that this block owns. Returns whether the panel must be cast
 // again, and if so sends those rows' new scales and keys.
-TSR_DEVICE bool keep_books(Mail& mail, Panel const& panel, int attempt) {
-  Round const& round = mail.rounds[attempt];
-  PanelNews const news = panel_news(round);
-  bool const again = news.misfit && attempt == 0;
-  Survey& survey = panel.survey();
-  unsigned const t = afresh(threadIdx.x), row = Cluster::rank() * kept_rows() + t;
+TSR_DEVICE bool record_findings(Inbox& inbox, Panel const& panel, int attempt) {
+  Round const& round = inbox.rounds[attempt];
+  PanelMessage const merged = merge_panel_messages(round);
+  bool const again = merged.misfit && attempt == 0;
+  PanelInfo& info = panel.info();
+  unsigned const t = opaque(threadIdx.x), row = Cluster::rank() * owned_rows() + t;
   if (t == kThreads - 1 && Cluster::rank() == 0) {
-    survey.commonest = news.commonest, survey.uneven = news.uneven;
-    survey.occupied = news.occupied, survey.not_finite = news.not_finite;
+    info.commonest = merged.commonest, info.uneven = merged.uneven;
+    info.occupied = merged.occupied, info.not_finite = merged.not_finite;
   }
-  if (t < kept_rows()) {
-    RowNews const found = row_news(mail, t);
+  if (t < owned_rows()) {
+    RowMessage const found = merge_row_messages(inbox, t);
     float const top = __uint_as_float(found.top);
-    survey.maxima[row] = top, panel.operand.tiny[panel.slot(row)] = found.tiny;
+    info.maxima[row] = top, panel.operand.tiny[panel.slot(row)] = found.tiny;
     if (auto const [guess, key] = round.roundings[row]; again)
-      send_rounding(mail.rounds[1], row, {own_root(top, guess), key + found.digest}, 0, 1);
+      send_rounding(inbox.rounds[1], row, {own_root(top, guess), key + found.digest}, 0, 1);
   }
   return again;
 }
 
 template <Mode M>
-TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
-  __shared__ Mail mail;
-  auto own_panel = [&] { return panel_in_turn(call, afresh(block) >> Cluster::log_size()); };
-  set_bells(mail);
-  await_previous_kernel();
+TSR_DEVICE void cast_whole(Shared& shared, CastParams const& params, int block) {
+  __shared__ Inbox inbox;
+  auto own_panel = [&] { return panel_at(params, opaque(block) >> Cluster::log_size()); };
+  init_mbarriers(inbox);
+  pdl_wait();
 #pragma unroll 1
   for (int attempt = 0;; ++attempt) {
     Panel const panel = own_panel();
-    Round& round = mail.rounds[attempt];
-    bool const samples = attempt == 0 && threadIdx.x < kept_rows() * Sample::kLanesPerRow;
-    Sample const sample(call, panel, Cluster::rank() * kept_rows(), samples);
-    Walk walk(call, panel, Cluster::rank(), Cluster::size());
+    Round& round = inbox.rounds[attempt];
+    bool const samples = attempt == 0 && threadIdx.x < owned_rows() * Sample::kLanesPerRow;
+    Sample const sample(params, panel, Cluster::rank() * owned_rows(), samples);
+    Walk walk(params, panel, Cluster::rank(), Cluster::size());
     bool is_uneven = attempt;
     if (attempt == 0) shared.found.clear(), Cluster::wait();
     if (__any_sync(kWholeWarp, samples)) {
@@ -133,17 +133,17 @@ TSR_DEVICE void cast_whole(Shared& shared, CastJob const& call, int block) {
       sample.record(panel, rounding);
       is_uneven = sample.record_level(panel);
     }
-    if (attempt == 0) clear_flags(call.flags);
+    if (attempt == 0) clear_flags(params.flags);
     Cluster::receive(round.before);
     if (threadIdx.x == 0) shared.again = attempt;
     if (threadIdx.x >= kTile) set_scales<M>(shared, round.roundings, panel, Cluster::rank() == 0);
     if (__syncthreads_or(is_uneven) && threadIdx.x == 0) shared.found.uneven = 1;
     if (attempt == 0)
-      rank_keys<M>(shared, panel, Cluster::rank() * kept_rows(), Cluster::log_size());
-    cast_steps<M>(shared, call, panel, walk);
-    send_findings(mail, round, shared.found);
+      rank_keys<M>(shared, panel, Cluster::rank() * owned_rows(), Cluster::log_size());
+    cast_steps<M>(shared, params, panel, walk);
+    send_findings(inbox, round, shared.found);
     Cluster::receive(round.after);
-    if (!keep_books(mail, own_panel(), attempt)) return;
+    if (!record_findings(inbox, own_panel(), attempt)) return;
   }
 }
 

@@ -21,7 +21,7 @@ _RUN = 16  # the entries that a thread has under way
 _CONSTANTS = _FORMS | {"COPY_RUN": _RUN, "COPY_BLOCKS": _BLOCKS_PER_SM}
 
 
-class Copy(NamedTuple):
+class CopyParams(NamedTuple):
     source: Matrix
     to: Matrix
     batch: Batch
@@ -35,13 +35,13 @@ class Copy(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    build = builds.plain("convert", target, Source(["convert.cuh"], [Copy], _CONSTANTS))
+    build = builds.plain("convert", target, Source(["convert.cuh"], [CopyParams], _CONSTANTS))
     return Kernel(build, "convert", UTILITY_THREADS)
 
 
 def when(wanted: int, copies: Iterable[Launch]) -> list[Launch]:
     """The same copies, made only if the device finds that word set."""
-    return [x._replace(job=x.job._replace(wanted=wanted)) for x in copies]
+    return [x._replace(params=x.params._replace(wanted=wanted)) for x in copies]
 
 
 class Copier:
@@ -58,12 +58,12 @@ class Copier:
         rows, columns = source.layout.shape[-2:]
         if entries := to.layout.matrices * rows * columns:
             batch = batch_struct(to.layout.own_batch)
-            job = Copy(
+            params = CopyParams(
                 source.struct(), to.struct(), batch, factor.real, factor.imag, rows, columns, form
             )
             blocks = ceil_div(entries, UTILITY_THREADS)
             self.launches.append(
-                persistent(self._target, kernel(self._target), blocks, _BLOCKS_PER_SM, job)
+                persistent(self._target, kernel(self._target), blocks, _BLOCKS_PER_SM, params)
             )
 
     def copy(

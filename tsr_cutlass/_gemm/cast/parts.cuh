@@ -49,7 +49,7 @@ struct Place {
   TSR_DEVICE explicit Place(PartsSide const& x) {
     constexpr int kLogThreads = 8, kLogLine = 3;
     static_assert(kPartsThreads == 1 << kLogThreads);
-    int const t = afresh(threadIdx.x), log_runs = kLogThreads - x.log_groups;
+    int const t = opaque(threadIdx.x), log_runs = kLogThreads - x.log_groups;
     int const low = min(x.log_groups, (x.source.column_stride != 1) * kLogLine);
     group = (t & (1 << low) - 1) | t >> (low + log_runs) << low;
     run = t >> low & (1 << log_runs) - 1;
@@ -75,8 +75,8 @@ TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
 
 // Stores one run's parts. A row alternates kMmaDepth high parts with kMmaDepth low ones. `to` is
 // null outside the matrix.
-TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
-                          __half* to) {
+TSR_DEVICE void split_run(PartsParams const& params, float const (&x)[kRun], float inverse,
+                          Found& found, __half* to) {
   if (!(found.bits & kHasFraction)) {
 #pragma unroll
     for (float value : x) {
@@ -93,15 +93,15 @@ TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inv
   }
   found.sum += __float2ull_ru(sum * kSumSteps), found.bits |= bits & kFraction;
   found.large += count(y, [](float value) { return fabsf(value) >= float(kLargeValue); });
-  if (least < job.tiny) {
+  if (least < params.tiny) {
     unsigned const zeros = count(x, [](float value) { return value == 0; });
-    found.tiny += count(y, [&](float value) { return fabsf(value) < job.tiny; }) - zeros;
-    found.tinier += count(y, [&](float value) { return fabsf(value) < job.tinier; }) - zeros;
+    found.tiny += count(y, [&](float value) { return fabsf(value) < params.tiny; }) - zeros;
+    found.tinier += count(y, [&](float value) { return fabsf(value) < params.tinier; }) - zeros;
   }
   uint4 const high = to_fp16(y);
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
-    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * job.lift;
+    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * params.lift;
   if (!to) return;
   *reinterpret_cast<uint4*>(to) = high;
   *reinterpret_cast<uint4*>(to + kMmaDepth) = to_fp16(y);
@@ -133,7 +133,7 @@ TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
   return __any_sync(lanes, spoiled);
 }
 
-// In place of a Cluster, in a kernel that has no clusters.
+// Stands in for Cluster in the scoring kernel, which is launched without clusters.
 struct Alone {
   static constexpr TSR_DEVICE unsigned size() { return 1; }
   static constexpr TSR_DEVICE unsigned rank() { return 0; }
@@ -146,28 +146,28 @@ TSR_DEVICE int items_in_matrix(PartsSide const& x) {
 // A block's rows. Each phase constructs this again, so that it holds no registers in between.
 template <class Cluster>
 struct Rows {
-  PartsJob const& job;
+  PartsParams const& params;
   PartsSide const& x;
   Place const place;
   Shared const& shared;
   int matrix, first;
 
-  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number, Shared const& shared)
-      : job(job), x(x), place(x), shared(shared) {
-    matrix = job.batch.rank ? shared.matrix : 0;
-    first = (afresh(number) - matrix * items_in_matrix(x)) * kRows << x.log_groups;
+  TSR_DEVICE Rows(PartsParams const& params, PartsSide const& x, int number, Shared const& shared)
+      : params(params), x(x), place(x), shared(shared) {
+    matrix = params.batch.rank ? shared.matrix : 0;
+    first = (opaque(number) - matrix * items_in_matrix(x)) * kRows << x.log_groups;
   }
 
   TSR_DEVICE int own_row() const { return first + place.group * kRows; }
 
   TSR_DEVICE RowReader reader(int k) const {
-    int64_t const origin = job.batch.rank ? shared.origin : 0;
+    int64_t const origin = params.batch.rank ? shared.origin : 0;
     return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
   }
 
   // Sets each row's `top` from kSampledRuns runs spread over K, or from all runs if it has fewer.
   TSR_DEVICE void sample(Found* found) const {
-    int const runs = blocks_of(job.k, kRun);
+    int const runs = blocks_of(params.k, kRun);
     float tops[kRows] = {};
 #pragma unroll 1
     for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
@@ -180,17 +180,17 @@ struct Rows {
       RowReader const at = reader(k);
       Fetched fetched;
       float values[kRows][kRun];
-      at.fetch(fetched, job.k - k), at.unpack(fetched, values);
+      at.fetch(fetched, params.k - k), at.unpack(fetched, values);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], tops[r]);
     }
-    bool const speaks = place.merge_lanes([&](auto other) {
+    bool const leads = place.merge_lanes([&](auto other) {
 #pragma unroll
       for (float& top : tops) top = maximum(top, other(top));
     });
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < kRows && speaks; ++r)
+    for (int r = 0; r < kRows && leads; ++r)
       atomicMax(&found[place.group * kRows + r].top, __float_as_uint(tops[r]));
     __syncthreads();
   }
@@ -202,7 +202,7 @@ struct Rows {
   static constexpr bool kAhead = !std::is_same_v<Cluster, Alone>;
 
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
-    if (kAhead) reader(first_k()).fetch(fetched, job.k - first_k());
+    if (kAhead) reader(first_k()).fetch(fetched, params.k - first_k());
   }
 
   // With kAhead, `fetched` has the first step. Each later one is loaded while the one before it is
@@ -219,14 +219,14 @@ struct Rows {
 #pragma unroll 1
     for (; k < x.pitch / 2; to += 2 * stride) {
       float values[kRows][kRun];
-      if (!kAhead) at.fetch(fetched, job.k - k);
+      if (!kAhead) at.fetch(fetched, params.k - k);
       at.unpack(fetched, values);
       unsigned any = 0;
 #pragma unroll
       for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
-      if (any << 1) occupied |= 1u << (k >> job.log_stretch);
+      if (any << 1) occupied |= 1u << (k >> params.log_stretch);
       k += stride, at.advance(stride);
-      if (kAhead && k < x.pitch / 2) at.fetch(fetched, job.k - k);
+      if (kAhead && k < x.pitch / 2) at.fetch(fetched, params.k - k);
       bool fit = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -236,7 +236,7 @@ struct Rows {
       if (!is_guess || !is_spoiled(shared, fit)) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          split_run(job, values[r], inverse_root(roots[r]), own[r],
+          split_run(params, values[r], inverse_root(roots[r]), own[r],
                     r < rows ? to + int64_t(r) * x.pitch : nullptr);
         }
       }
@@ -246,14 +246,14 @@ struct Rows {
 
 TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned occupied,
                              Found* found, unsigned* all_occupied) {
-  bool const speaks = place.merge_lanes([&](auto other) {
+  bool const leads = place.merge_lanes([&](auto other) {
 #pragma unroll
     for (Found& row : own) row.merge([&](auto field) { return other(row.*field); });
     occupied |= other(occupied);
   });
-  if (speaks) atomicOr(all_occupied + place.group, occupied);
+  if (leads) atomicOr(all_occupied + place.group, occupied);
 #pragma unroll
-  for (int r = 0; r < kRows && speaks; ++r) {
+  for (int r = 0; r < kRows && leads; ++r) {
     Found& all = found[place.group * kRows + r];
     // In two halves, since shared memory has no 64-bit addition.
     auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
@@ -272,12 +272,12 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
   if (Cluster::size() == 1) return;
-  int const t = afresh(threadIdx.x);
+  int const t = opaque(threadIdx.x);
   Found all = {};
   unsigned occupied = 0;
   __cluster_barrier_arrive(), __cluster_barrier_wait();
-  for (int member = 0; keeps && member < Cluster::size(); ++member) {
-    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, member));
+  for (int rank = 0; keeps && rank < Cluster::size(); ++rank) {
+    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, rank));
     all.merge([&](auto field) { return theirs.found[t].*field; });
     occupied |= theirs.occupied[t / kRows];
   }
@@ -291,17 +291,17 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 // whole warps call that. Items run from the last rows back, so the engine finds its first rows in
 // L2.
 template <class Cluster, class Item>
-TSR_DEVICE void split_item(PartsJob const& job, Item item) {
+TSR_DEVICE void split_item(PartsParams const& params, Item item) {
   __shared__ Shared shared;
   auto& [origin, matrix, found, roots, occupied, spoiled] = shared;
-  auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
+  auto side = [&]() -> PartsSide const& { return params.sides[item() >= params.sides[0].items]; };
   auto number = [&] {
-    int const in_first = job.sides[0].items;
-    return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
+    int const in_first = params.sides[0].items;
+    return (item() < in_first ? in_first : in_first + params.sides[1].items) - 1 - item();
   };
-  auto rows = [&] { return Rows<Cluster>(job, side(), number(), shared); };
+  auto rows = [&] { return Rows<Cluster>(params, side(), number(), shared); };
   // Whether this thread keeps a row's findings.
-  auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
+  auto keeps = [&] { return opaque(threadIdx.x) < kRows << side().log_groups; };
   int const* const marks = side().marks;
   if (marks && __all_sync(kWholeWarp, !marks[number() / (kTile / kRows >> side().log_groups)]))
     return;
@@ -309,9 +309,9 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   if (keeps()) found[threadIdx.x] = {};
   if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
   if (threadIdx.x == 0) spoiled = false;
-  if (job.batch.rank) {
+  if (params.batch.rank) {
     int const own = number() / items_in_matrix(side());
-    int64_t const offset = origin_of(job.batch, side(), side().source, own);
+    int64_t const offset = origin_of(params.batch, side(), side().source, own);
     if (threadIdx.x == 0) matrix = own, origin = offset;
     __syncthreads();
   }
@@ -330,29 +330,29 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     rows().split_steps(fetched, shared, is_guess, own, own_occupied);
     add_findings(Place(side()), own, own_occupied, found, occupied);
     pool_findings<Cluster>(shared, keeps());
-    int const t = afresh(threadIdx.x);
+    int const t = opaque(threadIdx.x);
     float const top = keeps() ? __uint_as_float(found[t].top) : 0;
     bool const overflowed = keeps() && is_guess && !fits(top, roots[t]);
     if (!__syncthreads_or(overflowed)) break;
     if (overflowed) roots[t] = root_for(top, kScaledExponent);
     if (keeps()) found[t] = {};
   }
-  int const t = afresh(threadIdx.x);
+  int const t = opaque(threadIdx.x);
   PartsSide const& x = side();
   int64_t const slot = (int64_t(number()) * kRows << x.log_groups) + t;
   if (!keeps() || Cluster::rank()) return;
-  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], job.k);
+  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], params.k);
   uint4 words;
   memcpy(&words, &profile, sizeof words);
   x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
 }
 
 // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
-TSR_DEVICE void split_all(PartsJob const& job) {
+TSR_DEVICE void split_all(PartsParams const& params) {
   begin_kernel();
-  clear_flags(job.flags);
-  auto item = [] { return afresh(blockIdx.x) >> Cluster::log_size(); };
-  if (item() < job.sides[0].items + job.sides[1].items) split_item<Cluster>(job, item);
+  clear_flags(params.flags);
+  auto item = [] { return opaque(blockIdx.x) >> Cluster::log_size(); };
+  if (item() < params.sides[0].items + params.sides[1].items) split_item<Cluster>(params, item);
 }
 
 }  // namespace tsr::splitting

@@ -73,7 +73,7 @@ class PartsSide(NamedTuple):
     items: Int = 0  # of that many rows
 
 
-class PartsJob(NamedTuple):
+class PartsParams(NamedTuple):
     batch: Batch
     sides: Annotated[tuple[PartsSide, ...], Length(2)]
     flags: Flags
@@ -144,21 +144,21 @@ def _divided(target: Target, x: PartsSide, k: int, all_rows: int, may_cluster: b
     return PartsSide(x.base, x.source, x.profiles, x.marks, (rows // ROWS).bit_length() - 1, items)
 
 
-def job(
+def params(
     target: Target,
     batch: Batch,
     k: int,
     sides: Sequence[PartsSide],
     flags: Flags,
     lifted: bool = False,
-) -> PartsJob:
+) -> PartsParams:
     rows = sum([x.base.matrices * x.base.rows for x in sides])
     # The scoring kernel, which makes the parts that are marked, has no clusters.
     divided = [
         _divided(target, x, k, rows, target.capability == HOPPER and not x.marks) for x in sides
     ]
     divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
-    return PartsJob(
+    return PartsParams(
         batch, tuple(divided), flags, k, log_stretch(k), LIFT if lifted else 1, *thresholds(lifted)
     )
 
@@ -167,22 +167,22 @@ def job(
 def kernel(target: Target, any_type: bool) -> Kernel:
     """Operands that are not float32 need a larger one."""
     per_sm = 1 if any_type else _BLOCKS_PER_SM  # which would leave it too few registers
-    body = entry("parts", f"{THREADS}, {per_sm}", PartsJob, "tsr::splitting::split_all(job)")
-    source = Source(["parts.cuh"], [PartsJob], {**CONSTANTS, "ANY_TYPE": int(any_type)})
+    body = entry("parts", f"{THREADS}, {per_sm}", PartsParams, "tsr::splitting::split_all(params)")
+    source = Source(["parts.cuh"], [PartsParams], {**CONSTANTS, "ANY_TYPE": int(any_type)})
     build = builds.plain(f"parts{'_any_type' * any_type}", target, source, body)
     return Kernel(build, "parts", THREADS)
 
 
-def _cluster(target: Target, own: PartsJob) -> int:
+def _cluster(target: Target, own: PartsParams) -> int:
     size, steps = 1, own.k * (ROWS << own.sides[0].log_groups) // _STEP
     busy = sum([x.base.matrices * ceil_div(x.base.rows, ROWS << x.log_groups) for x in own.sides])
-    most = min(cast.LARGEST_TEAM if target.capability == HOPPER else 1, steps // _LEAST_STEPS)
+    most = min(cast.LARGEST_CLUSTER if target.capability == HOPPER else 1, steps // _LEAST_STEPS)
     while 2 * size <= most and busy * size < _ENOUGH_CLUSTERED * target.sms:
         size *= 2
     return size
 
 
-def launch(target: Target, own: PartsJob) -> Launch:
+def launch(target: Target, own: PartsParams) -> Launch:
     any_type = any(x.source.dtype != dtypes.CODES["float32"] for x in own.sides)
     cluster = _cluster(target, own)
     return Launch(kernel(target, any_type), (own.items * cluster, 1), own, cluster=cluster)

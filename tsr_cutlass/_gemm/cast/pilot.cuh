@@ -14,11 +14,11 @@ constexpr int kPilotEntries = kPilotSide * kPilotSide;
 struct Site {
   int position, row, column;
 
-  TSR_DEVICE Site(CastJob const& call, int pilot) {
+  TSR_DEVICE Site(CastParams const& params, int pilot) {
     unsigned const dice = hash(pilot + kSeed);
-    position = hash(~dice) % call.batch.size;
-    row = dice % (call.m / kPilotSide) * kPilotSide;
-    column = hash(dice) % (call.n / kPilotSide) * kPilotSide;
+    position = hash(~dice) % params.batch.size;
+    row = dice % (params.m / kPilotSide) * kPilotSide;
+    column = hash(dice) % (params.n / kPilotSide) * kPilotSide;
   }
 };
 
@@ -41,21 +41,21 @@ TSR_DEVICE float2 read_column(float (&x)[kPilotSide], Matrix const& source, int6
   return squares;
 }
 
-TSR_DEVICE float addend(CastJob const& call, Site site, int entry) {
-  if (!call.c.data) return 0;
-  return float(call.beta) * *address<float>(call.c, call.batch, site.position,
-                                            site.row + entry / kPilotSide,
-                                            site.column + entry % kPilotSide);
+TSR_DEVICE float addend(CastParams const& params, Site site, int entry) {
+  if (!params.c.data) return 0;
+  return float(params.beta) * *address<float>(params.c, params.batch, site.position,
+                                              site.row + entry / kPilotSide,
+                                              site.column + entry % kPilotSide);
 }
 
 // X, V and W at one k, of the panel that holds `row`. `Lanes` adjacent lanes share its rows. The
 // cast has not stored its statistics yet, so this rounds with a dither of its own.
 template <int Lanes>
-TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int position, int row,
+TSR_DEVICE Column column_of_panel(CastParams const& params, Operand const& x, int position, int row,
                                   int k, int pilot) {
   constexpr int kOwnRows = kTile / Lanes;
   int const first = row / kTile * kTile + threadIdx.x % Lanes * kOwnRows;
-  int64_t start = offset_of(x.source, call.batch, position, first, 0);
+  int64_t start = offset_of(x.source, params.batch, position, first, 0);
   unsigned dither = hash(pilot * kThreads + threadIdx.x);
   Column sum = {};
 #pragma unroll 1
@@ -80,28 +80,29 @@ TSR_DEVICE Column column_of_panel(CastJob const& call, Operand const& x, int pos
 }
 
 // Over a few k of a pilot's tile: the variance that its `dominant` term counts, and all of it.
-TSR_DEVICE float2 sample_peaks(CastJob const& call, Site site, int pilot) {
+TSR_DEVICE float2 sample_peaks(CastParams const& params, Site site, int pilot) {
   constexpr int kLanes = kThreads / kPilotColumns;
-  int const k = int64_t(call.k) * (threadIdx.x / kLanes) / kPilotColumns;
-  Column const a = column_of_panel<kLanes>(call, call.a, site.position, site.row, k, pilot);
-  Column const b = column_of_panel<kLanes>(call, call.b, site.position, site.column, k, pilot);
+  int const k = int64_t(params.k) * (threadIdx.x / kLanes) / kPilotColumns;
+  Column const a = column_of_panel<kLanes>(params, params.a, site.position, site.row, k, pilot);
+  Column const b = column_of_panel<kLanes>(params, params.b, site.position, site.column, k, pilot);
   return {a.peak * b.squares + a.squares * b.peak, a.variance * b.squares + a.squares * b.variance};
 }
 
 // Run by one block. `scratch` has room for a float per warp and sum.
-TSR_DEVICE void fly_pilot(CastJob const& call, int pilot, float* scratch) {
+TSR_DEVICE void run_pilot(CastParams const& params, int pilot, float* scratch) {
   enum { kOwnVariance = kPilotEntries, kOwnSize, kOwnSquares, kTilePeaks, kTileVariance, kOwnSums };
   constexpr int kWarps = kThreads / 32;
-  Site const site(call, pilot);
-  int64_t const a = offset_of(call.a.source, call.batch, site.position, site.row, 0);
-  int64_t const b = offset_of(call.b.source, call.batch, site.position, site.column, 0);
+  Site const site(params, pilot);
+  int64_t const a = offset_of(params.a.source, params.batch, site.position, site.row, 0);
+  int64_t const b = offset_of(params.b.source, params.batch, site.position, site.column, 0);
   float sums[kOwnSums] = {};
-  float2 const peaks = sample_peaks(call, site, pilot);
+  float2 const peaks = sample_peaks(params, site, pilot);
   sums[kTilePeaks] = peaks.x, sums[kTileVariance] = peaks.y;
 #pragma unroll(kAnyType ? 1 : 2)
-  for (int k = threadIdx.x; k < call.k; k += kThreads) {
+  for (int k = threadIdx.x; k < params.k; k += kThreads) {
     float xs[kPilotSide], ys[kPilotSide];
-    float2 const x = read_column(xs, call.a.source, a, k), y = read_column(ys, call.b.source, b, k);
+    float2 const x = read_column(xs, params.a.source, a, k),
+                 y = read_column(ys, params.b.source, b, k);
 #pragma unroll
     for (int n = 0; n < kPilotEntries; ++n) sums[n] += xs[n / kPilotSide] * ys[n % kPilotSide];
     sums[kOwnVariance] += x.y * y.x + x.x * y.y;
@@ -119,17 +120,17 @@ TSR_DEVICE void fly_pilot(CastJob const& call, int pilot, float* scratch) {
   float total = 0;
   for (int warp = 0; warp < kWarps; ++warp) total += scratch[n * kWarps + warp];
   auto sum = [&](int which) { return __shfl_sync(kWholeWarp, total, which); };
-  Pilots const& pilots = call.pilots;
+  Pilots const& pilots = params.pilots;
   float const rounding = sqrtf(sum(kOwnVariance)), walk = sqrtf(sum(kOwnSquares));
-  float const size = fminf(sum(kOwnSize) * float(kPilotSizeBias), walk * sqrtf(call.k));
+  float const size = fminf(sum(kOwnSize) * float(kPilotSizeBias), walk * sqrtf(params.k));
   float const truncation = pilots.truncation.drift * walk + pilots.truncation.products * size;
   float const share = sum(kTilePeaks) / sum(kTileVariance);  // NaN where nothing is rounded
   float const error =
       hypotf(rounding, truncation) + float(kDominantSigmas) * rounding * sqrtf(fmaxf(share, 0));
 
   // All in units of alpha, whose square could underflow.
-  float const alpha = float(call.alpha);
-  float const value = n < kPilotEntries ? total + addend(call, site, n) / alpha : 0;
+  float const alpha = float(params.alpha);
+  float const value = n < kPilotEntries ? total + addend(params, site, n) / alpha : 0;
   float const allowed = float(pilots.tau) * sqrtf(warp_sum(value * value)) +
                         float(pilots.atol) * kPilotSide / fabsf(alpha);
   if (n == 0) pilots.missed[pilot] = isfinite(error) && error > allowed;
@@ -141,22 +142,22 @@ TSR_DEVICE float finite_share(Operand const& x) {
   int finite = 0;
 #pragma unroll 2
   for (int panel = threadIdx.x; panel < panels; panel += kThreads)
-    finite += !x.surveys[panel].not_finite;
+    finite += !x.infos[panel].not_finite;
   return __fdividef(__reduce_add_sync(kWholeWarp, finite), panels);
 }
 
 // One block decides after the cast whether to skip the first pass. Tiles with inf or NaN in their
 // panels count as misses.
-TSR_DEVICE void judge_pilots(CastJob const& call) {
+TSR_DEVICE void judge_pilots(CastParams const& params) {
   __shared__ float2 shares[kThreads / 32];
   int const t = threadIdx.x;
-  bool const missed = t < kPilots && call.pilots.missed[t];
-  shares[t / 32] = {finite_share(call.a), finite_share(call.b)};
+  bool const missed = t < kPilots && params.pilots.missed[t];
+  shares[t / 32] = {finite_share(params.a), finite_share(params.b)};
   int const misses = __syncthreads_count(missed);
   if (t != 0) return;
   float2 finite = {};
   for (float2 share : shares) finite.x += share.x, finite.y += share.y;
-  *call.pilots.hopeless = fmaxf(misses, kPilots * (1 - finite.x * finite.y)) >= kHopelessPilots;
+  *params.pilots.skip_pass = fmaxf(misses, kPilots * (1 - finite.x * finite.y)) >= kMissesToSkip;
 }
 
 }  // namespace tsr::casting

@@ -9,7 +9,7 @@ from ..summation import Summation
 
 COUNT = 64
 SIDE = 4  # of the block of entries that each computes
-HOPELESS = 43  # skipping the first pass pays from two thirds of the tiles on
+MISSES_TO_SKIP = 43  # skipping the first pass pays from two thirds of the tiles on
 COLUMNS = 32  # the k at which a pilot reads its whole panels, for the `dominant` term
 SIZE_BIAS = 1.13  # so few Gaussian rows have column norms whose mean is low by the root of this
 
@@ -29,7 +29,7 @@ class Truncation(NamedTuple):
 
 class Pilots(NamedTuple):
     blocks: Int = 0
-    hopeless: Ints = 0  # their verdict
+    skip_pass: Ints = 0  # their verdict
     missed: Bytes = 0  # per pilot: its tile would miss the tolerance
     tau: Double = 0
     atol: Double = 0
@@ -39,7 +39,7 @@ class Pilots(NamedTuple):
 CONSTANTS = {
     "PILOTS": COUNT,
     "PILOT_SIDE": SIDE,
-    "HOPELESS_PILOTS": HOPELESS,
+    "MISSES_TO_SKIP": MISSES_TO_SKIP,
     "PILOT_COLUMNS": COLUMNS,
     "PILOT_SIZE_BIAS": SIZE_BIAS,
 }

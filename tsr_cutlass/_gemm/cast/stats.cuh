@@ -26,7 +26,7 @@ TSR_DEVICE uint2* stats_of(Operand const& x, int panel, int k) {
 }
 
 // With fused conversion the first pass reads the operand in place, so it has no statistics.
-TSR_DEVICE bool is_streamed(Operand const& x) { return !x.stats; }
+TSR_DEVICE bool is_fused(Operand const& x) { return !x.stats; }
 
 // Per tile, sums over k of products of its two panels' statistics, in the panels' units.
 enum Sum {
@@ -51,6 +51,6 @@ struct alignas(16) Chunk {
 static_assert(sizeof(*Operand::stats) == kStatsBytes && sizeof(Chunk) == kSumsBytes);
 
 // `skip_pass` points to the pilots' verdict, or is null.
-TSR_DEVICE bool skips_first_pass(int const* hopeless) { return hopeless && *hopeless; }
+TSR_DEVICE bool skips_first_pass(int const* skip_pass) { return skip_pass && *skip_pass; }
 
 }  // namespace tsr

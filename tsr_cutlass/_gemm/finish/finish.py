@@ -24,7 +24,7 @@ _MOST_LISTS = 8
 SHALLOW_DEPTH = 16  # up to this K, the FP32 engine's small blocks sum in one chain
 
 
-class FinishJob(NamedTuple):
+class FinishParams(NamedTuple):
     base: Call
     band: Band
     raw: Matrix  # these two are the band's own
@@ -32,7 +32,7 @@ class FinishJob(NamedTuple):
     list_count: Int
 
 
-class DivideJob(NamedTuple):
+class DivideParams(NamedTuple):
     base: Product
     list: TileList
     lengths: Ints  # per band
@@ -42,7 +42,7 @@ class DivideJob(NamedTuple):
     period: Int  # the tiles along the axis that is cut, and all later axes
 
 
-class ShallowJob(NamedTuple):
+class ShallowParams(NamedTuple):
     base: Call
     a: Matrix
     b: Matrix  # transposed
@@ -55,20 +55,20 @@ def has_shallow(epilogue: Epilogue) -> bool:
 
 @builds.cached
 def kernel(target: Target, epilogue: Epilogue) -> Kernel:
-    source = Source(["finish.cuh"], [FinishJob, DivideJob], {"FINISH_THREADS": THREADS})
-    body = entry("finish", f"{THREADS}, 1", FinishJob, "tsr::finish<emitted::Tree>(job)")
-    body += entry("divide_list", f"{THREADS}", DivideJob, "tsr::divide_list(job)")
+    source = Source(["finish.cuh"], [FinishParams, DivideParams], {"FINISH_THREADS": THREADS})
+    body = entry("finish", f"{THREADS}, 1", FinishParams, "tsr::finish<emitted::Tree>(params)")
+    body += entry("divide_list", f"{THREADS}", DivideParams, "tsr::divide_list(params)")
     if has_shallow(epilogue):
         source = Source(
             [*source.headers, "finish_shallow.cuh"],
-            [*source.structs, ShallowJob],
+            [*source.structs, ShallowParams],
             {**source.constants, "SHALLOW_DEPTH": SHALLOW_DEPTH},
         )
-        call = "tsr::finish_shallow<emitted::Tree>(job)"
-        body += entry("finish_shallow", f"{THREADS}, 1", ShallowJob, call)
+        call = "tsr::finish_shallow<emitted::Tree>(params)"
+        body += entry("finish_shallow", f"{THREADS}, 1", ShallowParams, call)
     recipe = {"name": "emitted", "family": "finish"}
     return Kernel(
-        builds.fused("finish", target, source, body, epilogue, [recipe]), "finish", THREADS
+        builds.with_epilogue("finish", target, source, body, epilogue, [recipe]), "finish", THREADS
     )
 
 
@@ -77,16 +77,16 @@ def launches(work: Work, part: Part, lists: Sequence[TileList]) -> list[Launch]:
     raw = part.work.raw.struct()
     if not lists or (raw == work.call.out and work.epilogue.graph.is_identity):
         return []
-    job = FinishJob(work.call, part.band, raw, tuple(lists), len(lists))
+    params = FinishParams(work.call, part.band, raw, tuple(lists), len(lists))
     finish = kernel(work.target, work.epilogue)
-    return [persistent(work.target, finish, part.work.product.tiles, _BLOCKS_PER_SM, job)]
+    return [persistent(work.target, finish, part.work.product.tiles, _BLOCKS_PER_SM, params)]
 
 
 def shallow_launch(work: Work) -> Launch:
     """One kernel that multiplies a shallow product and runs the epilogue, so needs no bands."""
-    job = ShallowJob(work.call, *(x.struct() for x in work.sources))
+    params = ShallowParams(work.call, *(x.struct() for x in work.sources))
     shallow = kernel(work.target, work.epilogue)._replace(name="finish_shallow")
-    return persistent(work.target, shallow, work.product.tiles, _SHALLOW_BLOCKS_PER_SM, job)
+    return persistent(work.target, shallow, work.product.tiles, _SHALLOW_BLOCKS_PER_SM, params)
 
 
 def divide(
@@ -103,6 +103,6 @@ def divide(
     lengths = workspace.take(f"lengths of engine {code}'s bands", 4 * count)
     firsts = (i // in_period * period + i % in_period * size for i in range(count))
     lists = [TileList(tiles.indices + 4 * x, lengths + 4 * i) for i, x in enumerate(firsts)]
-    job = DivideJob(work.product, tiles, lengths, engines, code, size, period)
+    params = DivideParams(work.product, tiles, lengths, engines, code, size, period)
     dividing = kernel(work.target, work.epilogue)._replace(name="divide_list")
-    return [Launch(dividing, (count, 1), job)], lists
+    return [Launch(dividing, (count, 1), params)], lists

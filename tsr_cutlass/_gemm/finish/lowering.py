@@ -221,7 +221,7 @@ def score(graph: Graph) -> Lowered:
     names, (text, files, _) = _functions(steps)
     text += (
         "struct Judge {\n  static TSR_DEVICE tsr::scoring::Verdict judge(\n"
-        "      tsr::ScoreJob const& call, tsr::scoring::TileStats const& tile) {\n"
+        "      tsr::ScoreParams const& params, tsr::scoring::TileStats const& tile) {\n"
     )
     for number, (what, _, dtype) in enumerate(steps):
         if isinstance(what, float):
@@ -232,5 +232,5 @@ def score(graph: Graph) -> Lowered:
             value = _application(names[what], number, graph, steps)
         text += f"    {_CPP[dtype]} const x{number} = {value};\n"
     result = f"double(x{graph.result})"
-    text += f"    return {{{result}, {result} <= call.tolerance.tau}};\n  }}\n}};\n"
+    text += f"    return {{{result}, {result} <= params.tolerance.tau}};\n  }}\n}};\n"
     return Lowered(text, files)

@@ -17,7 +17,7 @@ _SIDE = 64  # of the square that a block transposes
 _MOST_BLOCKS = 2**20
 
 
-class MirrorJob(NamedTuple):
+class MirrorParams(NamedTuple):
     batch: Batch
     out: Matrix  # whose strides count real elements
     side: Int
@@ -26,7 +26,7 @@ class MirrorJob(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    source = Source(["mirror.cuh"], [MirrorJob], {"MIRROR_SIDE": _SIDE})
+    source = Source(["mirror.cuh"], [MirrorParams], {"MIRROR_SIDE": _SIDE})
     return Kernel(builds.plain("mirror", target, source), "mirror", UTILITY_THREADS)
 
 
@@ -34,6 +34,6 @@ def launch(target: Target, out: Matrices) -> Launch:
     (*_, side), strides, dtype = out.layout
     parts = 2 if dtype in dtypes.REAL_OF else 1
     in_parts = out._replace(layout=out.layout._replace(strides=tuple(parts * x for x in strides)))
-    job = MirrorJob(batch_struct(out.batch), in_parts.struct(), side, dtypes.part_size(dtype))
-    blocks = job.batch.size * ceil_div(side, _SIDE) ** 2
-    return Launch(kernel(target), (min(blocks, _MOST_BLOCKS), parts), job)
+    params = MirrorParams(batch_struct(out.batch), in_parts.struct(), side, dtypes.part_size(dtype))
+    blocks = params.batch.size * ceil_div(side, _SIDE) ** 2
+    return Launch(kernel(target), (min(blocks, _MOST_BLOCKS), parts), params)

@@ -5,14 +5,14 @@
 // still have pending entries.
 #pragma once
 
-#include "slices.cuh"
+#include "split_k.cuh"
 
 namespace tsr {
 
 // The entries not yet cleared, among a warp's 16 rows by Width columns. Values are in the cast's
 // stored units.
 template <int Width>
-struct Doubts {
+struct PendingEntries {
   static constexpr int kInStep = kStepColumns / 2, kWords = Width / 2 / 32;
 
   unsigned sums[4] = {};  // a bit for each of the thread's sums that is not cleared yet
@@ -20,19 +20,19 @@ struct Doubts {
   int uneven;             // in some lane, if one of its panels is. Or else nothing is checked
   bool begun = false;
 
-  TSR_DEVICE Doubts(FirstPassJob const& job, Tile corner) {
+  TSR_DEVICE PendingEntries(FirstPassParams const& params, Tile corner) {
     int const lane = own_lane(), is_b = lane > 0;
-    Operand const& x = is_b ? job.summing.b : job.summing.a;
+    Operand const& x = is_b ? params.summing.b : params.summing.a;
     int const panel = is_b ? corner.column / kTile + lane - 1 : corner.row / kTile;
-    bool const reads = job.cleared && lane < 3 && panel < x.panels;
-    uneven = reads ? x.surveys[panel_of(job, x, corner.batch, panel)].uneven : 0;
+    bool const reads = params.cleared && lane < 3 && panel < x.panels;
+    uneven = reads ? x.infos[panel_of(params, x, corner.batch, panel)].uneven : 0;
   }
 
   TSR_DEVICE bool matter() const { return __any_sync(kWholeWarp, uneven); }
 
   template <class Sums>
-  TSR_DEVICE void clear(FirstPassJob const& job, Tile corner, Sums const& running) {
-    if (!__any_sync(kWholeWarp, begun)) begin(job, corner);
+  TSR_DEVICE void clear(FirstPassParams const& params, Tile corner, Sums const& running) {
+    if (!__any_sync(kWholeWarp, begun)) begin(params, corner);
     if (!__any_sync(kWholeWarp, sums[0] | sums[1] | sums[2] | sums[3])) return;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -58,18 +58,18 @@ struct Doubts {
   }
 
   // Sets a bit in the tile's `cleared` word for each of the strip's steps that has nothing pending.
-  TSR_DEVICE void record(FirstPassJob const& job, Tile corner) const {
-    unsigned doubted = 0;
+  TSR_DEVICE void record(FirstPassParams const& params, Tile corner) const {
+    unsigned uncleared = 0;
 #pragma unroll
     for (int step = 0; step < Width / kStepColumns; ++step)
-      doubted |= (sums[step / 2] >> step % 2 * kInStep & 0xffff) ? 1 << step : 0;
-    doubted = __reduce_or_sync(kWholeWarp, doubted);
+      uncleared |= (sums[step / 2] >> step % 2 * kInStep & 0xffff) ? 1 << step : 0;
+    uncleared = __reduce_or_sync(kWholeWarp, uncleared);
     int const step = own_lane(), column = corner.column + step * kStepColumns;
-    if (step * kStepColumns >= job.width || column >= job.n || corner.row >= job.m) return;
+    if (step * kStepColumns >= params.width || column >= params.n || corner.row >= params.m) return;
     int const bit =
         column % kTile / kStepColumns * (kTile / kStripRows) + corner.row % kTile / kStripRows;
-    int const tile = index_of(job, {corner.batch, corner.row / kTile, column / kTile});
-    if (!(doubted >> step & 1)) atomicOr(job.cleared + tile, 1 << bit);
+    int const tile = index_of(params, {corner.batch, corner.row / kTile, column / kTile});
+    if (!(uncleared >> step & 1)) atomicOr(params.cleared + tile, 1 << bit);
   }
 
  private:
@@ -81,26 +81,26 @@ struct Doubts {
     TSR_DEVICE void see(Operand const& x, int first_panel, unsigned row) {
       int64_t const slot = int64_t(first_panel) * kTile + row;
       float const inverse = inverse_root(x.roots[slot]);
-      top =
-          fmaxf(top, x.surveys[first_panel + row / kTile].maxima[row % kTile] * inverse * inverse);
+      top = fmaxf(top, x.infos[first_panel + row / kTile].maxima[row % kTile] * inverse * inverse);
       tiny = max(tiny, x.tiny[slot]);
     }
   };
 
-  TSR_DEVICE void begin(FirstPassJob const& job, Tile corner) {
-    Operand const &a = job.summing.a, &b = job.summing.b;
-    int const lane = own_lane(), width = min(job.width, job.n - corner.column);
+  TSR_DEVICE void begin(FirstPassParams const& params, Tile corner) {
+    Operand const &a = params.summing.a, &b = params.summing.b;
+    int const lane = own_lane(), width = min(params.width, params.n - corner.column);
     begun = true;
-    if (corner.row >= job.m || width <= 0) return;
+    if (corner.row >= params.m || width <= 0) return;
     Worst rows[2], columns;
-    int const of_a = panel_of(job, a, corner.batch, 0), of_b = panel_of(job, b, corner.batch, 0);
+    int const of_a = panel_of(params, a, corner.batch, 0),
+              of_b = panel_of(params, b, corner.batch, 0);
     rows[0].see(a, of_a, corner.row + lane / 4), rows[1].see(a, of_a, corner.row + lane / 4 + 8);
 #pragma unroll 4
     for (int i = 0; i < Width; i += 32)
       columns.see(b, of_b, corner.column + min(i + lane, width - 1));
     columns = {warp_max(columns.top), __reduce_max_sync(kWholeWarp, columns.tiny)};
     // A row is rounded in a scale that is up to kSharedRoot squared times its stored one.
-    float const per_tiny = job.summing.need_per_tiny * float(kSharedRoot * kSharedRoot);
+    float const per_tiny = params.summing.need_per_tiny * float(kSharedRoot * kSharedRoot);
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       needs[r] = per_tiny * (rows[r].tiny * columns.top + columns.tiny * rows[r].top);

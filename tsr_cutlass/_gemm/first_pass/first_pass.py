@@ -15,7 +15,7 @@ from ..arguments import Call, Panels
 from ..bound import TILE
 from ..builds import Epilogue
 from ..finish import lowering
-from ..mainloops import slices
+from ..mainloops import split_k
 from ..problem import Problem
 from ..summation import Summation
 from ..work import Work
@@ -42,19 +42,19 @@ class TensorCall(NamedTuple):
     b: Panels
 
 
-class FirstPassJob(NamedTuple):
+class FirstPassParams(NamedTuple):
     base: TensorCall
-    summing: sums.SumsJob
-    slices: slices.Slices
-    hopeless: Ints  # the pilots' count, or null
+    summing: sums.SumsParams
+    split_k: split_k.SplitKParams
+    skip_pass: Ints  # the pilots' count, or null
     cleared: Ints  # per tile, or null: see checkpoints.cuh. Starts at zero
     piece: Int  # these four are the Summation's
     segment: Int
     early_segment: Int
     total_weight: Float
     width: Int  # of a block
-    patches: Int
-    patches_across: Int
+    cluster_tiles: Int
+    cluster_tiles_across: Int
     blocks: Int  # that multiply
     multiplying: Int  # those along the grid's x. Any others do the sums
     lead: Int  # stages by which the upper half of a block ends ahead of the lower
@@ -93,8 +93,8 @@ class Config:
     def widths(self, target: Target) -> tuple[int, ...]:
         return _HOPPER_WIDTHS[self.width] if target.family == "sm90" else (self.width,)
 
-    def patches(self, problem: Problem, width: int) -> int:
-        """Each is the work of one cluster, as `patch_at` lays them out."""
+    def cluster_tiles(self, problem: Problem, width: int) -> int:
+        """Each is the work of one cluster, as `cluster_tile_at` lays them out."""
         (m, n, _), (down, across) = problem.extents, self.cluster
         if not problem.halved:
             return problem.count * ceil_div(m, TILE * down) * ceil_div(n, width * across)
@@ -109,8 +109,8 @@ class Schedule(NamedTuple):
     config: Config
     width: int  # of its blocks
     summation: Summation
-    patches: int
-    clusters: int  # that take turns at the patches' slices
+    cluster_tiles: int
+    clusters: int  # that share the slices of the cluster tiles
 
     @property
     def _blocks_in_cluster(self) -> int:
@@ -118,34 +118,34 @@ class Schedule(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """Of all the sums that wait in memory: see slices.cuh."""
+        """Of all the sums that wait in memory: see split_k.cuh."""
         order = self.summation
         if order.pieces == 1:
             return 0
-        slots = self.patches * order.slices if order.slices > 1 else self.clusters
+        slots = self.cluster_tiles * order.slices if order.slices > 1 else self.clusters
         return slots * self._blocks_in_cluster * slot_bytes(self.config.width)
 
     @property
     def counters(self) -> int:
         """The words that it needs, which start at zero."""
-        blocks = self.patches * self._blocks_in_cluster
-        return blocks * slices.WARPS if self.summation.slices > 1 else 0
+        blocks = self.cluster_tiles * self._blocks_in_cluster
+        return blocks * split_k.WARPS if self.summation.slices > 1 else 0
 
 
 def slot_bytes(width: int) -> int:
-    return 4 * TILE * width + 16 * (_SQUARE_QUADS + 1) * 32 * slices.WARPS
+    return 4 * TILE * width + 16 * (_SQUARE_QUADS + 1) * 32 * split_k.WARPS
 
 
 def schedule(
     problem: Problem, target: Target, config: Config, width: int, order: Summation
 ) -> Schedule:
     """Blocks are persistent on Hopper, and wherever each needs a slot for its pieces."""
-    patches = config.patches(problem, width)
-    clusters, (down, across) = patches * order.slices, config.cluster
+    cluster_tiles = config.cluster_tiles(problem, width)
+    clusters, (down, across) = cluster_tiles * order.slices, config.cluster
     if target.family == "sm90" or order.pieces > order.slices:
         resident = target.sms * config.blocks_per_sm(target) // (down * across)
         clusters = max(1, min(clusters, resident))
-    return Schedule(config, width, order, patches, clusters)
+    return Schedule(config, width, order, cluster_tiles, clusters)
 
 
 def needs_narrow(epilogue: Epilogue) -> bool:
@@ -191,24 +191,24 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
     if target.family == "sm90":
         recipe |= {"cluster": [*config.cluster, 1], "policy": "tsr::sm90::FirstPass"}
         cluster = "" if config.cluster == (1, 1) else f"__cluster_dims__{(*config.cluster, 1)} "
-        call = "tsr::sm90::run<emitted::Kernel, tsr::sm90::FirstPass>(job, maps)"
+        call = "tsr::sm90::run<emitted::Kernel, tsr::sm90::FirstPass>(params, maps)"
         body = fits("emitted::Kernel", shared)
-        body += entry(f"{cluster}first_pass", bounds, FirstPassJob, call, MAPS_ARGUMENT)
+        body += entry(f"{cluster}first_pass", bounds, FirstPassParams, call, MAPS_ARGUMENT)
     else:
         recipe["warps"] = [2, config.width // 64, 1]
         body = "using Kernel = tsr::sm80::FirstPass<emitted::Kernel, emitted::Tree>;\n"
         body += fits("Kernel", shared)
-        body += entry("first_pass", bounds, FirstPassJob, "Kernel::run(job)")
+        body += entry("first_pass", bounds, FirstPassParams, "Kernel::run(params)")
     widths = ", ".join(map(str, config.widths(target)))
     header = f"#include <utility>\nusing FirstPassWidths = std::integer_sequence<int, {widths}>;\n"
     source = Source(
         ["widths.cuh", f"first_pass_{target.family}.cuh"],
-        [FirstPassJob],
-        {**sums.CONSTANTS, **slices.CONSTANTS, "SQUARE_QUADS": _SQUARE_QUADS},
+        [FirstPassParams],
+        {**sums.CONSTANTS, **split_k.CONSTANTS, "SQUARE_QUADS": _SQUARE_QUADS},
         (("widths.cuh", header),),
     )
     name = f"first_pass_{target.family}_128x{config.width}"
-    build = builds.fused(name, target, source, body, epilogue, [recipe])
+    build = builds.with_epilogue(name, target, source, body, epilogue, [recipe])
     return Kernel(build, "first_pass", threads, shared)
 
 
@@ -220,28 +220,28 @@ def tensor_map(x: Panels, box_rows: int) -> TiledMap:
 def launch(
     work: Work,
     chosen: Schedule,
-    summing: sums.SumsJob,
-    hopeless: int,
+    summing: sums.SumsParams,
+    skip_pass: int,
     cleared: int,
     slots: int,
     counters: int,
 ) -> Launch:
     """The sums are left out if their address is null."""
-    config, width, order, patches, clusters = chosen
+    config, width, order, cluster_tiles, clusters = chosen
     a, b = summing.a.base, summing.b.base
     target, (down, across) = work.target, config.cluster
-    job = FirstPassJob(
+    params = FirstPassParams(
         TensorCall(work.call, a, b),
         summing,
-        slices.Slices(order.slices, order.slice_depth, slots, counters),
-        hopeless,
+        split_k.SplitKParams(order.slices, order.slice_depth, slots, counters),
+        skip_pass,
         cleared,
         order.piece,
         order.segment,
         order.early_segment,
         order.total_weight,
         width,
-        patches,
+        cluster_tiles,
         ceil_div(work.product.n, width * across),
         clusters * down * across,
         clusters * down,
@@ -251,6 +251,6 @@ def launch(
     built = kernel(target, work.epilogue, config)
     if target.family == "sm90":  # the blocks of a cluster share their loads
         maps = tensor_map(a, TILE // across), tensor_map(b, width // down)
-        return Launch(built, (job.multiplying, across), job, maps)
+        return Launch(built, (params.multiplying, across), params, maps)
     items = summing.squares * summing.sums.chunks
-    return Launch(built, (job.multiplying + ceil_div(items, built.threads // 32), 1), job)
+    return Launch(built, (params.multiplying + ceil_div(items, built.threads // 32), 1), params)

@@ -21,14 +21,14 @@ struct FirstPass {
   };
 
   // Fragments are read one group ahead, so that the barrier hides behind the last group's MMAs.
-  static TSR_DEVICE void multiply(FirstPassJob const& job, Base& gemm, Sums& sums,
+  static TSR_DEVICE void multiply(FirstPassParams const& params, Base& gemm, Sums& sums,
                                   float (&squares)[2 * kStrips], int stages) {
     static_assert(2 * Warp::Shape::kM == kTile, "a warp's rows are half of a tile's");
     Fragments fragments[2];
     gemm.read(fragments[0], 0);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int left = first_segment(job, Base::warp_down()) / kDepth; stages > 0;
-         left = job.segment / kDepth) {
+    for (int left = first_segment(params, Base::warp_down()) / kDepth; stages > 0;
+         left = params.segment / kDepth) {
       left = min(stages, left), stages -= left;
       CUTLASS_PRAGMA_NO_UNROLL
       for (; left > 0; --left) {
@@ -48,7 +48,7 @@ struct FirstPass {
 
   // The squares wait in shared memory, behind the warps' staging. The epilogue needs their
   // registers.
-  static TSR_DEVICE void finish(FirstPassJob const& job, Tile corner, Sums const& sums,
+  static TSR_DEVICE void finish(FirstPassParams const& params, Tile corner, Sums const& sums,
                                 float const (&squares)[2 * kStrips]) {
     using Parked = float2[kStrips][kThreads];
     static_assert(sizeof(SharedStorage::warps) + sizeof(Parked) <= sizeof(SharedStorage));
@@ -57,45 +57,46 @@ struct FirstPass {
     };
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kStrips; ++i) parked(i) = {squares[2 * i], squares[2 * i + 1]};
-    Base::template finish<true>(job, corner, sums, parked);
+    Base::template finish<true>(params, corner, sums, parked);
   }
 
   // The grid's last blocks sum the cast's statistics for scoring, on the SMs that the last wave
   // leaves idle. A separate kernel could not overlap like that, since it would have to wait for
   // this one.
-  static TSR_DEVICE void sum_statistics(FirstPassJob const& job) {
+  static TSR_DEVICE void sum_statistics(FirstPassParams const& params) {
     constexpr int kWarps = kThreads / 32;
     static_assert(kWarps * sizeof(summing::Scratch) <= sizeof(SharedStorage));
     int const warp = cutlass::canonical_warp_idx_sync();
-    int const number = (blockIdx.x - job.multiplying) * kWarps + warp;
-    int const warps = (gridDim.x - job.multiplying) * kWarps;
+    int const number = (blockIdx.x - params.multiplying) * kWarps + warp;
+    int const warps = (gridDim.x - params.multiplying) * kWarps;
     auto& scratch = reinterpret_cast<summing::Scratch*>(&Base::shared())[warp];
-    summing::summarise_panels(job.summing, number, warps);
-    summing::compare_keys(job.summing, number, warps, scratch);
-    summing::sum_over_k(job.summing, number, warps, scratch);
+    summing::summarise_panels(params.summing, number, warps);
+    summing::compare_keys(params.summing, number, warps, scratch);
+    summing::sum_over_k(params.summing, number, warps, scratch);
   }
 
-  static TSR_DEVICE void run(FirstPassJob const& job) {
-    await_previous_kernel();
-    admit_next_kernel();
-    if (skips_first_pass(job.hopeless)) return;
-    if (blockIdx.x >= job.multiplying) return sum_statistics(job);
+  static TSR_DEVICE void run(FirstPassParams const& params) {
+    pdl_wait();
+    pdl_launch_dependents();
+    if (skips_first_pass(params.skip_pass)) return;
+    if (blockIdx.x >= params.multiplying) return sum_statistics(params);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int turn = blockIdx.x; turn < job.patches * job.slices.slices; turn += job.multiplying) {
+    for (int work_id = blockIdx.x; work_id < params.cluster_tiles * params.split_k.slices;
+         work_id += params.multiplying) {
       // Recomputed at each use, so that they hold no registers in the mainloop.
-      auto own = [&] { return slice_of_patch(job, afresh(turn)); };
-      auto corner = [&] { return patch_at<kTile>(job, own().patch, kWidth); };
-      if (corner().row >= job.m) continue;
+      auto own = [&] { return slice_of_tile(params, opaque(work_id)); };
+      auto corner = [&] { return cluster_tile_at<kTile>(params, own().cluster_tile, kWidth); };
+      if (corner().row >= params.m) continue;
       Sums sums;
       float squares[2 * kStrips];
-      Pieces<kThreads, Sums::kElements, 2 * kStrips, Sums, SquarePlace> const pieces{job, sums,
+      Pieces<kThreads, Sums::kElements, 2 * kStrips, Sums, SquarePlace> const pieces{params, sums,
                                                                                      squares};
       bool const complete = pieces.template sum<1>(own, 0, [&](int begin, int depth) {
         int const stages = blocks_of(depth, kDepth);
-        Base::multiply(job, corner(), begin, stages, sums,
-                       [&](Base& gemm) { multiply(job, gemm, sums, squares, stages); });
+        Base::multiply(params, corner(), begin, stages, sums,
+                       [&](Base& gemm) { multiply(params, gemm, sums, squares, stages); });
       });
-      if (complete) finish(job, corner(), sums, squares);
+      if (complete) finish(params, corner(), sums, squares);
       __syncthreads();
     }
   }

@@ -9,44 +9,46 @@ namespace tsr::sm90 {
 
 // The policy for sm90.cuh. It walks all cluster tiles in raster order.
 struct FirstPass {
-  using Job = FirstPassJob;
+  using Params = FirstPassParams;
   static constexpr bool kCheckpoints = true;
   using Spare = summing::Scratch;
-  using Noted = Order;
+  using SharedWork = WorkTile;
 
-  static TSR_DEVICE int turns(Job const& job) { return job.patches * job.slices.slices; }
+  static TSR_DEVICE int work_count(Params const& params) {
+    return params.cluster_tiles * params.split_k.slices;
+  }
 
   // It waits before it lets scoring start, since scoring reads the cast before its own pdl_wait.
-  static TSR_DEVICE bool begin(Job const& job) {
-    await_previous_kernel();
-    admit_next_kernel();
-    return !warp_uniform(skips_first_pass(job.hopeless));
+  static TSR_DEVICE bool begin(Params const& params) {
+    pdl_wait();
+    pdl_launch_dependents();
+    return !warp_uniform(skips_first_pass(params.skip_pass));
   }
 
-  static TSR_DEVICE int least_width(Job const& job) { return job.width; }
+  static TSR_DEVICE int least_width(Params const& params) { return params.width; }
 
   template <class Cluster>
-  static TSR_DEVICE void prepare(Job const& job, int turn, Order& order) {
+  static TSR_DEVICE void prepare(Params const& params, int work_id, WorkTile& work) {
     constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
-    auto const [slice, patch] = slice_of_patch(job, turn);
-    Tile corner = patch_at<kTile * kDown>(job, patch, job.width * kAcross);
-    corner.row += blockIdx.x % kDown * kTile, corner.column += blockIdx.y * job.width;
-    int const first = slice * (job.slices.depth / kDepth);
-    int const stages = blocks_of(depth_of(job.slices, slice, job.k), kDepth);
-    if (own_lane() == 0) order = {corner, job.width, first, stages, slice, patch};
+    auto const [slice, cluster_tile] = slice_of_tile(params, work_id);
+    Tile corner = cluster_tile_at<kTile * kDown>(params, cluster_tile, params.width * kAcross);
+    corner.row += blockIdx.x % kDown * kTile, corner.column += blockIdx.y * params.width;
+    int const first = slice * (params.split_k.depth / kDepth);
+    int const stages = blocks_of(depth_of(params.split_k, slice, params.k), kDepth);
+    if (own_lane() == 0) work = {corner, params.width, first, stages, slice, cluster_tile};
   }
 
-  static TSR_DEVICE void before_loading(Job const&, int, int) {}
+  static TSR_DEVICE void before_loading(Params const&, int, int) {}
 
   // The spare warps sum the cast's statistics for scoring, in issue slots that nothing else wants.
   template <class Scratch>
-  static TSR_DEVICE void on_the_side(Job const& job, int warp, Scratch& all) {
-    if (!job.summing.sums.data || !begin(job)) return;
+  static TSR_DEVICE void run_spare_warp(Params const& params, int warp, Scratch& all) {
+    if (!params.summing.sums.data || !begin(params)) return;
     Spare& scratch = all.spares[warp];
-    int const blocks = job.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
-    if (warp == 0) return summing::sum_over_k(job.summing, block, blocks, scratch);
-    summing::summarise_panels(job.summing, block, blocks);
-    summing::compare_keys(job.summing, block, blocks, scratch);
+    int const blocks = params.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (warp == 0) return summing::sum_over_k(params.summing, block, blocks, scratch);
+    summing::summarise_panels(params.summing, block, blocks);
+    summing::compare_keys(params.summing, block, blocks, scratch);
   }
 
   // Each step of the epilogue has its own squares, since a tile may end after any of them.
@@ -91,35 +93,37 @@ struct FirstPass {
   }
 
   template <class Cluster, class Feed, class Accumulator>
-  static TSR_DEVICE void multiply(Job const& job, Turn& turn, Feed& feed, Accumulator& sums) {
+  static TSR_DEVICE void multiply(Params const& params, CurrentWork& current, Feed& feed,
+                                  Accumulator& sums) {
     constexpr int kWidest = Feed::kWidest, kSteps = kWidest / kStepColumns;
     float squares[2 * kSteps];
-    Pieces<kConsumers, kWidest / 2, 2 * kSteps, Accumulator, SquarePlace> const pieces{job, sums,
+    Pieces<kConsumers, kWidest / 2, 2 * kSteps, Accumulator, SquarePlace> const pieces{params, sums,
                                                                                        squares};
-    auto own = [&] { return SliceOfPatch{turn.order->slice, turn.order->number}; };
-    Doubts<kWidest> doubts(job, own_corner(turn));
+    auto own = [&] { return SliceOfTile{current.work->slice, current.work->number}; };
+    PendingEntries<kWidest> pending(params, own_corner(current));
     auto multiply_piece = [&](int, int depth) {
       clear(sums);
-      int left = blocks_of(depth, kDepth), length = first_segment(job, own_half()) / kDepth;
-      int const held = left > job.lead ? job.lead : 0;
+      int left = blocks_of(depth, kDepth), length = first_segment(params, own_half()) / kDepth;
+      int const held = left > params.lead ? params.lead : 0;
       CUTLASS_PRAGMA_NO_UNROLL
-      for (; left > 0; left -= length, length = job.segment / kDepth) {
-        with_width(job.width, FirstPassWidths{}, [&](auto width) {
+      for (; left > 0; left -= length, length = params.segment / kDepth) {
+        with_width(params.width, FirstPassWidths{}, [&](auto width) {
           multiply_segment<width>(feed, sums, squares, min(left, length), left, held);
         });
-        if (__builtin_expect(doubts.matter(), false)) doubts.clear(job, own_corner(turn), sums);
+        if (__builtin_expect(pending.matter(), false))
+          pending.clear(params, own_corner(current), sums);
       }
     };
-    turn.complete =
-        pieces.template sum<size(Cluster{})>(own, block_rank_in_cluster(), multiply_piece, doubts);
-    if (turn.complete && doubts.matter()) doubts.record(job, own_corner(turn));
-    int const in_first = steps_to_next_tile(turn.order->corner.column);
-    turn.squares[0] = turn.squares[1] = {};
+    current.complete =
+        pieces.template sum<size(Cluster{})>(own, block_rank_in_cluster(), multiply_piece, pending);
+    if (current.complete && pending.matter()) pending.record(params, own_corner(current));
+    int const in_first = steps_to_next_tile(current.work->corner.column);
+    current.squares[0] = current.squares[1] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      if (step * kStepColumns >= job.width) continue;
+      if (step * kStepColumns >= params.width) continue;
       auto add = [&](float2& to) { to.x += squares[2 * step], to.y += squares[2 * step + 1]; };
-      step < in_first ? add(turn.squares[0]) : add(turn.squares[1]);
+      step < in_first ? add(current.squares[0]) : add(current.squares[1]);
     }
   }
 };

@@ -30,7 +30,7 @@ TSR_DEVICE float quick_root(float x) {
 // The most that values too small for the dither lose in one column of a panel. kLanesPerTile lanes
 // compute it.
 TSR_DEVICE float underflow_of(Operand const& x, int panel) {
-  float4 const* maxima = reinterpret_cast<float4 const*>(x.surveys[panel].maxima);
+  float4 const* maxima = reinterpret_cast<float4 const*>(x.infos[panel].maxima);
   float const unit = x.units[panel];
   float sum = 0;
 #pragma unroll
@@ -71,14 +71,14 @@ TSR_DEVICE float transposing_sum(float (&sums)[kSums]) {
 }
 
 // Each lane returns one sum of one of the square's tiles. Past the edge, the last panel stands in.
-TSR_DEVICE float sum_square(SumsJob const& call, Tile first, int chunk, Scratch& scratch) {
-  int const lane = own_lane(), own = lane / kLanesPerTile, begin = chunk * call.chunk_depth;
+TSR_DEVICE float sum_square(SumsParams const& params, Tile first, int chunk, Scratch& scratch) {
+  int const lane = own_lane(), own = lane / kLanesPerTile, begin = chunk * params.chunk_depth;
   bool const is_b = own >= kSumsSide;
-  Operand const& x = is_b ? call.b : call.a;
+  Operand const& x = is_b ? params.b : params.a;
   int const number = min((is_b ? first.column : first.row) + own % kSumsSide, x.panels - 1);
-  int const panel = panel_of(call, x, first.batch, number);
-  auto const* source = reinterpret_cast<uint4 const*>(stats_of(x, panel, call.k) + begin);
-  int const pairs = min(call.chunk_depth, stats_pitch(call.k) - begin) / 2;
+  int const panel = panel_of(params, x, first.batch, number);
+  auto const* source = reinterpret_cast<uint4 const*>(stats_of(x, panel, params.k) + begin);
+  int const pairs = min(params.chunk_depth, stats_pitch(params.k) - begin) / 2;
   auto start = [&](int pair) {
 #pragma unroll
     for (int run = 0; run < 32; run += kLanesPerTile) {
@@ -115,35 +115,35 @@ TSR_DEVICE float sum_square(SumsJob const& call, Tile first, int chunk, Scratch&
 }
 
 // For each tile, sums over k of its panels' statistics.
-TSR_DEVICE void sum_over_k(SumsJob const& call, int warp, int warps, Scratch& scratch) {
+TSR_DEVICE void sum_over_k(SumsParams const& params, int warp, int warps, Scratch& scratch) {
 #pragma unroll 1
-  for (int item = warp; item < call.squares * call.sums.chunks; item += warps) {
+  for (int item = warp; item < params.squares * params.sums.chunks; item += warps) {
     auto first = [&] {
       Tile const square =
-          tile_at(unsigned(afresh(item)) % call.squares, blocks_of(call.tiles_down, kSumsSide),
-                  blocks_of(call.tiles_across, kSumsSide));
+          tile_at(unsigned(opaque(item)) % params.squares, blocks_of(params.tiles_down, kSumsSide),
+                  blocks_of(params.tiles_across, kSumsSide));
       return Tile{square.batch, square.row * kSumsSide, square.column * kSumsSide};
     };
-    auto chunk = [&] { return unsigned(afresh(item)) / call.squares; };
+    auto chunk = [&] { return unsigned(opaque(item)) / params.squares; };
     Tile tile = first();
-    if (is_mirrored(call, tile.row, tile.column)) continue;
-    float const total = sum_square(call, tile, chunk(), scratch);
+    if (is_mirrored(params, tile.row, tile.column)) continue;
+    float const total = sum_square(params, tile, chunk(), scratch);
     int const lane = own_lane(), own = lane / kLanesPerTile;
     tile = first(), tile.row += own / kSumsSide, tile.column += own % kSumsSide;
-    if (tile.row >= call.tiles_down || tile.column >= call.tiles_across) continue;
-    int64_t const place = int64_t(index_of(call, tile)) * call.sums.chunks + chunk();
-    call.sums.data[place * kSums + lane % kSums] = total;
+    if (tile.row >= params.tiles_down || tile.column >= params.tiles_across) continue;
+    int64_t const place = int64_t(index_of(params, tile)) * params.sums.chunks + chunk();
+    params.sums.data[place * kSums + lane % kSums] = total;
   }
 }
 
 // For each tile, whether its panels have a key in common.
-TSR_DEVICE void compare_keys(SumsJob const& call, int warp, int warps, Scratch& scratch) {
+TSR_DEVICE void compare_keys(SumsParams const& params, int warp, int warps, Scratch& scratch) {
 #pragma unroll 1
-  for (int index = warp; index < call.tiles; index += warps) {
-    Tile const tile = tile_at(call, index);
-    if (is_mirrored(call, tile.row, tile.column)) continue;
-    Survey const& a = call.a.surveys[panel_of(call, call.a, tile.batch, tile.row)];
-    Survey const& b = call.b.surveys[panel_of(call, call.b, tile.batch, tile.column)];
+  for (int index = warp; index < params.tiles; index += warps) {
+    Tile const tile = tile_at(params, index);
+    if (is_mirrored(params, tile.row, tile.column)) continue;
+    PanelInfo const& a = params.a.infos[panel_of(params, params.a, tile.batch, tile.row)];
+    PanelInfo const& b = params.b.infos[panel_of(params, params.b, tile.batch, tile.column)];
     int const lane = own_lane();
     unsigned keys[kTile / 32], others[kTile / 32], ranks[kTile / 32];
 #pragma unroll
@@ -164,22 +164,22 @@ TSR_DEVICE void compare_keys(SumsJob const& call, int warp, int warps, Scratch& 
       found |= *at == key && key != kNoKey;
     }
     found = __any_sync(kWholeWarp, found);
-    if (lane == 0) call.sums.share_a_key[index] = found;
+    if (lane == 0) params.sums.share_a_key[index] = found;
   }
 }
 
 // For each panel, the underflow check's summary.
-TSR_DEVICE void summarise_panels(SumsJob const& call, int warp, int warps) {
-  if (!call.sums.summaries) return;
-  int const in_a = call.a.matrices * call.a.panels;
+TSR_DEVICE void summarise_panels(SumsParams const& params, int warp, int warps) {
+  if (!params.sums.summaries) return;
+  int const in_a = params.a.matrices * params.a.panels;
 #pragma unroll 1
-  for (int panel = warps - 1 - warp; panel < in_a + call.b.matrices * call.b.panels;
+  for (int panel = warps - 1 - warp; panel < in_a + params.b.matrices * params.b.panels;
        panel += warps) {
-    if (is_streamed(panel < in_a ? call.a : call.b)) continue;
+    if (is_fused(panel < in_a ? params.a : params.b)) continue;
     PanelRecords records;
-    records.read(panel < in_a ? call.a : call.b, panel < in_a ? panel : panel - in_a);
-    Summary const summary = summarise(records, call.need_per_tiny);
-    if (own_lane() == 0) static_cast<Summary*>(call.sums.summaries)[panel] = summary;
+    records.read(panel < in_a ? params.a : params.b, panel < in_a ? panel : panel - in_a);
+    Summary const summary = summarise(records, params.need_per_tiny);
+    if (own_lane() == 0) static_cast<Summary*>(params.sums.summaries)[panel] = summary;
   }
 }
 

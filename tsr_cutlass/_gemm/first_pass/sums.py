@@ -29,14 +29,14 @@ class TileSums(NamedTuple):
     chunks: Int = 0
 
 
-class SumsJob(NamedTuple):
+class SumsParams(NamedTuple):
     base: Product
     a: Operand
     b: Operand
     sums: TileSums
     squares: Int
     chunk_depth: Int
-    need_per_tiny: Float  # see guard.cuh
+    need_per_tiny: Float  # see underflow_check.cuh
 
 
 def squares(problem: Problem) -> int:

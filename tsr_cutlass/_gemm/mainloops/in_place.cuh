@@ -53,7 +53,7 @@ struct Source {
 
   TSR_DEVICE Source(Product const& call, Matrix const& x, int batch, int row, int rows, int k)
       : x(x) {
-    unsigned const t = afresh(threadIdx.x), own_row = is_along_k(x) ? t % Threads / 8 : t % 32 * 4;
+    unsigned const t = opaque(threadIdx.x), own_row = is_along_k(x) ? t % Threads / 8 : t % 32 * 4;
     first = address<float const>(x, call.batch, batch, row + own_row, k + own_k(t));
     place = 4 * (is_along_k(x) ? along(own_row, own_k(t)) : own_k(t) * kPitch + own_row);
     rows_left = rows - row - own_row;
@@ -75,7 +75,7 @@ struct Source {
         cp_async_if_less<16>(to + copy * kBytesApart, from, copy, inside);
       return;
     }
-    int const depth_left = end - k - own_k(afresh(threadIdx.x));
+    int const depth_left = end - k - own_k(opaque(threadIdx.x));
     int const length = is_along_k(x) ? depth_left : rows_left,
               lines = is_along_k(x) ? rows_left : depth_left;
 #pragma unroll 2

@@ -16,12 +16,12 @@ struct Feed {
   SharedStorage& shared;
   Source<kThreads> const a, b;
   int const end;  // of K, counted from the sources' first
-  int turn = 0;
+  int buffer = 0;
 
   // Starts to fetch the stage at `k`, for the next call of `advance`.
   TSR_DEVICE void fetch(int k) {
-    turn ^= 1;
-    a.fetch(shared.stages[turn][0], k, end), b.fetch(shared.stages[turn][1], k, end);
+    buffer ^= 1;
+    a.fetch(shared.stages[buffer][0], k, end), b.fetch(shared.stages[buffer][1], k, end);
     cp_async_commit();
   }
 
@@ -29,7 +29,7 @@ struct Feed {
   // `next` follows.
   template <class Convert>
   TSR_DEVICE Stage const& advance(int next, Convert&& convert, int columns = kTile) {
-    Stage const &of_a = shared.stages[turn][0], &of_b = shared.stages[turn][1];
+    Stage const &of_a = shared.stages[buffer][0], &of_b = shared.stages[buffer][1];
     cp_async_wait<0>();
     __syncthreads();
     fetch(next);

@@ -11,10 +11,10 @@ namespace tsr {
 struct Slice {
   int number, begin, end;
 
-  TSR_DEVICE Slice(RawJob const& call, int number)
+  TSR_DEVICE Slice(RawParams const& params, int number)
       : number(number),
-        begin(number * call.slice_depth),
-        end(begin + min(call.slice_depth, call.k - begin)) {}
+        begin(number * params.slice_depth),
+        end(begin + min(params.slice_depth, params.k - begin)) {}
 };
 
 // One tile over one slice of K. Looking it up anew each time frees its registers.
@@ -22,9 +22,9 @@ struct ListedItem {
   Tile at;
   Slice slice;
 
-  TSR_DEVICE ListedItem(RawJob const& job, int number)
-      : at(tile_at(job, job.list, number % length_of(job, job.list))),
-        slice(job, number / length_of(job, job.list)) {
+  TSR_DEVICE ListedItem(RawParams const& params, int number)
+      : at(tile_at(params, params.list, number % length_of(params, params.list))),
+        slice(params, number / length_of(params, params.list)) {
     at.row *= kTile, at.column *= kTile;
   }
 };
@@ -35,39 +35,40 @@ TSR_DEVICE int blocks_in_tile(int height, int width) {
 
 // How many blocks of that size cover the result, or the listed tiles.
 template <bool Listed = true>
-TSR_DEVICE int count_blocks(RawJob const& job, int height, int width) {
-  return Listed && job.list.length
-             ? *job.list.length * blocks_in_tile(height, width)
-             : job.batch.size * blocks_of(job.m, height) * blocks_of(job.n, width);
+TSR_DEVICE int count_blocks(RawParams const& params, int height, int width) {
+  return Listed && params.list.length
+             ? *params.list.length * blocks_in_tile(height, width)
+             : params.batch.size * blocks_of(params.m, height) * blocks_of(params.n, width);
 }
 
 // Its row and column count blocks.
 template <bool Listed = true>
-TSR_DEVICE Tile block_at(RawJob const& job, int number, int height, int width) {
-  if (!Listed || !job.list.indices)
-    return rasterize(number, blocks_of(job.m, height), blocks_of(job.n, width), kListBand);
+TSR_DEVICE Tile block_at(RawParams const& params, int number, int height, int width) {
+  if (!Listed || !params.list.indices)
+    return rasterize(number, blocks_of(params.m, height), blocks_of(params.n, width), kListBand);
   int const down = height < kTile ? 2 : 1, across = max(kTile / width, 1);
   int const within = number % (down * across);
-  Tile const at = tile_at(job, job.list.indices[number / (down * across)]);
+  Tile const at = tile_at(params, params.list.indices[number / (down * across)]);
   return {at.batch, at.row * down + within / across, at.column * across + within % across};
 }
 
 // Writes one block of the result, or of a slice. `Stored` is the type of `to`, and of C.
 template <class Stored>
 struct RawWriter {
-  RawJob const& call;
+  RawParams const& params;
   Stored* raw;
   Stored const* c;
   int rows, columns;
 
-  TSR_DEVICE RawWriter(RawJob const& call, int batch, int row, int column, Slice slice)
-      : call(call),
-        raw(address<Stored>(call.to, call.batch, batch, row, column) +
-            slice.number * call.slice_stride),
-        c(call.c.data && call.slices == 1 ? address<Stored>(call.c, call.batch, batch, row, column)
-                                          : nullptr),
-        rows(call.m - row),
-        columns(call.n - column) {}
+  TSR_DEVICE RawWriter(RawParams const& params, int batch, int row, int column, Slice slice)
+      : params(params),
+        raw(address<Stored>(params.to, params.batch, batch, row, column) +
+            slice.number * params.slice_stride),
+        c(params.c.data && params.slices == 1
+              ? address<Stored>(params.c, params.batch, batch, row, column)
+              : nullptr),
+        rows(params.m - row),
+        columns(params.n - column) {}
 
   // `N` sums from one row, starting at `column` of the block.
   template <class Sum, int N>
@@ -77,25 +78,26 @@ struct RawWriter {
       Stored values[N];
     } run;
 #pragma unroll
-    for (int j = 0; j < N; ++j) run.values[j] = Sum(call.slices == 1 ? call.alpha : 1) * sums[j];
+    for (int j = 0; j < N; ++j)
+      run.values[j] = Sum(params.slices == 1 ? params.alpha : 1) * sums[j];
     if (c) {
-      Stored const* from = c + row * call.c.row_stride + column * call.c.column_stride;
+      Stored const* from = c + row * params.c.row_stride + column * params.c.column_stride;
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         if (column + j >= columns) continue;
         run.values[j] =
-            fma(Sum(call.alpha), sums[j], Sum(call.beta) * from[j * call.c.column_stride]);
+            fma(Sum(params.alpha), sums[j], Sum(params.beta) * from[j * params.c.column_stride]);
       }
     }
-    Stored* to = raw + row * call.to.row_stride + column * call.to.column_stride;
+    Stored* to = raw + row * params.to.row_stride + column * params.to.column_stride;
     bool const aligned = reinterpret_cast<uintptr_t>(to) % sizeof(Run) == 0;
-    if (aligned && call.to.column_stride == 1 && column + N <= columns) {
+    if (aligned && params.to.column_stride == 1 && column + N <= columns) {
       *reinterpret_cast<Run*>(to) = run;
       return;
     }
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      if (column + j < columns) to[j * call.to.column_stride] = run.values[j];
+      if (column + j < columns) to[j * params.to.column_stride] = run.values[j];
     }
   }
 };
@@ -103,11 +105,11 @@ struct RawWriter {
 // Calls write(writer). Split-K partial sums are stored in FP64, since they may yet cancel, or be
 // subnormal.
 template <class Write>
-TSR_DEVICE void write_block(RawJob const& call, Tile at, Slice slice, Write write) {
-  if (call.to.dtype == kFloat64) {
-    write(RawWriter<double>(call, at.batch, at.row, at.column, slice));
+TSR_DEVICE void write_block(RawParams const& params, Tile at, Slice slice, Write write) {
+  if (params.to.dtype == kFloat64) {
+    write(RawWriter<double>(params, at.batch, at.row, at.column, slice));
   } else {
-    write(RawWriter<float>(call, at.batch, at.row, at.column, slice));
+    write(RawWriter<float>(params, at.batch, at.row, at.column, slice));
   }
 }
 
@@ -127,13 +129,13 @@ struct Loader {
   bool along_k, aligned;
 
   // The host copies an operand unless one of its strides is 1.
-  TSR_DEVICE Loader(RawJob const& call, Matrix const& x, int batch, int first_row, int rows,
+  TSR_DEVICE Loader(RawParams const& params, Matrix const& x, int batch, int first_row, int rows,
                     int first_k) {
-    int const t = afresh(threadIdx.x);
+    int const t = opaque(threadIdx.x);
     along_k = is_along_k(x);
     row = along_k ? t / (Depth / kRun) : t % (Rows / kRun) * kRun;
     k = along_k ? t % (Depth / kRun) * kRun : t / (Rows / kRun);
-    next = address<T const>(x, call.batch, batch, first_row + row, first_k + k);
+    next = address<T const>(x, params.batch, batch, first_row + row, first_k + k);
     int64_t const pitch = along_k ? x.row_stride : x.column_stride;
     jump = pitch * (along_k ? kRowsApart : kDepthApart), advance = Depth * x.column_stride;
     rows_left = rows - first_row - row;
@@ -197,10 +199,10 @@ TSR_DEVICE void promote_all(Sum (&totals)[Rows][Columns], Sum (&sums)[Rows][Colu
 // each time.
 template <int Threads, int Chain, class T, int M, int N, int Depth, class Sum, int Rows,
           int Columns, class Multiply>
-TSR_DEVICE void walk(RawJob const& call, Staged<T, M, N, Depth>& shared, Tile at, Slice slice,
+TSR_DEVICE void walk(RawParams const& params, Staged<T, M, N, Depth>& shared, Tile at, Slice slice,
                      Sum (&totals)[Rows][Columns], Multiply multiply) {
-  Loader<T, M, Depth, Threads> from_a(call, call.a, at.batch, at.row, call.m, slice.begin);
-  Loader<T, N, Depth, Threads> from_b(call, call.b, at.batch, at.column, call.n, slice.begin);
+  Loader<T, M, Depth, Threads> from_a(params, params.a, at.batch, at.row, params.m, slice.begin);
+  Loader<T, N, Depth, Threads> from_b(params, params.b, at.batch, at.column, params.n, slice.begin);
   int left = slice.end - slice.begin;
   from_a.load(left), from_b.load(left);
   Sum sums[Rows][Columns] = {};

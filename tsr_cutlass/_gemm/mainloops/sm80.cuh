@@ -68,7 +68,7 @@ struct Frame : Mma {
     return Iterator(typename Iterator::Layout(pitch),
                     data + (int64_t(matrix_of(call, x, batch)) * x.rows + row) * pitch,
                     is_b ? cutlass::MatrixCoord(depth, rows) : cutlass::MatrixCoord(rows, depth),
-                    afresh(threadIdx.x), {0, 0});
+                    opaque(threadIdx.x), {0, 0});
   }
 
   TSR_DEVICE Frame(TensorCall const& call, Tile at, int begin, int stages, int thread)
@@ -114,7 +114,7 @@ struct Frame : Mma {
   static TSR_DEVICE void multiply(TensorCall const& call, Tile at, int begin, int stages,
                                   Sums& sums, Loop loop) {
     sums.clear();
-    Frame gemm(call, at, begin, stages, unsigned(afresh(threadIdx.x)) % kThreads);
+    Frame gemm(call, at, begin, stages, unsigned(opaque(threadIdx.x)) % kThreads);
     loop(gemm);
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();

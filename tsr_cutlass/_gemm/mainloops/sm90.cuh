@@ -60,7 +60,7 @@ static_assert(offsetof(Maps, b) == kMapBytes && sizeof(Maps) == kMapsPerKernel *
 
 // One part of the result over one slice of K. The loading warp has time to spare, so it computes
 // this for the others.
-struct alignas(16) Order {
+struct alignas(16) WorkTile {
   Tile corner;
   int width;  // up to the emitted kernel's
   int first_stage, stages;
@@ -68,27 +68,27 @@ struct alignas(16) Order {
 };
 
 // A multiplying thread's state for its current work tile.
-struct Turn {
-  Order const* order;
+struct CurrentWork {
+  WorkTile const* work;
   bool complete;      // its sums hold all of K, so the epilogue runs
   float2 squares[2];  // per tile that it reaches into: the checkpoints', in the thread's two rows
 };
 
-TSR_DEVICE Tile own_corner(Turn const& turn) {
-  Tile const corner = turn.order->corner;
+TSR_DEVICE Tile own_corner(CurrentWork const& current) {
+  Tile const corner = current.work->corner;
   return {warp_uniform(corner.batch), warp_uniform(corner.row) + own_warp() * kStripRows,
           warp_uniform(corner.column)};
 }
 
 // While an epilogue runs, the loading warp can be one work tile ahead for each stage, plus one. A
 // spare warp may be one further ahead.
-constexpr int kOrders = 9;
+constexpr int kWorkTiles = 9;
 
 template <class Policy, int Widest>
 struct alignas(1024) Scratch {  // the mainloop's stages follow, and must stay aligned
   Staging<kStripRows, Widest> warps[kConsumers / 32];
   typename Policy::Spare spares[kSpareWarps];
-  typename Policy::Noted orders[kOrders];
+  typename Policy::SharedWork works[kWorkTiles];
 };
 
 // Calls act(Int<width>{}), since a wgmma's width is part of the instruction.
@@ -104,12 +104,12 @@ TSR_DEVICE void with_width(int width, std::integer_sequence<int, First, Others..
 struct Context {
   TensorCall const* call;
   Maps const* maps;
-  Turn* turn;
+  CurrentWork* current;
   void* scratch;
 
   template <class Policy>
-  TSR_DEVICE auto const& job() const {
-    return static_cast<typename Policy::Job const&>(*call);
+  TSR_DEVICE auto const& params() const {
+    return static_cast<typename Policy::Params const&>(*call);
   }
 };
 
@@ -118,19 +118,19 @@ template <class Policy, class Block, class Cluster>
 struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   using Params = Context;
   static constexpr int kDown = size<0>(Cluster{});
-  int turns;
+  int work_count;
 
   TSR_DEVICE explicit Scheduler(Context const& context) {
-    turns = Policy::turns(context.job<Policy>());
+    work_count = Policy::work_count(context.params<Policy>());
   }
 
-  TSR_DEVICE WorkTileInfo work(int turn) const { return {turn, 0, 0, turn < turns}; }
+  TSR_DEVICE WorkTileInfo info(int work_id) const { return {work_id, 0, 0, work_id < work_count}; }
 
-  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) { return work(blockIdx.x / kDown); }
+  TSR_DEVICE WorkTileInfo initial_work_tile_info(Cluster) { return info(blockIdx.x / kDown); }
 
   template <class... Unused>
   TSR_DEVICE auto fetch_next_work(WorkTileInfo done, Unused&&...) {
-    return make_tuple(work(done.M_idx + gridDim.x / kDown), true);
+    return make_tuple(info(done.M_idx + gridDim.x / kDown), true);
   }
 
   template <class... Unused>
@@ -142,7 +142,7 @@ struct Scheduler : cutlass::gemm::kernel::detail::PersistentTileSchedulerSm90 {
   static TSR_DEVICE void fixup(Context const&, WorkTileInfo const&, Accumulator&, int, int) {}
 
   static TSR_DEVICE bool compute_epilogue(WorkTileInfo const&, Context const& context) {
-    return context.turn->complete;
+    return context.current->complete;
   }
 
   // CUTLASS uses this only to let the epilogue's spare warp start before the first loads.
@@ -195,7 +195,7 @@ struct Mainloop : Stock {
   static constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
   static_assert(size<2>(TileShape{}) == kDepth);
 
-  static_assert(Stock::DispatchPolicy::Stages + 3 <= kOrders);
+  static_assert(Stock::DispatchPolicy::Stages + 3 <= kWorkTiles);
 
   PipelineState state = {};  // of this thread, whether it loads or multiplies
   unsigned taken = 0;        // work tiles
@@ -204,8 +204,8 @@ struct Mainloop : Stock {
     return *static_cast<Scratch<Policy, kWidest>*>(context.scratch);
   }
 
-  static TSR_DEVICE void begin_or_end(typename Policy::Job const& job) {
-    if (!Policy::begin(job)) end_thread();
+  static TSR_DEVICE void begin_or_end(typename Policy::Params const& params) {
+    if (!Policy::begin(params)) end_thread();
   }
 
   struct Arguments {};
@@ -241,21 +241,21 @@ struct Mainloop : Stock {
 
   template <class Inputs, class Coord, class Iterator>
   TSR_DEVICE void load(Context const& context, MainloopPipeline pipeline, PipelineState,
-                       Inputs const&, Coord const& turn, Iterator, int, int lane, uint32_t rank,
+                       Inputs const&, Coord const& coord, Iterator, int, int lane, uint32_t rank,
                        TensorStorage& shared) {
-    auto const& call = context.job<Policy>();
-    auto& order = scratch(context).orders[taken % kOrders];  // the first stage publishes it
-    Policy::template prepare<Cluster>(call, get<0>(turn), order);
-    if (taken == 0) begin_or_end(call);  // so that all of the above overlaps the previous kernel
+    auto const& params = context.params<Policy>();
+    auto& work = scratch(context).works[taken % kWorkTiles];  // the first stage publishes it
+    Policy::template prepare<Cluster>(params, get<0>(coord), work);
+    if (taken == 0) begin_or_end(params);  // so that all of the above overlaps the previous kernel
     __syncwarp();
-    Tile const at = order.corner;
-    int const width = order.width, first = order.first_stage, stages = order.stages;
-    int const a = matrix_of(call, call.a, at.batch), b = matrix_of(call, call.b, at.batch);
-    int const x = rank % kDown, y = rank / kDown, least = Policy::least_width(call);
+    Tile const at = work.corner;
+    int const width = work.width, first = work.first_stage, stages = work.stages;
+    int const a = matrix_of(params, params.a, at.batch), b = matrix_of(params, params.b, at.batch);
+    int const x = rank % kDown, y = rank / kDown, least = Policy::least_width(params);
     TmaDescriptor const* const map_b = context.maps->b + __clz(least) - __clz(width);
     uint16_t same_row = 0, same_column = ((1 << kDown) - 1) << y * kDown;
     for (int j = 0; j < kAcross; ++j) same_row |= 1 << (x + j * kDown);
-    if (lane == 0) Policy::before_loading(call, get<0>(turn), stages);
+    if (lane == 0) Policy::before_loading(params, get<0>(coord), stages);
     PipelineState write = for_loading();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; lane == 0 && i < stages; ++i, ++write) {
@@ -285,7 +285,7 @@ struct Mainloop : Stock {
   // The kernel calls this on one of the spare warps. Ending it here frees the kernel's registers.
   template <class... Unused>
   TSR_DEVICE void load_auxiliary(Context const& context, Unused&&...) {
-    Policy::on_the_side(context.job<Policy>(), 0, scratch(context));
+    Policy::run_spare_warp(context.params<Policy>(), 0, scratch(context));
     end_thread();
   }
 
@@ -297,15 +297,15 @@ struct Mainloop : Stock {
     Feed<kWidest, MainloopPipeline, PipelineState> feed{
         pipeline, state, describe(shared.smem_A.data() + own_half() * (kTile / 2) * kDepth),
         describe(shared.smem_B.data())};
-    if (taken == 0) begin_or_end(context.job<Policy>());
+    if (taken == 0) begin_or_end(context.params<Policy>());
     pipeline.consumer_wait(state);
-    context.turn->order = scratch(context).orders + taken++ % kOrders;
-    Tile const corner = own_corner(*context.turn);
+    context.current->work = scratch(context).works + taken++ % kWorkTiles;
+    Tile const corner = own_corner(*context.current);
     auto& staging = scratch(context).warps[own_warp()];
     __syncwarp();
     fetch_rows(*context.call, corner, staging);
     fetch_scales(*context.call, corner, staging);  // which commits both
-    Policy::template multiply<Cluster>(context.job<Policy>(), *context.turn, feed, result);
+    Policy::template multiply<Cluster>(context.params<Policy>(), *context.current, feed, result);
   }
 
   TSR_DEVICE void mma_tail(MainloopPipeline, PipelineState, int) {}
@@ -338,12 +338,12 @@ struct Epilogue {
   TSR_DEVICE auto store(LoadPipeline, LoadPipelineState loads, StorePipeline,
                         StorePipelineState stores, Problem, Block, Coord, Accumulator const& sums,
                         Mma, int, TensorStorage& shared, int) {
-    Turn const& turn = *context.turn;
+    CurrentWork const& current = *context.current;
     constexpr int kAcross = Policy::kCheckpoints ? 2 : 1;  // the split engine stays within a tile
     finish_strips<Tree, Policy::kCheckpoints, 1, kAcross, Widest / kStepColumns>(
-        *context.call, own_corner(turn), warp_uniform(turn.order->width) / kStepColumns,
+        *context.call, own_corner(current), warp_uniform(current.work->width) / kStepColumns,
         shared.warps[own_warp()], [&](int, int block, int i) { return sums(block * 4 + i); },
-        [&](int strip) { return turn.squares[strip]; });
+        [&](int strip) { return current.squares[strip]; });
     return make_tuple(loads, stores);
   }
 
@@ -356,26 +356,27 @@ struct Epilogue {
   }
   template <class... Unused>
   TSR_DEVICE void load_tail(Unused&&...) {
-    Policy::on_the_side(context.job<Policy>(), 1, *static_cast<TensorStorage*>(context.scratch));
+    Policy::run_spare_warp(context.params<Policy>(), 1,
+                           *static_cast<TensorStorage*>(context.scratch));
   }
   template <class... Unused>
   TSR_DEVICE void store_tail(Unused&&...) {}
 };
 
 template <class Kernel, class Policy>
-TSR_DEVICE void run(typename Policy::Job const& job, Maps const& maps) {
+TSR_DEVICE void run(typename Policy::Params const& params, Maps const& maps) {
   extern __shared__ __align__(1024) char memory[];
-  Turn turn = {};
+  CurrentWork current = {};
   auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
-  Context const context{&job, &maps, &turn, &shared.tensors.epilogue};
-  uint32_t const stage_bytes = (kTile + Policy::least_width(job)) * kRowBytes;
-  typename Kernel::Params const params{cutlass::gemm::GemmUniversalMode::kBatched,
-                                       {job.m, job.n, job.k, job.batch.size},
-                                       {context, stage_bytes},
-                                       context,
-                                       {},
-                                       context};
-  Kernel()(params, memory);
+  Context const context{&params, &maps, &current, &shared.tensors.epilogue};
+  uint32_t const stage_bytes = (kTile + Policy::least_width(params)) * kRowBytes;
+  typename Kernel::Params const emitted{cutlass::gemm::GemmUniversalMode::kBatched,
+                                        {params.m, params.n, params.k, params.batch.size},
+                                        {context, stage_bytes},
+                                        context,
+                                        {},
+                                        context};
+  Kernel()(emitted, memory);
 }
 
 }  // namespace tsr::sm90

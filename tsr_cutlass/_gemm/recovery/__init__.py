@@ -1,7 +1,7 @@
 """The engines, which each compute a tile at FP32's accuracy or better.
 
-To add one, write name.py and name.cuh here, and add its row to TABLE. Its rates go in costs.py,
-and its NumPy version in reference/engines.py.
+To add one, make a folder here with its launcher and its kernel, and add its row to TABLE. Its
+rates go in costs.py, and its NumPy version in reference/engines.py.
 """
 
 import functools
@@ -53,7 +53,7 @@ def header() -> str:
         '#pragma once\n#include "gemm.cuh"\nnamespace tsr {\n'
         f"enum Engine {{ {', '.join(enumerators)}, kEngines }};\n"
         f"enum Hazard {{ {', '.join(hazards)} }};\n"
-        "struct EngineRow {\n  double grade, growth;\n  int every;\n  unsigned copes_with;\n"
+        "struct EngineRow {\n  double base, growth;\n  int every;\n  unsigned copes_with;\n"
         "  bool on_fp16_parts;\n};\n"
         f"TSR_DEVICE EngineRow row_of(int engine) {{\n  switch (engine) {{\n{rows}  }}\n"
         "  __trap();\n  __builtin_unreachable();\n}\n}\n"

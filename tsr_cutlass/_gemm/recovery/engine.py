@@ -6,22 +6,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._gpus import Peaks
-from ..._runtime.abi import Int, Long
+from ..._runtime.abi import Bytes, Int, Ints, Long
 from ..._runtime.layout import ceil_div
 from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
-from ..arguments import Gemm, Product, TileList
+from ..arguments import Gemm, Lists, Product, TileList
 from ..bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
 from ..builds import Epilogue
 from ..cast.parts import PartsSide
 from ..costs import Estimate
-from ..mainloops.slicing import Slicing
+from ..mainloops.split_k import SplitK
 from ..options import Options
 from ..problem import Problem
 from ..work import Sides, Work
-from .underflow import GivenUp
 
 
 class Hazard(enum.IntFlag):
@@ -65,16 +64,26 @@ class Block(NamedTuple):
         return x.dtype in self.types and (not self.reads or self.reads(problem, x))
 
 
+class Rejected(NamedTuple):
+    """Where the tiles go that fail an engine's own underflow check."""
+
+    lists: Lists
+    strips: Ints  # per tile, a bit for each warp that rejected it. Starts at zero
+    fallback: Int  # the code of the engine that takes them
+    fallbacks: Bytes = 0  # or that of each tile's
+    engines: Bytes = 0  # per tile, which that code then replaces. May be null
+
+
 class Share(NamedTuple):
     """An engine's part of one call."""
 
     tiles: TileList
     to: Matrices  # `raw`, or where K is sliced, the first of the slices' sums
-    slicing: Slicing
+    split_k: SplitK
     block: Block | None = None  # None where it takes scored tiles
     parts: tuple[PartsSide, PartsSide] | None = None  # the operands' high and low parts
     counter: int = 0  # a word of its own, which starts at zero
-    given_up: GivenUp | None = None  # for an engine that checks its own tiles
+    rejected: Rejected | None = None  # for an engine that checks its own tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +113,7 @@ class Engine:
             raise ValueError(f"the {self.name} engine's {self.error_bound} is looser than FP32's")
 
 
-class RawJob(NamedTuple):
+class RawParams(NamedTuple):
     """The parameters of an engine that reads the operands as they are: see raw.cuh."""
 
     base: Gemm
@@ -117,19 +126,19 @@ class RawJob(NamedTuple):
     slice_depth: Int
 
 
-def raw_job(work: Work, share: Share, sides: Sides) -> RawJob:
+def raw_params(work: Work, share: Share, sides: Sides) -> RawParams:
     stride = work.product.batch.size * work.product.m * work.product.n
     a, b, to = sides.a.struct(), sides.b.struct(), share.to.struct()
-    return RawJob(work.gemm, a, b, to, share.tiles, stride, *share.slicing)
+    return RawParams(work.gemm, a, b, to, share.tiles, stride, *share.split_k)
 
 
-def transposed(job: RawJob) -> RawJob:
+def transposed(params: RawParams) -> RawParams:
     """Bᵀ·Aᵀ, into the same memory. It leaves out no tiles for a mirror."""
 
     def flipped(x: Matrix) -> Matrix:
         return Matrix(x.data, x.value, x.column_stride, x.row_stride, x.batch_strides, x.dtype)
 
-    x, alpha, beta, c = job.base
+    x, alpha, beta, c = params.base
     product = Product(x.batch, x.n, x.m, x.k, x.tiles_across, x.tiles_down, x.tiles)
     gemm = Gemm(product, alpha, beta, flipped(c))
-    return job._replace(base=gemm, a=job.b, b=job.a, to=flipped(job.to))
+    return params._replace(base=gemm, a=params.b, b=params.a, to=flipped(params.to))

@@ -22,7 +22,7 @@ from ..routes.direct import Direct
 from ..routes.fused_direct import FusedDirect, engine_codes
 from ..routes.scored import Scored
 from ..routes.split import Split
-from ..scoring import guard
+from ..scoring import underflow_check
 from . import (
     cast,
     engines,
@@ -76,7 +76,7 @@ def _direct_product(
     route: Direct, a: np.ndarray, b: np.ndarray, context: underflow.Context
 ) -> tuple[np.ndarray, np.ndarray | int]:
     """With the codes of the tiles' engines."""
-    count, depth = route.slicing
+    count, depth = route.split_k
     slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
     if not isinstance(route, FusedDirect):
         sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
@@ -129,9 +129,9 @@ class FirstPass(NamedTuple):
 
 
 def _sums(route: Scored, gemm: Gemm, a: cast.Cast, b: cast.Cast) -> scoring.Sums:
-    if not route.streaming:
+    if not route.fused:
         return scoring.sums(a, b)
-    if route.streaming.transposed:
+    if route.fused.transposed:
         return scoring.Sums(*(x.mT for x in fused_first_pass.sums(gemm.b, b, a)))
     return fused_first_pass.sums(gemm.a, a, b)
 
@@ -144,7 +144,7 @@ def _first_pass(
     problem: Problem,
 ) -> FirstPass:
     order = route.first_pass.summation
-    if route.streaming and route.streaming.transposed:
+    if route.fused and route.fused.transposed:
         product, checkpoints = (x.mT for x in first_pass.multiply(*casts[::-1], order))
     else:
         product, checkpoints = first_pass.multiply(*casts, order)
@@ -158,7 +158,7 @@ def _first_pass(
     if stacks:
         scores = pooled(np.maximum, scores, problem)
         accepted = pooled(np.logical_and, accepted, problem)
-    accepted = (accepted | options.accepts_all) & guard.may_accept(options, order)
+    accepted = (accepted | options.accepts_all) & underflow_check.may_accept(options, order)
     return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
 
 
@@ -190,7 +190,9 @@ def _on_casts(
     if scored and scored.piloted:
         tolerance = options.tau, options.atol
         truncation = Truncation.of(scored.first_pass.summation)
-        if pilot.is_hopeless((a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation):
+        if pilot.skips_first_pass(
+            (a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation
+        ):
             scored = None
     if scored:
         d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
@@ -206,14 +208,14 @@ def _on_casts(
     fallbacks = scoring.choose_engines(route.engines, hazards | Hazard.WIDE_RANGE, suffices)
     codes = np.where(accepted, ACCEPTED, scoring.choose_engines(route.engines, hazards, suffices))
 
-    if scored and scored.guards_accepted and accepted.any():
-        most = guard.most_stages(problem, planner.TARGET)
+    if scored and scored.checks_accepted and accepted.any():
+        most = underflow_check.most_stages(problem, planner.TARGET)
         lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), scored.need_per_tiny, most)
         codes = np.where(accepted & lost, fallbacks, codes)
     if (on_parts := codes == recovery.code_of(split.ENGINE)).any():
-        codes = np.where(on_parts & underflow.gives_up(a, b, context), fallbacks, codes)
+        codes = np.where(on_parts & underflow.rejects(a, b, context), fallbacks, codes)
     is_square = a.shape[-2] == b.shape[-2]
-    if scored and scored.guards_accepted and is_square and not problem.symmetric:
+    if scored and scored.checks_accepted and is_square and not problem.symmetric:
         images = scoring.recovered_images(cast_a, cast_b, codes != ACCEPTED)
         codes = np.where(images & (codes == ACCEPTED), fallbacks, codes)
     if problem.is_complex:

@@ -6,7 +6,7 @@ from ..._runtime.layout import ceil_div
 from .. import bound
 from ..arguments import STRIP_ROWS
 from ..bound import TILE
-from ..first_pass import streamed_pass
+from ..first_pass import fused_pass
 from . import cast
 from .cast import Cast
 from .scoring import Sums, commonest
@@ -36,20 +36,20 @@ def sums(rows: np.ndarray, long: Cast, short: Cast) -> Sums:
     """Per tile of `long`, whose values are `rows`, by `short` transposed."""
     size, k = np.abs(rows, dtype=float), rows.shape[-1]
     grid = cast.sampled_scales(size, may_recast=False) * bound.SHARED_ROOT**2
-    in_range = (grid >= streamed_pass.LARGEST_ROOT**-2) & (grid <= streamed_pass.LARGEST_ROOT**2)
+    in_range = (grid >= fused_pass.LARGEST_ROOT**-2) & (grid <= fused_pass.LARGEST_ROOT**2)
     top, tiny = size.max(-1, keepdims=True), _counted_as_tiny(size, grid)
     misfit = per_panel(np.logical_or, ~(top <= bound.HALF_MAX * grid * in_range))
 
-    squares = streamed_pass.SQUARES_MARGIN * (size**2 + tiny * streamed_pass.TINY_SQUARE * grid**2)
+    squares = fused_pass.SQUARES_MARGIN * (size**2 + tiny * fused_pass.TINY_SQUARE * grid**2)
     by_row, x = squares @ short.x.mT, per_panel(np.add, squares)
     total = per_panel(np.add, by_row)
-    variance = streamed_pass.MOST_VARIANCE * total + x @ short.v.mT
-    peak = streamed_pass.MOST_VARIANCE * _largest_groups(long.keys, by_row)
+    variance = fused_pass.MOST_VARIANCE * total + x @ short.v.mT
+    peak = fused_pass.MOST_VARIANCE * _largest_groups(long.keys, by_row)
     peak = peak + x @ (commonest(short) * short.w).mT
 
-    lost = streamed_pass.LOST_PER_TINY * np.sqrt(tiny.sum(-1, keepdims=True) * by_row)
+    lost = fused_pass.LOST_PER_TINY * np.sqrt(tiny.sum(-1, keepdims=True) * by_row)
     units = per_panel(np.maximum, short.scale).mT
-    lost += (by_row > 0) * streamed_pass.LOST_PER_TERM * k * top * units
+    lost += (by_row > 0) * fused_pass.LOST_PER_TERM * k * top * units
     strips = np.sqrt(np.add.reduceat(lost**2, np.arange(0, lost.shape[-2], STRIP_ROWS), -2))
     lost = np.add.reduceat(strips, np.arange(0, strips.shape[-2], TILE // STRIP_ROWS), -2)
     whole = np.sqrt(k * total)

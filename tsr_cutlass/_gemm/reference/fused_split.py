@@ -9,14 +9,14 @@ from .. import bound
 from ..arguments import STRIP_ROWS
 from ..bound import TILE
 from ..cast.parts import LIFT, Trait
-from ..mainloops import ring
-from ..recovery.split_streamed import (
+from ..mainloops import pipeline
+from ..recovery.split.fused import (
+    FUSED_STEP,
+    FUSED_TINIER,
     INNER_STAGES,
     LARGEST_TOP,
     LEAST_SCALE,
     STAGE_TOP,
-    STEP,
-    TINIER,
 )
 from . import parts, underflow
 from .cast import row_scales
@@ -38,17 +38,17 @@ def _losing(values: np.ndarray, below: float) -> np.ndarray:
 def _profile(
     a: np.ndarray, tops: np.ndarray, tiny: np.ndarray, tinier: np.ndarray
 ) -> parts.Profile:
-    """The last three are as split_streamed_sm90.cuh's Row has them."""
+    """The last three are as split_fused_sm90.cuh's Row has them."""
     top = np.fmax.reduce(np.abs(a), -1, keepdims=True).astype(float)
     scale = row_scales(np.fmax(top, LEAST_SCALE * STAGE_TOP))
     may_be_whole = top >= np.where(parts.fractions(a) % 2, 2**23, 1)
     traits = parts.traits_of(a, tiny > 0, tops == top, may_be_whole)
     traits = np.where(top < 2**11, traits & ~int(Trait.WHOLE_WIDE | Trait.WHOLE_INEXACT), traits)
     total = np.fmin(_OWN_VALUES * tops / scale, np.inf)
-    losses = STEP * tiny / scale, STEP * tinier / scale
+    losses = FUSED_STEP * tiny / scale, FUSED_STEP * tinier / scale
     traits = np.where(top < LARGEST_TOP, traits, Trait.NON_FINITE)
     return parts.Profile(
-        scale, top / scale, total, STEP, *losses, 0 * top, np.full(top.shape, -1), traits
+        scale, top / scale, total, FUSED_STEP, *losses, 0 * top, np.full(top.shape, -1), traits
     )
 
 
@@ -57,10 +57,10 @@ def _multiply_slice(
 ) -> tuple[np.ndarray, parts.Profile, np.ndarray]:
     """The product in B's scaled units, A's profile, and the sizes for the underflow check."""
     total = inner = part = tops = tiny = tinier = np.zeros(())
-    for stage in range(ceil_div(a.shape[-1], ring.DEPTH)):
+    for stage in range(ceil_div(a.shape[-1], pipeline.DEPTH)):
         if stage % INNER_STAGES == 0:
             total, inner = total + inner, np.zeros(())
-        at = np.s_[..., stage * ring.DEPTH : (stage + 1) * ring.DEPTH]
+        at = np.s_[..., stage * pipeline.DEPTH : (stage + 1) * pipeline.DEPTH]
         top = np.fmax.reduce(np.abs(a[at]), -1, keepdims=True).astype(float)
         scale = np.ldexp(0.5, np.frexp(np.fmax(top / STAGE_TOP, LEAST_SCALE))[1])
         high, low = (x.astype(float) for x in parts.split(parts.scaled(a[at], scale)))
@@ -69,7 +69,7 @@ def _multiply_slice(
         for own in _by_thread(np.abs(a[at])):
             tops = tops + np.fmax.reduce(own, -1, keepdims=True, initial=0)
         tiny = tiny + _losing(a[at] / scale, bound.SPLIT_TINY) * scale
-        tinier = tinier + _losing(a[at] / scale, TINIER) * scale
+        tinier = tinier + _losing(a[at] / scale, FUSED_TINIER) * scale
     profile = _profile(a, tops, tiny, tinier)
     sizes = (np.abs(total) + np.maximum(np.abs(inner), np.abs(part))) / profile.scale
     return total + inner, profile, sizes

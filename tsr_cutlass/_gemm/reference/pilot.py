@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import bound
 from ..bound import TILE
-from ..cast.pilot import COLUMNS, COUNT, HOPELESS, SIDE, SIZE_BIAS, Truncation
+from ..cast.pilot import COLUMNS, COUNT, MISSES_TO_SKIP, SIDE, SIZE_BIAS, Truncation
 from .cast import Cast, hashed
 
 _DROPPED_BITS = 13  # of FP32's, by FP16
@@ -43,7 +43,7 @@ def _bound(a: _Rows, b: _Rows, truncation: Truncation) -> float:
     )
 
 
-def is_hopeless(
+def skips_first_pass(
     gemm: tuple[np.ndarray, np.ndarray, np.ndarray | None, float],
     casts: tuple[Cast, Cast],
     not_finite: np.ndarray,
@@ -62,4 +62,4 @@ def is_hopeless(
         misses += bool(
             np.isfinite(error) and error > tau * np.linalg.norm(values.astype(float)) + atol * SIDE
         )
-    return bool(max(misses, COUNT * not_finite.mean()) >= HOPELESS)
+    return bool(max(misses, COUNT * not_finite.mean()) >= MISSES_TO_SKIP)

@@ -3,7 +3,7 @@
 from ..._runtime.target import HOPPER, Target
 from .. import bound, summation
 from ..first_pass import first_pass
-from ..mainloops.slicing import Slicing
+from ..mainloops.split_k import SplitK
 from ..options import Options
 from ..problem import Problem
 from ..recovery import fp32, fp64
@@ -21,9 +21,9 @@ def choose(problem: Problem, options: Options) -> Route:
     if not query.may_cast:
         wide = options.may_use_fp64(problem.arithmetic)
         engine, block = (fp64.ENGINE, fp64.BLOCK) if wide else (fp32.ENGINE, fp32.GROUPED)
-        return Direct(engine, block, Slicing(1, k), query.is_shallow)
+        return Direct(engine, block, SplitK(1, k), query.is_shallow)
     if options.recovers_all:
-        return Split(Slicing(1, k), query.engines)
+        return Split(SplitK(1, k), query.engines)
     order = summation.choose(k, bound.truncation(TARGET))
     schedule = first_pass.Schedule(first_pass.shipped(TARGET)[0], bound.TILE, order, 0, 0)
-    return FirstPass.of(query, schedule, Slicing(1, k))
+    return FirstPass.of(query, schedule, SplitK(1, k))

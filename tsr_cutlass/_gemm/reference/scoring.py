@@ -14,7 +14,7 @@ from ..bound import TILE
 from ..mainloops import in_place
 from ..options import Options
 from ..recovery import Engine
-from ..scoring import guard
+from ..scoring import underflow_check
 from ..scoring.score import last_resort
 from ..summation import Summation
 from .cast import Cast
@@ -131,14 +131,16 @@ def _needs(rows: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, ...]:
 def too_wide(
     rows: Sequence[np.ndarray], scales: Sequence[np.ndarray], need_per_tiny: float, most_stages: int
 ) -> np.ndarray:
-    """The guard: per tile, whether the tiny values of A and B may cost some entry too much."""
+    """The underflow check: per tile, whether tiny values may cost some entry too much."""
     (a, lost_a, tiny_a), (b, lost_b, tiny_b) = (_needs(*x) for x in zip(rows, scales, strict=True))
     need, k = need_per_tiny * (lost_a + lost_b.mT), a.shape[-1]
     if not need.any():
         return per_tile(np.logical_or, need > 0)
-    wide_a, wide_b = (per_panel(np.maximum, x) > k // guard.LITTLE for x in (tiny_a, tiny_b))
+    wide_a, wide_b = (
+        per_panel(np.maximum, x) > k // underflow_check.LITTLE for x in (tiny_a, tiny_b)
+    )
     stages, stage = ceil_div(k, in_place.DEPTH), np.arange(k) // in_place.DEPTH
-    seen = stage % max(min(guard.LITTLE, stages // guard.LEAST_STAGES), 1) == 0
+    seen = stage % max(min(underflow_check.LITTLE, stages // underflow_check.LEAST_STAGES), 1) == 0
     summed = stage % ceil_div(stages, most_stages) == 0
     size, forecast = a @ b.mT, a[..., seen] @ b[..., seen].mT / seen.mean()
     reached = size if summed.all() else a[..., summed] @ b[..., summed].mT

@@ -14,7 +14,7 @@ from ..arguments import STRIP_ROWS
 from ..bound import TILE
 from ..cast.parts import Trait
 from ..recovery import split
-from ..recovery.underflow import ENTRY_NEED, NORM_NEED, SAFE_RESULT
+from ..recovery.split.underflow import ENTRY_NEED, NORM_NEED, SAFE_RESULT
 from . import parts
 from .parts import Profile
 from .tiles import per_panel
@@ -58,7 +58,7 @@ def fails(
 ) -> np.ndarray:
     """Per strip. Each of `sizes` bounds every entry's |A|*|B| from below, in scaled units.
 
-    They are read only while doubts remain. `slack` multiplies what the norm needs.
+    They are read only while some entry is pending. `slack` multiplies what the norm needs.
     """
     (m, _), (n, _) = a.top.shape[-2:], b.top.shape[-2:]
     unit, top, total, tiny, tinier = (
@@ -76,7 +76,7 @@ def fails(
         a.scale * unit * abs(context.alpha) * k < SAFE_RESULT / bound.HALF_MAX**2
     )
     entry = ~cleared * np.where(strict, need, ENTRY_NEED * loss(a.tinier_loss, tinier))
-    doubted = (_spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
+    pending = (_spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
     lacks_norm = _per_strip(np.logical_or, ~cleared & ~strict)
 
     rows = ~strict * a.scale
@@ -84,13 +84,13 @@ def fails(
     columns = b.scale.mT / _spread(np.where(unit == 0, 1, unit), TILE, n, -1)
     wanted = _per_strip(np.add, (slack * rows * need) ** 2) * per_panel(np.add, columns**2, -1)
     unread = iter(sizes)
-    while (doubted.any() or lacks_norm.any()) and (size := next(unread, None)) is not None:
-        doubted &= size < _spread(entry, TILE, n, -1)
+    while (pending.any() or lacks_norm.any()) and (size := next(unread, None)) is not None:
+        pending &= size < _spread(entry, TILE, n, -1)
         found = _per_strip(np.add, rows**2 * per_panel(np.add, (size * columns) ** 2, -1))
         lacks_norm &= ~(found >= wanted)
     traits = _per_strip(np.bitwise_or, a.traits), per_panel(np.bitwise_or, b.traits).mT
-    doubts = _per_strip(np.logical_or, per_panel(np.logical_or, doubted, -1))
-    return doubts | lacks_norm | _conflicts(*traits)
+    failing = _per_strip(np.logical_or, per_panel(np.logical_or, pending, -1))
+    return failing | lacks_norm | _conflicts(*traits)
 
 
 def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
@@ -102,7 +102,7 @@ def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
     yield np.abs(a @ b.mT)
 
 
-def gives_up(a: np.ndarray, b: np.ndarray, context: Context) -> np.ndarray:
+def rejects(a: np.ndarray, b: np.ndarray, context: Context) -> np.ndarray:
     """Per tile, whether it fails the check."""
     of_a, of_b = parts.profile(a), parts.profile(b)
     sizes = _sizes(parts.scaled(a, of_a.scale), parts.scaled(b, of_b.scale))

@@ -13,8 +13,8 @@ from ..._runtime.workspace import Matrices, Workspace
 from .. import bands, costs, recovery
 from ..arguments import TileList
 from ..cast import cast
-from ..finish import finish, gather
-from ..mainloops.slicing import Slicing
+from ..finish import finish, reduce_split_k
+from ..mainloops.split_k import SplitK
 from ..options import Options
 from ..problem import UNSLICED_SIDE, Problem
 from ..recovery import Engine, fp32
@@ -30,7 +30,7 @@ _THIN = 16  # the short side of the thinnest block
 class Direct:
     engine: Engine
     block: Block
-    slicing: Slicing
+    split_k: SplitK
     is_short: bool  # it was chosen for its speed, and not because the plan allows nothing else
 
     @property
@@ -40,11 +40,11 @@ class Direct:
 
     @property
     def divides_k(self) -> bool:
-        return self.slicing.slices > 1
+        return self.split_k.slices > 1
 
     def _lay_out(self, problem: Problem, workspace: Workspace) -> int:
         """The address of the split-K partial sums, or null."""
-        (m, n, _), slices = problem.extents, self.slicing.slices
+        (m, n, _), slices = problem.extents, self.split_k.slices
         nbytes = slices * problem.count * m * n * dtypes.SIZES["float64"]
         return workspace.take("slices", nbytes) if slices > 1 else 0
 
@@ -59,10 +59,10 @@ class Direct:
         to, address = work.raw, self._lay_out(work.problem, workspace)
         if address:
             to = Matrices(address, Layout.dense(work.raw.layout.shape, "float64"))
-        share = Share(TileList(), to, self.slicing, self.block)
+        share = Share(TileList(), to, self.split_k, self.block)
         launches = self._engine_launches(work, workspace, share)
         if address:
-            launches.append(gather.launch(work, to, self.slicing.slices))
+            launches.append(reduce_split_k.launch(work, to, self.split_k.slices))
         return launches
 
     def _parts(self, work: Work, workspace: Workspace) -> Iterable[bands.Part]:
@@ -126,7 +126,7 @@ def whole_tiles(query: Query) -> Direct:
     block = max(_blocks(engine, real, options, target), key=lambda x: x.rows * x.columns)
     may_slice = min(problem.m, problem.n) < UNSLICED_SIDE and k >= block.least_k
     found = block.estimate(problem, target, math.inf) if may_slice else None
-    return Direct(engine, block, found.slicing if found else Slicing(1, k), is_short=False)
+    return Direct(engine, block, found.split_k if found else SplitK(1, k), is_short=False)
 
 
 def offer(query: Query, limit: float) -> Offer | None:
@@ -142,6 +142,6 @@ def offer(query: Query, limit: float) -> Offer | None:
         ):
             seconds = found.seconds + costs.widening(problem, target, block.types)
             if seconds < limit:
-                limit, best = seconds, (engine, block, found.slicing)
+                limit, best = seconds, (engine, block, found.split_k)
     finishing = costs.finishing(problem, target, not options.epilogue.is_identity)
     return Offer(limit + finishing, Direct(*best, is_short=True)) if best else None

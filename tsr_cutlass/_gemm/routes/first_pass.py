@@ -11,11 +11,11 @@ from ..._runtime.target import Target
 from ..._runtime.workspace import ALIGNMENT
 from .. import bound, costs, summation, tuning
 from ..builds import Epilogue
-from ..cast.cast import CastJob
+from ..cast.cast import CastParams
 from ..first_pass import first_pass
 from ..first_pass.first_pass import Config, Schedule
-from ..first_pass.sums import SumsJob
-from ..mainloops.slicing import room_beside_casts, slice_counts
+from ..first_pass.sums import SumsParams
+from ..mainloops.split_k import room_beside_casts, slice_counts
 from ..options import FP16_TAU
 from ..problem import Problem
 from ..work import Work
@@ -32,11 +32,17 @@ _MOST_TUNED_COST = 1.1
 
 class FirstPass(Scored[Schedule]):
     def multiply(
-        self, work: Work, job: CastJob, summing: SumsJob, cleared: int, slots: int, counters: int
-    ) -> tuple[CastJob, Launch]:
-        hopeless = job.pilots.hopeless
-        return job, first_pass.launch(
-            work, self.first_pass, summing, hopeless, cleared, slots, counters
+        self,
+        work: Work,
+        params: CastParams,
+        summing: SumsParams,
+        cleared: int,
+        slots: int,
+        counters: int,
+    ) -> tuple[CastParams, Launch]:
+        skip_pass = params.pilots.skip_pass
+        return params, first_pass.launch(
+            work, self.first_pass, summing, skip_pass, cleared, slots, counters
         )
 
     def tuned(self, query: Query, config: Config) -> "FirstPass":
@@ -46,7 +52,7 @@ class FirstPass(Scored[Schedule]):
         if not (same_tiles and tuning.covers(Epilogue.of(query.options, problem.arithmetic))):
             return self
         schedule = best_schedule(problem, target, (config,))
-        other = self.of(query, schedule, self.split_slicing, self.piloted)
+        other = self.of(query, schedule, self.engine_split_k, self.piloted)
         own, theirs = (_multiplying(x, target) for x in (self.first_pass, schedule))
         return other if theirs <= _MOST_TUNED_COST * own and query.fits(other) else self
 
@@ -67,8 +73,8 @@ def _blocks(config: Config, target: Target) -> dict[int, costs.FirstPassBlock]:
 
 
 def _multiplying(schedule: Schedule, target: Target) -> float:
-    config, width, order, patches, _ = schedule
-    blocks = patches * config.cluster[0] * config.cluster[1]
+    config, width, order, cluster_tiles, _ = schedule
+    blocks = cluster_tiles * config.cluster[0] * config.cluster[1]
     return _blocks(config, target)[width].seconds(target.sms, blocks, order.k, order.slices)
 
 
@@ -77,9 +83,9 @@ def best_schedule(problem: Problem, target: Target, configs: tuple[Config, ...])
     room = room_beside_casts(problem, room_of_low_parts(problem) - ALIGNMENT)
     for config in configs:
         for width, block in _blocks(config, target).items():
-            if problem.halved and width & (width - 1):  # its patches must make up squares
+            if problem.halved and width & (width - 1):  # its cluster tiles must make up squares
                 continue
-            blocks = config.patches(problem, width) * config.cluster[0] * config.cluster[1]
+            blocks = config.cluster_tiles(problem, width) * config.cluster[0] * config.cluster[1]
             for slices in slice_counts(sms * block.per_sm, blocks, k, room, block.slot_bytes):
                 choices.append((block.seconds(sms, blocks, k, slices), config, width, slices))
     _, config, width, slices = min(choices, key=lambda choice: choice[0])
@@ -108,7 +114,7 @@ def offer_of(
         seconds += split.seconds(problem, target, slices)  # K alone has ordinary tiles recovered
     large = problem.tile_count >= PILOT_TILES and problem.tile_count * k >= PILOT_WORK
     piloted = kind is FirstPass and large and min(m, n) >= bound.TILE and options.has_tolerance
-    route = kind.of(query, schedule, split.slicing_of(problem, slices), piloted)
+    route = kind.of(query, schedule, split.split_k_of(problem, slices), piloted)
     return Offer(seconds, route) if query.fits(route) else None
 
 

@@ -16,23 +16,24 @@ from .. import costs, recovery
 from ..arguments import Lists
 from ..bound import TILE
 from ..cast import parts
-from ..mainloops import ring
+from ..mainloops import pipeline
 from ..problem import Problem
-from ..recovery import bf16, split, split_streamed, underflow
-from ..recovery.engine import Share, raw_job, transposed
+from ..recovery import bf16, split
+from ..recovery.engine import Rejected, Share, raw_params, transposed
+from ..recovery.split import fused as split_fused
 from ..work import Sides, Work
 from .direct import Direct
 from .query import Offer, Query
 
 _LEAST_SIDE = TILE // 4 + 1  # narrower products keep up with memory on the BF16 engine
-_LEAST_K = 2 * ring.DEPTH  # the underflow check compares the sums of two parts of K
+_LEAST_K = 2 * pipeline.DEPTH  # the underflow check compares the sums of two parts of K
 _LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
 
 
 class _Buffers(NamedTuple):
     storage: parts.Storage
-    flags: Flags  # the strips that are given up, and the lists' lengths
-    given_up: underflow.GivenUp
+    flags: Flags  # the strips that are rejected, and the lists' lengths
+    rejected: Rejected
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class FusedDirect(Direct):
         code = recovery.code_of(bf16.ENGINE)
         flags = Flags(workspace.take("strips", 4 * (tiles + code + 1)), tiles + code + 1)
         lists = Lists(workspace.take("lists", 4 * code * tiles), flags.words + 4 * tiles)
-        given_up = underflow.GivenUp(lists, flags.words, code)
-        return _Buffers(parts.place(workspace, name, matrices, rows, k), flags, given_up)
+        rejected = Rejected(lists, flags.words, code)
+        return _Buffers(parts.place(workspace, name, matrices, rows, k), flags, rejected)
 
     def workspace_bytes(self, problem: Problem) -> int:
         self._lay_out(problem, workspace := Workspace(0))
@@ -56,17 +57,17 @@ class FusedDirect(Direct):
         return workspace.size
 
     def _engine_launches(self, work: Work, workspace: Workspace, share: Share) -> list[Launch]:
-        storage, flags, given_up = self._lay_out_cast(work.problem, workspace)
-        job, sides, product = raw_job(work, share, work.sources), work.sources, work.product
+        storage, flags, rejected = self._lay_out_cast(work.problem, workspace)
+        params, sides, product = raw_params(work, share, work.sources), work.sources, work.product
         if self.transposed:
-            job, sides = transposed(job), Sides(sides.b, sides.a)
+            params, sides = transposed(params), Sides(sides.b, sides.a)
         short = parts.side(sides.b, storage)
-        casting = parts.job(work.target, product.batch, product.k, [short], flags, lifted=True)
-        listed = job._replace(list=given_up.lists.of(given_up.fallback, product.tiles))
+        casting = parts.params(work.target, product.batch, product.k, [short], flags, lifted=True)
+        listed = params._replace(list=rejected.lists.of(rejected.fallback, product.tiles))
         return [
             parts.launch(work.target, casting),
-            split_streamed.launch(work, job, sides, short, given_up),
-            bf16.launch_for(work, listed, sides, ring.Form(TILE, TILE), given_up.strips),
+            split_fused.launch(work, params, sides, short, rejected),
+            bf16.launch_for(work, listed, sides, pipeline.Form(TILE, TILE), rejected.strips),
         ]
 
     def codes(self, strips: np.ndarray) -> np.ndarray:
@@ -76,8 +77,8 @@ class FusedDirect(Direct):
         return engine_codes(strips != 0)
 
 
-def engine_codes(given_up: np.ndarray) -> np.ndarray:
-    return np.where(given_up, recovery.code_of(bf16.ENGINE), recovery.code_of(split.ENGINE))
+def engine_codes(rejected: np.ndarray) -> np.ndarray:
+    return np.where(rejected, recovery.code_of(bf16.ENGINE), recovery.code_of(split.ENGINE))
 
 
 def _applies(query: Query) -> bool:
@@ -111,6 +112,6 @@ def offer(query: Query, limit: float) -> Offer | None:
     finishing = costs.finishing(problem, target, not query.options.epilogue.is_identity)
     if seconds * costs.LEAST_FUSED_GAIN + finishing >= limit:
         return None
-    route = FusedDirect(bf16.ENGINE, bf16.WHOLE_TILE, found.slicing, True, long_is_b)
+    route = FusedDirect(bf16.ENGINE, bf16.WHOLE_TILE, found.split_k, True, long_is_b)
     fits = route.workspace_bytes(problem) <= problem.workspace_limit
     return Offer(seconds + finishing, route) if fits else None

@@ -8,11 +8,11 @@ from ..._runtime.program import Launch
 from ..._runtime.target import Target
 from .. import bound, costs, summation
 from ..bound import TILE
-from ..cast.cast import CastJob
-from ..first_pass import streamed_pass
-from ..first_pass.streamed_pass import Schedule
-from ..first_pass.sums import SumsJob
-from ..mainloops import ring
+from ..cast.cast import CastParams
+from ..first_pass import fused_pass
+from ..first_pass.fused_pass import Schedule
+from ..first_pass.sums import SumsParams
+from ..mainloops import pipeline
 from ..problem import UNSLICED_SIDE, Problem
 from ..work import Work
 from . import first_pass
@@ -26,10 +26,16 @@ _LEAST_SLICE = 512
 
 class FusedFirstPass(Scored[Schedule]):
     def multiply(
-        self, work: Work, job: CastJob, summing: SumsJob, cleared: int, slots: int, counters: int
-    ) -> tuple[CastJob, Launch]:
-        job = job._replace(streamed=streamed_pass.streamed(self.first_pass, summing))
-        return job, streamed_pass.launch(work, self.first_pass, summing, slots, counters)
+        self,
+        work: Work,
+        params: CastParams,
+        summing: SumsParams,
+        cleared: int,
+        slots: int,
+        counters: int,
+    ) -> tuple[CastParams, Launch]:
+        params = params._replace(fused=fused_pass.fused(self.first_pass, summing))
+        return params, fused_pass.launch(work, self.first_pass, summing, slots, counters)
 
 
 def _applies(query: Query) -> bool:
@@ -45,7 +51,7 @@ def _applies(query: Query) -> bool:
         and problem.result == "float32"
         and not problem.halved
         and options.epilogue.is_identity
-        and options.guards_accepted
+        and options.checks_accepted
         and options.recovery == "auto"
     )
 
@@ -60,17 +66,19 @@ def _sides(problem: Problem, transposed: bool) -> tuple[int, int]:
 def _seconds(problem: Problem, target: Target, chosen: Schedule) -> float:
     """Of the whole route, if every tile is accepted."""
     order, k, width = chosen.summation, problem.k, chosen.width
-    item = costs.fused_pass_item(target, k, width, ceil_div(min(order.slice_depth, k), ring.DEPTH))
+    item = costs.fused_pass_item(
+        target, k, width, ceil_div(min(order.slice_depth, k), pipeline.DEPTH)
+    )
     working = ceil_div(chosen.blocks * order.slices, target.sms) * item
-    adding = costs.fused_pass_adding(width, order.slices, streamed_pass.slot_bytes(width))
+    adding = costs.fused_pass_adding(width, order.slices, fused_pass.slot_bytes(width))
     return costs.fused_pass(problem, target, working, *_sides(problem, chosen.transposed)) + adding
 
 
 def _least_seconds(problem: Problem, target: Target, transposed: bool) -> float:
     """A quick lower bound for any schedule: as if its blocks were full and evenly spread."""
     k = problem.k
-    stages = problem.count * problem.m * problem.n * k / (TILE * ring.DEPTH * target.sms)
-    working = min([costs.fused_pass_item(target, k, x, stages / x) for x in streamed_pass.WIDTHS])
+    stages = problem.count * problem.m * problem.n * k / (TILE * pipeline.DEPTH * target.sms)
+    working = min([costs.fused_pass_item(target, k, x, stages / x) for x in fused_pass.WIDTHS])
     return costs.fused_pass(problem, target, working, *_sides(problem, transposed))
 
 
@@ -82,7 +90,7 @@ def schedule(
     They are kept in the long operand's FP16 buffer, which the cast leaves unwritten.
     """
     order = summation.choose(problem.k, bound.truncation(target), slices)
-    blocks = streamed_pass.count_blocks(problem, transposed, width)
+    blocks = fused_pass.count_blocks(problem, transposed, width)
     chosen = Schedule(transposed, width, order, blocks)
     room = 4 * problem.k * _sides(problem, transposed)[0]
     return chosen if order.piece >= order.slice_depth and chosen.slot_bytes <= room else None
@@ -92,8 +100,8 @@ def _schedules(problem: Problem, target: Target, transposed: bool) -> list[Sched
     """For each width: K whole, and K split until the blocks fill one or two waves."""
     most = 1 if min(problem.m, problem.n) >= UNSLICED_SIDE else problem.k // _LEAST_SLICE
     found = []
-    for width in streamed_pass.WIDTHS:
-        filling = target.sms // streamed_pass.count_blocks(problem, transposed, width)
+    for width in fused_pass.WIDTHS:
+        filling = target.sms // fused_pass.count_blocks(problem, transposed, width)
         for slices in sorted({max(min(waves * filling, most), 1) for waves in (0, 1, 2)}):
             found.append(schedule(problem, target, transposed, width, slices))
     return [x for x in found if x]

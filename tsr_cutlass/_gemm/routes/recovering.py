@@ -10,11 +10,10 @@ from .. import bands, recovery
 from ..arguments import Lists, TileList
 from ..cast import cast
 from ..cast.parts import PartsSide
-from ..finish import finish, gather
+from ..finish import finish, reduce_split_k
 from ..problem import UNSLICED_SIDE, Problem
 from ..recovery import Engine, split
-from ..recovery.engine import Share, Slicing
-from ..recovery.underflow import GivenUp
+from ..recovery.engine import Rejected, Share, SplitK
 from ..scoring import audit, score
 from ..summation import even_depth
 from ..work import Work
@@ -30,7 +29,7 @@ _CHEAP_SLICE = 4096  # its sums cost a few percent of its products, even if ever
 class Buffers(NamedTuple):
     lists: Lists
     engines: int  # per tile
-    strips: int  # per tile: the split engine has given it up
+    strips: int  # per tile: the split engine has rejected it
     split_counters: int
     split_slots: int
     spent_cast: int  # A's, which the engines with no visitor tree may overwrite
@@ -48,15 +47,15 @@ def split_launch(
     work: Work,
     buffers: Buffers,
     tiles: TileList,
-    slicing: Slicing,
+    split_k: SplitK,
     parts: tuple[PartsSide, PartsSide],
     fallback: int = 0,
     fallbacks: int = 0,
 ) -> Launch:
-    """See GivenUp for the last two."""
-    given_up = GivenUp(buffers.lists, buffers.strips, fallback, fallbacks, buffers.engines)
+    """See Rejected for the last two."""
+    rejected = Rejected(buffers.lists, buffers.strips, fallback, fallbacks, buffers.engines)
     to = Matrices(buffers.split_slots, work.raw.layout)
-    share = Share(tiles, to, slicing, None, parts, buffers.split_counters, given_up)
+    share = Share(tiles, to, split_k, None, parts, buffers.split_counters, rejected)
     return split.ENGINE.launch(work, share)
 
 
@@ -78,7 +77,7 @@ def _banded_launches(
         divided.append(by_band)
     for part, *own in zip(bands.parts(work, cut, workspace), *divided, strict=True):
         for engine, tiles in zip(lists, own, strict=True):
-            share = Share(tiles, part.work.raw, Slicing(1, work.product.k))
+            share = Share(tiles, part.work.raw, SplitK(1, work.product.k))
             launches.append(engine.launch(part.work, share))
         launches += audit.launches(work, part, judged, unmet) + finish.launches(work, part, own)
     return launches
@@ -99,10 +98,10 @@ def _engine_launches(work: Work, buffers: Buffers, engine: Engine, share: Share)
     depth = even_depth(k, max(min(most, k // _LEAST_SLICE, fitting), 1))
     if (slices := ceil_div(k, depth)) == 1:
         return [engine.launch(work, share)]
-    flagged = gather.Flagged(buffers.engines, recovery.code_of(engine), share.tiles.length)
+    flagged = reduce_split_k.Flagged(buffers.engines, recovery.code_of(engine), share.tiles.length)
     return [
-        engine.launch(work, share._replace(to=to, slicing=Slicing(slices, depth))),
-        gather.launch(work, to, slices, flagged),
+        engine.launch(work, share._replace(to=to, split_k=SplitK(slices, depth))),
+        reduce_split_k.launch(work, to, slices, flagged),
     ]
 
 
@@ -124,7 +123,7 @@ def raw_launches(
     launches, whole = [], bands.Part.whole(work)
     for engine, tiles in () if work.is_banded else lists.items():
         launches += _engine_launches(
-            work, buffers, engine, Share(tiles, work.raw, Slicing(1, work.product.k))
+            work, buffers, engine, Share(tiles, work.raw, SplitK(1, work.product.k))
         )
     launches += audit.launches(work, whole, judged, unmet)
     if work.is_banded and lists:

@@ -12,18 +12,18 @@ from ..._runtime.workspace import ALIGNMENT, Workspace
 from .. import bound, recovery
 from ..arguments import NORM_BYTES, Lists
 from ..cast import cast, convert, parts, pilot
-from ..first_pass import streamed_pass, sums
+from ..first_pass import fused_pass, sums
 from ..first_pass.first_pass import Schedule
 from ..problem import Problem
 from ..recovery import Engine, split
-from ..recovery.engine import Slicing
-from ..scoring import audit, guard, score
+from ..recovery.engine import SplitK
+from ..scoring import audit, score, underflow_check
 from ..summation import even_depth
 from ..work import Work
 from . import recovering
 from .query import Query
 
-AnySchedule = Schedule | streamed_pass.Schedule
+AnySchedule = Schedule | fused_pass.Schedule
 S = TypeVar("S", bound=AnySchedule)
 
 _NO_PARTS = parts.Storage(0, 0, 0, 0)
@@ -42,7 +42,7 @@ class _Side(NamedTuple):
 class _Counters(NamedTuple):
     """One word each. The kernels' parameters describe them."""
 
-    hopeless: int
+    skip_pass: int
     finished: int
     flagged: int
 
@@ -60,7 +60,7 @@ class _Buffers(NamedTuple):
     scores: int
     fallbacks: int
     cleared: int
-    doubted: int
+    needs_check: int
     missed: int  # per pilot
 
 
@@ -68,33 +68,33 @@ class _Buffers(NamedTuple):
 class Scored(ABC, Generic[S]):
     cast_mode: str
     first_pass: S
-    split_slicing: Slicing
+    engine_split_k: SplitK
     piloted: bool
     engines: tuple[Engine, ...]  # cheapest first
     recovers: bool
-    guards_accepted: bool  # accepted tiles get the underflow check
+    checks_accepted: bool  # accepted tiles get the underflow check
     insists: bool  # a tile goes to the first engine that meets the tolerance, not only copes
 
     @classmethod
-    def of(cls, query: Query, schedule: S, slicing: Slicing, piloted: bool = False) -> Self:
+    def of(cls, query: Query, schedule: S, split_k: SplitK, piloted: bool = False) -> Self:
         options, real = query.options, query.problem.arithmetic
         # tau=inf accepts every tile, except one whose float64 values float32 cannot hold.
         recovers, insists = not options.accepts_all or real == "float64", options.may_use_fp64(real)
         # A wrong guess by the pilots must cost little.
         piloted = piloted and recovers and not insists and split.ENGINE in query.engines
-        settings = query.engines, recovers, options.guards_accepted, insists
-        return cls(options.cast_mode, schedule, slicing, piloted, *settings)
+        settings = query.engines, recovers, options.checks_accepted, insists
+        return cls(options.cast_mode, schedule, split_k, piloted, *settings)
 
     @abstractmethod
     def multiply(
         self,
         work: Work,
-        job: cast.CastJob,
-        summing: sums.SumsJob,
+        params: cast.CastParams,
+        summing: sums.SumsParams,
         cleared: int,
         slots: int,
         counters: int,
-    ) -> tuple[cast.CastJob, Launch]:
+    ) -> tuple[cast.CastParams, Launch]:
         """The cast's parameters, and the first pass's launch. The last two are for split-K."""
 
     @property
@@ -102,17 +102,17 @@ class Scored(ABC, Generic[S]):
         return self.recovers and split.ENGINE in self.engines
 
     @property
-    def streaming(self) -> streamed_pass.Schedule | None:
+    def fused(self) -> fused_pass.Schedule | None:
         """The schedule, if the first pass converts its long operand on chip."""
-        return self.first_pass if isinstance(self.first_pass, streamed_pass.Schedule) else None
+        return self.first_pass if isinstance(self.first_pass, fused_pass.Schedule) else None
 
     @property
     def divides_k(self) -> bool:
-        return self.first_pass.summation.pieces > 1 or self.split_slicing.slices > 1
+        return self.first_pass.summation.pieces > 1 or self.engine_split_k.slices > 1
 
     @property
     def need_per_tiny(self) -> float:
-        return guard.need_per_tiny(self.first_pass.summation)
+        return underflow_check.need_per_tiny(self.first_pass.summation)
 
     def workspace_bytes(self, problem: Problem) -> int:
         _lay_out(self, problem, workspace := Workspace(0), Workspace(0))
@@ -139,7 +139,7 @@ def _storage(
     return first, _NO_PARTS
 
 
-def _streamed(side: _Side) -> _Side:
+def _fused(side: _Side) -> _Side:
     """The first pass converts it, so it has no statistics."""
     return side._replace(first=side.first._replace(stats=0), prepared=True)
 
@@ -148,14 +148,14 @@ def _slots(
     route: Scored, problem: Problem, a: _Side, b: _Side, workspace: Workspace
 ) -> tuple[int, int]:
     """The addresses of the first pass's partial sums, and of the split engine's."""
-    slices, room = route.split_slicing.slices, recovering.room_of_low_parts(problem)
+    slices, room = route.engine_split_k.slices, recovering.room_of_low_parts(problem)
     of_split = problem.tile_count * slices * split.SLOT_BYTES if slices > 1 else 0
     of_pass = route.first_pass.slot_bytes
-    borrows = route.streaming or (route.makes_parts and of_pass <= room - ALIGNMENT)
+    borrows = route.fused or (route.makes_parts and of_pass <= room - ALIGNMENT)
     nbytes = of_split if borrows else max(of_pass, of_split)
     own = workspace.take("partial sums", nbytes) if nbytes else 0
-    if route.streaming:  # which leaves one cast unwritten
-        return (b if route.streaming.transposed else a).first.data, own
+    if route.fused:  # which leaves one cast unwritten
+        return (b if route.fused.transposed else a).first.data, own
     return a.first.data + round_up(room, ALIGNMENT) if borrows else own, own
 
 
@@ -165,7 +165,7 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
     lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles]
     lengths += [
         route.first_pass.counters,
-        split.counters(tiles, route.split_slicing.slices),
+        split.counters(tiles, route.engine_split_k.slices),
         len(recovery.TABLE) + 1,
     ]
     lengths += [tiles] + [1] * len(_Counters._fields)
@@ -185,11 +185,11 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
         prepared = problem.prepared == route.cast_mode and not problem.is_complex
         home = weights if prepared else workspace
         b = _Side(*_storage(route, "B", (in_b, n, k), workspace, home), redo_b, needed_b, prepared)
-    if route.streaming:
-        a, b = (a, _streamed(b)) if route.streaming.transposed else (_streamed(a), b)
+    if route.fused:
+        a, b = (a, _fused(b)) if route.fused.transposed else (_fused(a), b)
     first_pass_slots, split_slots = _slots(route, problem, a, b, workspace)
-    chunks = streamed_pass.CHUNKS if route.streaming else 0
-    summarised = panels_a + panels_b if route.guards_accepted else 0
+    chunks = fused_pass.CHUNKS if route.fused else 0
+    summarised = panels_a + panels_b if route.checks_accepted else 0
     return _Buffers(
         a,
         b,
@@ -204,8 +204,8 @@ def _lay_out(route: Scored, problem: Problem, workspace: Workspace, weights: Wor
         sums.place(workspace, problem, summarised, chunks),
         scores,
         workspace.take("fallbacks", tiles),
-        cleared if route.guards_accepted else 0,
-        workspace.take("doubted", tiles) if route.guards_accepted else 0,
+        cleared if route.checks_accepted else 0,
+        workspace.take("needs_check", tiles) if route.checks_accepted else 0,
         workspace.take("missed", pilot.COUNT) if route.piloted else 0,
     )
 
@@ -223,16 +223,16 @@ def _first_launches(
         tolerance = options.tau, options.atol_for(work.problem)
         truncation = pilot.Truncation.of(route.first_pass.summation)
         pilots = pilot.Pilots(
-            pilot.COUNT, counters.hopeless, buffers.missed, *tolerance, truncation
+            pilot.COUNT, counters.skip_pass, buffers.missed, *tolerance, truncation
         )
     padded_k, progress = (
         cast.pitch_of(work.product.k, 1),
         buffers.flags.words + 4 * cast.PROGRESS_WORDS,
     )
-    job = cast.CastJob(
+    params = cast.CastParams(
         work.gemm, *casts, padded_k, progress, buffers.flags, pilots, work.stacked_rows
     )
-    summing = sums.SumsJob(
+    summing = sums.SumsParams(
         work.product,
         *casts,
         buffers.sums if scores else sums.TileSums(),
@@ -241,9 +241,9 @@ def _first_launches(
         route.need_per_tiny,
     )
     waiting = buffers.first_pass_slots, buffers.first_pass_counters
-    job, multiplying = route.multiply(work, job, summing, buffers.cleared, *waiting)
+    params, multiplying = route.multiply(work, params, summing, buffers.cleared, *waiting)
     originals = None if work.originals == work.sources else work.originals
-    return [*cast.launches(work.target, route.cast_mode, job, originals), multiplying]
+    return [*cast.launches(work.target, route.cast_mode, params, originals), multiplying]
 
 
 def _score_launches(
@@ -254,37 +254,37 @@ def _score_launches(
     to_split: list[parts.PartsSide],
 ) -> list[Launch]:
     counters, order, product = buffers.counters, route.first_pass.summation, work.product
-    job = score.ScoreJob(
+    params = score.ScoreParams(
         judged,
-        score.Ladder.of(route.engines, route.insists),
+        score.EngineSet.of(route.engines, route.insists),
         buffers.sums,
         buffers.scores,
         buffers.fallbacks,
-        counters.hopeless if route.piloted else 0,
+        counters.skip_pass if route.piloted else 0,
         buffers.cleared,
-        buffers.doubted,
+        buffers.needs_check,
         counters.flagged,
         buffers.flags.words,
         counters.finished,
         buffers.recovery.lists,
-        parts.job(work.target, product.batch, product.k, to_split, Flags()),
+        parts.params(work.target, product.batch, product.k, to_split, Flags()),
         order.loss,
         order.drift,
         order.pieces,
-        guard.may_accept(work.options, order),
+        underflow_check.may_accept(work.options, order),
         route.need_per_tiny,
-        guard.most_stages(work.problem, work.target),
+        underflow_check.most_stages(work.problem, work.target),
         work.problem.is_complex,
         work.stacked_rows,
         route.recovers,
     )
     if not (route.recovers and work.widening):
-        return [score.launch(work, job)]
+        return [score.launch(work, params)]
     # What follows the scores reads float32, and its copies are made only if some tile is flagged.
     return [
-        score.launch(work, job._replace(recovers=False)),
+        score.launch(work, params._replace(recovers=False)),
         *convert.when(counters.flagged, work.widening),
-        score.launch(work, job._replace(progress=0)),
+        score.launch(work, params._replace(progress=0)),
     ]
 
 
@@ -315,7 +315,7 @@ def _launches(
         tiles = own.lists.of(recovery.code_of(split.ENGINE), work.product.tiles)
         launches.append(
             recovering.split_launch(
-                work, own, tiles, route.split_slicing, (of_a, of_b), fallbacks=buffers.fallbacks
+                work, own, tiles, route.engine_split_k, (of_a, of_b), fallbacks=buffers.fallbacks
             )
         )
     engines = route.engines if route.recovers else ()

@@ -13,7 +13,7 @@ from ..._runtime.workspace import Workspace
 from .. import costs, recovery
 from ..arguments import NORM_BYTES, Lists, TileList
 from ..cast import cast, convert, parts
-from ..mainloops.slicing import Slicing, room_beside_casts, slice_counts
+from ..mainloops.split_k import SplitK, room_beside_casts, slice_counts
 from ..problem import Problem
 from ..recovery import Engine, split
 from ..recovery.engine import EVERY_HAZARD
@@ -55,21 +55,21 @@ def _lay_out(
 
 @dataclass(frozen=True)
 class Split:
-    slicing: Slicing
+    split_k: SplitK
     engines: tuple[Engine, ...]  # cheapest first
 
     @property
     def divides_k(self) -> bool:
-        return self.slicing.slices > 1
+        return self.split_k.slices > 1
 
     def workspace_bytes(self, problem: Problem) -> int:
-        _lay_out(problem, self.slicing.slices, workspace := Workspace(0), Workspace(0))
+        _lay_out(problem, self.split_k.slices, workspace := Workspace(0), Workspace(0))
         return workspace.size
 
     def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
         problem, product, target = work.problem, work.product, work.target
-        weights, slicing = Workspace(work.prepared), self.slicing
-        buffers, flags, storages, norms = _lay_out(problem, slicing.slices, workspace, weights)
+        weights, split_k = Workspace(work.prepared), self.split_k
+        buffers, flags, storages, norms = _lay_out(problem, split_k.slices, workspace, weights)
         work = work._replace(call=work.call._replace(norms=norms))
         a, b = map(parts.side, work.originals, storages)
         to_cast = [a] if problem.halved or _is_prepared(problem) else [a, b]
@@ -77,8 +77,8 @@ class Split:
         code = recovery.code_of(fallback)
         judged = score.Judged(work.gemm, score.tolerance(work), cast.ABSENT, cast.ABSENT)
         return [
-            parts.launch(target, parts.job(target, product.batch, product.k, to_cast, flags)),
-            recovering.split_launch(work, buffers, TileList(), slicing, (a, b), fallback=code),
+            parts.launch(target, parts.params(target, product.batch, product.k, to_cast, flags)),
+            recovering.split_launch(work, buffers, TileList(), split_k, (a, b), fallback=code),
             *convert.when(buffers.lists.of(code, product.tiles).length, work.widening),
             *recovering.raw_launches(work, buffers, workspace, [fallback], judged, 0),
         ]
@@ -94,9 +94,9 @@ def best_slices(problem: Problem, target: Target) -> int:
     return min(counts, key=lambda x: costs.split_engine(problem, target, x, split.SLOT_BYTES))
 
 
-def slicing_of(problem: Problem, slices: int) -> Slicing:
+def split_k_of(problem: Problem, slices: int) -> SplitK:
     depth = even_depth(k := problem.extents[2], slices)
-    return Slicing(ceil_div(k, depth), depth)
+    return SplitK(ceil_div(k, depth), depth)
 
 
 def seconds(problem: Problem, target: Target, slices: int) -> float:
@@ -109,9 +109,9 @@ def offer(query: Query, limit: float) -> Offer | None:
         return None
     problem, target = query.stacked, query.target
     if query.must_cast:  # then no other route applies
-        return Offer(0.0, Split(slicing_of(problem, best_slices(problem, target)), query.engines))
+        return Offer(0.0, Split(split_k_of(problem, best_slices(problem, target)), query.engines))
     if costs.with_casts(problem, target, 0.0, in_parts=True) >= limit:
         return None
     slices = best_slices(problem, target)
-    own, route = seconds(problem, target, slices), Split(slicing_of(problem, slices), query.engines)
+    own, route = seconds(problem, target, slices), Split(split_k_of(problem, slices), query.engines)
     return Offer(own, route) if own < limit and query.fits(route) else None

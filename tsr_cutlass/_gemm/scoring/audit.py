@@ -17,7 +17,7 @@ from ..work import Work
 from . import score
 
 
-class AuditJob(NamedTuple):
+class AuditParams(NamedTuple):
     base: score.Judged
     exact_a: Matrix
     exact_b: Matrix
@@ -31,7 +31,7 @@ class AuditJob(NamedTuple):
 
 @builds.cached
 def kernel(target: Target) -> Kernel:
-    build = builds.plain("audit", target, score.source(["audit.cuh"], AuditJob, {}))
+    build = builds.plain("audit", target, score.source(["audit.cuh"], AuditParams, {}))
     return Kernel(build, "audit", UTILITY_THREADS)
 
 
@@ -60,5 +60,7 @@ def launches(
         return []
     a, b, raw = (x.struct() for x in (*work.exact, part.work.raw))
     is_band = part.work is not work
-    job = AuditJob(judged, a, b, part.band, raw, unmet, sole_engine, work.stacked_rows, is_band)
-    return [Launch(kernel(work.target), (_tiles(work, part.band), 1), job)]
+    params = AuditParams(
+        judged, a, b, part.band, raw, unmet, sole_engine, work.stacked_rows, is_band
+    )
+    return [Launch(kernel(work.target), (_tiles(work, part.band), 1), params)]

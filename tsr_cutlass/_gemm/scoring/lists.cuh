@@ -9,22 +9,22 @@ namespace tsr {
 
 // A complex tile is two real ones side by side. If either is recovered, both are.
 template <int Threads>
-TSR_DEVICE void pair_tiles(ScoreJob const& call) {
-  for (int index = threadIdx.x; index < call.tiles; index += Threads) {
-    int const column = index % call.tiles_across;
-    if (column % 2 || column + 1 == call.tiles_across) continue;
-    bool const left = __ldcg(call.engines + index) == kFp16Engine;
-    bool const right = __ldcg(call.engines + index + 1) == kFp16Engine;
-    if (left != right) call.engines[index + right] = call.fallbacks[index + right];
+TSR_DEVICE void pair_tiles(ScoreParams const& params) {
+  for (int index = threadIdx.x; index < params.tiles; index += Threads) {
+    int const column = index % params.tiles_across;
+    if (column % 2 || column + 1 == params.tiles_across) continue;
+    bool const left = __ldcg(params.engines + index) == kFp16Engine;
+    bool const right = __ldcg(params.engines + index + 1) == kFp16Engine;
+    if (left != right) params.engines[index + right] = params.fallbacks[index + right];
   }
   __threadfence();
   __syncthreads();
 }
 
-TSR_DEVICE bool same_keys(ScoreJob const& call, int batch, int panel) {
-  Operand const &a = call.a, &b = call.b;
-  Survey const &of_a = a.surveys[panel_of(call, a, batch, panel)],
-               &of_b = b.surveys[panel_of(call, b, batch, panel)];
+TSR_DEVICE bool same_keys(ScoreParams const& params, int batch, int panel) {
+  Operand const &a = params.a, &b = params.b;
+  PanelInfo const &of_a = a.infos[panel_of(params, a, batch, panel)],
+                  &of_b = b.infos[panel_of(params, b, batch, panel)];
 #pragma unroll 1
   for (int row = 0; row < kTile; row += 4) {
     uint4 const x = *reinterpret_cast<uint4 const*>(of_a.keys + row);
@@ -37,17 +37,17 @@ TSR_DEVICE bool same_keys(ScoreJob const& call, int batch, int panel) {
 // Where the keys show that B is a copy of A's transpose, recovers both a tile and its mirror image
 // if either is flagged. Otherwise the result would be asymmetric by the accepted tile's error.
 template <int Threads>
-TSR_DEVICE void pair_across_diagonal(ScoreJob const& call) {
+TSR_DEVICE void pair_across_diagonal(ScoreParams const& params) {
 #pragma unroll 1
-  for (int index = threadIdx.x; index < call.tiles; index += Threads) {
-    Tile const tile = tile_at(call, index);
-    if (tile.row <= tile.column || is_mirrored(call, tile.column, tile.row)) continue;
-    int const image = index_of(call, {tile.batch, tile.column, tile.row});
-    bool const lower = __ldcg(call.engines + index) == kFp16Engine;
-    if (lower == (__ldcg(call.engines + image) == kFp16Engine)) continue;
-    if (same_keys(call, tile.batch, tile.row) && same_keys(call, tile.batch, tile.column)) {
+  for (int index = threadIdx.x; index < params.tiles; index += Threads) {
+    Tile const tile = tile_at(params, index);
+    if (tile.row <= tile.column || is_mirrored(params, tile.column, tile.row)) continue;
+    int const image = index_of(params, {tile.batch, tile.column, tile.row});
+    bool const lower = __ldcg(params.engines + index) == kFp16Engine;
+    if (lower == (__ldcg(params.engines + image) == kFp16Engine)) continue;
+    if (same_keys(params, tile.batch, tile.row) && same_keys(params, tile.batch, tile.column)) {
       int const accepted = lower ? index : image;
-      call.engines[accepted] = call.fallbacks[accepted];
+      params.engines[accepted] = params.fallbacks[accepted];
     }
   }
   __threadfence();
@@ -56,47 +56,47 @@ TSR_DEVICE void pair_across_diagonal(ScoreJob const& call) {
 
 // One block compacts the flagged tiles in raster order. Each thread takes one run of that order.
 template <int Threads>
-TSR_DEVICE void write_lists(ScoreJob const& call) {
+TSR_DEVICE void write_lists(ScoreParams const& params) {
   using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage[kEngines];
-  int const run = blocks_of(call.tiles, Threads), start = threadIdx.x * run;
+  int const run = blocks_of(params.tiles, Threads), start = threadIdx.x * run;
   int places[kEngines] = {};
 #pragma unroll 1
   for (int writes = 0; writes < 2; ++writes) {  // first it only counts
 #pragma unroll 2
-    for (int turn = start; turn < min(start + run, call.tiles); ++turn) {
-      int const index = index_of(call, tile_at(call, TileList{}, turn));
-      int const engine = __ldcg(call.engines + index);
+    for (int work_id = start; work_id < min(start + run, params.tiles); ++work_id) {
+      int const index = index_of(params, tile_at(params, TileList{}, work_id));
+      int const engine = __ldcg(params.engines + index);
       int place = 0;
 #pragma unroll
       for (int e = kFp16Engine + 1; e < kEngines; ++e)
         place += e == engine ? places[e] : 0, places[e] += e == engine;
       if (writes && engine != kFp16Engine)
-        call.lists.indices[(engine - 1) * call.tiles + place] = index;
+        params.lists.indices[(engine - 1) * params.tiles + place] = index;
     }
     if (writes) return;
 #pragma unroll
     for (int engine = kFp16Engine + 1; engine < kEngines; ++engine) {
       int total;
       Scan(storage[engine]).ExclusiveSum(places[engine], places[engine], total);
-      if (threadIdx.x == 0) call.lists.lengths[engine] = total;
+      if (threadIdx.x == 0) params.lists.lengths[engine] = total;
     }
   }
 }
 
 // Every block calls this after its last change to a tile's engine, which its thread 0 made.
 template <int Threads>
-TSR_DEVICE void write_lists_last(ScoreJob const& call) {
+TSR_DEVICE void write_lists_last(ScoreParams const& params) {
   bool last = false;
   if (threadIdx.x == 0) {
     __threadfence();
-    last = atomicAdd(call.finished, 1) == gridDim.x - 1;
+    last = atomicAdd(params.finished, 1) == gridDim.x - 1;
     __threadfence();
   }
   if (!__syncthreads_or(last)) return;
-  if (call.doubted && call.m == call.n) pair_across_diagonal<Threads>(call);
-  if (call.is_complex) pair_tiles<Threads>(call);
-  write_lists<Threads>(call);
+  if (params.needs_check && params.m == params.n) pair_across_diagonal<Threads>(params);
+  if (params.is_complex) pair_tiles<Threads>(params);
+  write_lists<Threads>(params);
 }
 
 }  // namespace tsr

@@ -17,11 +17,11 @@ from ..finish import lowering
 from ..first_pass.sums import TileSums
 from ..recovery.engine import EVERY_HAZARD, Engine
 from ..work import Work
-from . import guard
+from . import underflow_check
 
 THREADS = 256
 _BLOCKS_PER_SM = 2
-_STATIC_BYTES = 6144  # of shared memory, beside the guard's
+_STATIC_BYTES = 6144  # of shared memory, beside the underflow check's
 _LANES = 4  # for each tile
 
 
@@ -44,7 +44,7 @@ class Judged(NamedTuple):
     engines: Bytes = 0  # per tile
 
 
-class Ladder(NamedTuple):
+class EngineSet(NamedTuple):
     """The engines that a call may use."""
 
     engines: Unsigned  # a bit for each code
@@ -53,34 +53,36 @@ class Ladder(NamedTuple):
 
     @classmethod
     @builds.cached
-    def of(cls, engines: tuple[Engine, ...], insists: bool) -> "Ladder":
+    def of(cls, engines: tuple[Engine, ...], insists: bool) -> "EngineSet":
         mask = sum(1 << recovery.code_of(engine) for engine in engines)
         return cls(mask, recovery.code_of(last_resort(engines)), insists)
 
 
-class ScoreJob(NamedTuple):
+class ScoreParams(NamedTuple):
     base: Judged  # whose operands' marks ask for low parts
-    ladder: Ladder
+    allowed: EngineSet
     sums: TileSums
     scores: Doubles
     fallbacks: Bytes  # per tile: its engine if it fails an underflow check
-    hopeless: Ints  # the pilots' verdict, or null
+    skip_pass: Ints  # the pilots' verdict, or null
     cleared: Ints  # per tile, a bit for each step of a strip: see checkpoints.cuh. May be null
-    doubted: Bytes  # per tile: the guard must look at it, if it is accepted. May be null
-    flagged: Ints  # some tile is not accepted, or is doubted
+    needs_check: (
+        Bytes  # per tile: the underflow check must look at it, if it is accepted. May be null
+    )
+    flagged: Ints  # some tile is not accepted, or is needs_check
     progress: Memory  # of the scoring. Null if an earlier launch has done that
-    finished: Ints  # blocks that are done with the guard
+    finished: Ints  # blocks that are done with the underflow check
     lists: Lists
-    parts: parts.PartsJob
+    parts: parts.PartsParams
     loss: Double  # these three are the Summation's
     drift: Double
     pieces: Int
     may_accept: Int
-    need_per_tiny: Float  # these two are the guard's
+    need_per_tiny: Float  # these two are the underflow check's
     most_stages: Int
     is_complex: Int
     stacked_rows: Int  # as Work has it
-    recovers: Int  # it goes on from the scores to the guard, the lists and the parts
+    recovers: Int  # it goes on from the scores to the underflow check, the lists and the parts
 
 
 def last_resort(engines: Sequence[Engine]) -> Engine:
@@ -95,9 +97,11 @@ def tolerance(work: Work) -> Tolerance:
     return Tolerance(options.tau, options.atol_for(problem), options.has_tolerance, wide, rounds)
 
 
-def source(headers: Sequence[str], job: Any, constants: Mapping[str, float]) -> Source:
+def source(headers: Sequence[str], params: Any, constants: Mapping[str, float]) -> Source:
     """Of a kernel that includes the engine table."""
-    return Source(headers, [job], {**CONSTANTS, **constants}, (("engines.cuh", recovery.header()),))
+    return Source(
+        headers, [params], {**CONSTANTS, **constants}, (("engines.cuh", recovery.header()),)
+    )
 
 
 @builds.cached
@@ -107,17 +111,23 @@ def kernel(target: Target, judge: str | Graph) -> Kernel:
     else:
         lowered = lowering.Lowered(f"using Judge = tsr::scoring::By{judge.capitalize()};\n", ())
     constants = {"SCORE_THREADS": THREADS, "SCORE_LANES": _LANES}
-    constants |= guard.CONSTANTS | parts.CONSTANTS
-    code = source(["scoring_kernel.cuh", "operations.cuh"], ScoreJob, constants)
+    constants |= underflow_check.CONSTANTS | parts.CONSTANTS
+    code = source(["scoring_kernel.cuh", "operations.cuh"], ScoreParams, constants)
     # Where fewer blocks fit, each may have more registers.
-    resident = min(_BLOCKS_PER_SM, target.shared_bytes // (guard.SHARED_BYTES + _STATIC_BYTES))
-    body = fits("tsr::guarding::Guard", guard.SHARED_BYTES)
-    body += entry("score", f"{THREADS}, {resident}", ScoreJob, "tsr::scoring::run<Judge>(job)")
+    resident = min(
+        _BLOCKS_PER_SM, target.shared_bytes // (underflow_check.SHARED_BYTES + _STATIC_BYTES)
+    )
+    body = fits("tsr::underflow_check::Kernel", underflow_check.SHARED_BYTES)
+    body += entry(
+        "score", f"{THREADS}, {resident}", ScoreParams, "tsr::scoring::run<Judge>(params)"
+    )
     build = builds.plain("score", target, code, body, lowered)
-    return Kernel(build, "score", THREADS, guard.SHARED_BYTES)
+    return Kernel(build, "score", THREADS, underflow_check.SHARED_BYTES)
 
 
-def launch(work: Work, job: ScoreJob) -> Launch:
+def launch(work: Work, params: ScoreParams) -> Launch:
     tiles, most = work.product.tiles, _BLOCKS_PER_SM * work.target.sms
-    blocks = max(tiles, job.parts.items) if job.recovers else ceil_div(tiles * _LANES, THREADS)
-    return Launch(kernel(work.target, work.options.score), (min(blocks, most), 1), job)
+    blocks = (
+        max(tiles, params.parts.items) if params.recovers else ceil_div(tiles * _LANES, THREADS)
+    )
+    return Launch(kernel(work.target, work.options.score), (min(blocks, most), 1), params)

@@ -15,16 +15,16 @@ struct RowRecord {
 
 TSR_DEVICE RowRecord read_record(Operand const& x, int panel, int row) {
   int64_t const at = int64_t(panel) * kTile + row;
-  unsigned const sampled = reinterpret_cast<unsigned const*>(x.surveys[panel].rows)[row];
-  return {x.surveys[panel].maxima[row], x.tiny[at], reinterpret_cast<Sampled const&>(sampled)};
+  unsigned const sampled = reinterpret_cast<unsigned const*>(x.infos[panel].rows)[row];
+  return {x.infos[panel].maxima[row], x.tiny[at], reinterpret_cast<Sampled const&>(sampled)};
 }
 
 // A row in units of its maximum.
-struct GuardedRow {
+struct NormalizedRow {
   float inverse, stretch;  // x * inverse * inverse * stretch is x in that unit. Zero for a zero row
   float need;
 
-  TSR_DEVICE GuardedRow(RowRecord const& row, float need_per_tiny) {
+  TSR_DEVICE NormalizedRow(RowRecord const& row, float need_per_tiny) {
     float const root = own_root(row.top, guess_of(row.sampled)) * float(kSharedRoot);
     inverse = inverse_root(root_for(row.top, 0));
     stretch = row.top ? __fdividef(1, row.top * inverse * inverse) : 0;
@@ -39,7 +39,7 @@ struct PanelRecords {
   unsigned occupied;
 
   TSR_DEVICE void read(Operand const& x, int panel) {
-    occupied = x.surveys[panel].occupied;
+    occupied = x.infos[panel].occupied;
 #pragma unroll
     for (int i = 0; i < kTile / 32; ++i) rows[i] = read_record(x, panel, 32 * i + threadIdx.x % 32);
   }
@@ -62,7 +62,7 @@ TSR_DEVICE Summary summarise(RowRecord const (&rows)[Rows], unsigned occupied,
   Summary own = empty_summary(occupied);
 #pragma unroll
   for (RowRecord const& record : rows) {
-    GuardedRow const row(record, need_per_tiny);
+    NormalizedRow const row(record, need_per_tiny);
     float const level =
         __int_as_float(record.sampled.level << 23) * row.inverse * row.inverse * row.stretch;
     own.need = fmaxf(own.need, row.need), own.tiny = max(own.tiny, record.tiny);

@@ -18,8 +18,8 @@ _DEVICE_HEADERS = Path(__file__).parents[2] / "_device"
 # sets ANY_TYPE.
 _STRUCTS = structs.Batch, structs.Matrix, structs.Flags
 _CONSTANTS = {
-    **abi.constants_of(structs),
-    **abi.constants_of(program),
+    **abi.constants_of(vars(structs)),
+    **abi.constants_of(vars(program)),
     **dtypes.CODES,
     "ANY_TYPE": 0,
 }
@@ -46,11 +46,10 @@ def _cutlass() -> tuple[str, Path]:
     return found, Path(spec.origin).parent / "source" / "include"
 
 
-def entry(name: str, bounds: str, job: Any, call: str, more: str = "") -> str:
-    """A kernel with those launch bounds, whose arguments are the struct `job` and then `more`."""
-    return (
-        f"TSR_KERNEL({name}, {bounds})(TSR_ARGUMENT(tsr::{job.__name__}) job{more}) {{ {call}; }}\n"
-    )
+def entry(name: str, bounds: str, params: Any, call: str, more: str = "") -> str:
+    """A kernel with those launch bounds, whose arguments are `params` and then `more`."""
+    arguments = f"TSR_ARGUMENT(tsr::{params.__name__}) params{more}"
+    return f"TSR_KERNEL({name}, {bounds})({arguments}) {{ {call}; }}\n"
 
 
 def fits(kernel: str, shared_bytes: int) -> str:

@@ -1,0 +1,130 @@
+"""The split engine: each value as two FP16 parts, and three products on Tensor Cores."""
+
+from typing import Annotated, NamedTuple
+
+from ...._runtime.abi import Int, Ints, Length
+from ...._runtime.jit.source import Source, entry, fits
+from ...._runtime.program import Kernel, Launch, persistent
+from ...._runtime.target import HOPPER, Target
+from ... import builds, costs
+from ...arguments import TileList
+from ...bound import MMA_DEPTH, NARROWING, TILE
+from ...builds import Epilogue
+from ...cast.parts import Profiles
+from ...first_pass.first_pass import MAPS_ARGUMENT, Config, TensorCall, tensor_map
+from ...mainloops import split_k
+from ...work import Work
+from ..engine import NO_HAZARD, Engine, ErrorBound, Rejected, Share
+from . import underflow
+
+STEP = 2 * MMA_DEPTH  # of K in one stage
+WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
+_MOST_PARTS = TILE // min(WIDTHS)
+# Per tile and slice: sums, and pending.
+SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_PARTS * 32 * split_k.WARPS
+_NOTES_BYTES = 2048  # see TileNotes, in split.cuh
+_STAGE_DEPTH = 2 * STEP
+
+
+class SplitParams(NamedTuple):
+    base: TensorCall
+    list: TileList
+    split_k: split_k.SplitKParams
+    begun: Ints  # how many work tiles have been started
+    profiles: Annotated[tuple[Profiles, ...], Length(2)]
+    rejected: Rejected
+    unlisted: Int  # the tiles that it takes if it has no list
+    stacked: Int  # its rows are those of several short matrices
+
+
+def counters(tiles: int, slice_count: int) -> int:
+    """How many zeroed words the kernel needs."""
+    return 1 + (tiles * _MOST_PARTS * split_k.WARPS if slice_count > 1 else 0)
+
+
+def promotion(target: Target) -> int:
+    """How much of K a Tensor Core sums by itself. Ampere and Ada truncate twice as much."""
+    return STEP if target.capability >= HOPPER else MMA_DEPTH
+
+
+def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
+    widest = Config(TILE, (1, 1), 6)
+    threads, shared = widest.threads(target), widest.shared_bytes(target)
+    recipe = {
+        "name": "emitted",
+        "family": "sm90",
+        "block": [TILE, TILE, _STAGE_DEPTH],
+        "stages": widest.stages,
+        "cluster": [1, 1, 1],
+        "policy": "tsr::sm90::Split",
+    }
+    call = "tsr::sm90::split<emitted::Kernel>(params, maps)"
+    body = entry("split", f"{threads}, 1", SplitParams, call, MAPS_ARGUMENT)
+    return threads, shared, [recipe], fits("emitted::Kernel", shared) + body
+
+
+def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
+    threads, stages, block = 256, 3, [TILE, TILE, _STAGE_DEPTH]
+    shared = stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
+    recipe = {
+        "name": "emitted",
+        "family": "sm80",
+        "block": block,
+        "stages": stages,
+        "warps": [4, 2, 1],
+    }
+    body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
+    body += fits("Kernel", shared)
+    body += entry("split", f"{threads}, 1", SplitParams, "Kernel::run(params)")
+    return threads, shared, [recipe], body
+
+
+@builds.cached
+def kernel(target: Target, epilogue: Epilogue) -> Kernel:
+    threads, shared, recipes, body = (_on_hopper if target.family == "sm90" else _on_ampere)(target)
+    name = f"split_{target.family}"
+    constants = {
+        "PROMOTION": promotion(target),
+        "MOST_PARTS": _MOST_PARTS,
+        **split_k.CONSTANTS,
+        **underflow.CONSTANTS,
+    }
+    source = Source([f"{name}.cuh"], [SplitParams], constants)
+    build = builds.with_epilogue(name, target, source, body, epilogue, recipes)
+    return Kernel(build, "split", threads, shared)
+
+
+def _launch(work: Work, share: Share) -> Launch:
+    assert share.parts and share.rejected
+    (a, b), target, product = share.parts, work.target, work.product
+    side = product.tiles_down
+    tiles = product.batch.size * side * (side + 1) // 2 if product.halved else product.tiles
+    params = SplitParams(
+        TensorCall(work.call, a.base, b.base),
+        share.tiles,
+        split_k.SplitKParams(*share.split_k, share.to.address, share.counter + 4),
+        share.counter,
+        (a.profiles, b.profiles),
+        share.rejected,
+        tiles,
+        work.stacked_rows > 0,
+    )
+    split, items = kernel(target, work.epilogue), tiles * share.split_k.slices
+    if target.family == "sm80":
+        return persistent(target, split, items, 1, params)
+    maps = tensor_map(a.base, TILE), *[tensor_map(b.base, width) for width in WIDTHS]
+    return persistent(target, split, items * _MOST_PARTS, 1, params, maps)
+
+
+ENGINE = Engine(
+    name="split",
+    error_bound=ErrorBound(2.0**-19 + NARROWING),
+    peak=lambda peaks: peaks.fp16 / costs.SPLIT_PRODUCTS,
+    copes_with=NO_HAZARD,
+    on_fp16_parts=True,
+    sums="float32",
+    serves=lambda options, real: options.recovery != "fp32",
+    blocks=lambda target, options, real: (),
+    kernels=lambda target, epilogue: [kernel(target, epilogue)],
+    launch=_launch,
+)
