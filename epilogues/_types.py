@@ -113,10 +113,13 @@ def infer(graph: Graph, real: str, operand_types: Sequence[str | type] = ()) -> 
             steps.append((what, None, _OPERANDS[float]))
     for output in graph.outputs:
         value = steps[output.step][2]
-        if output.is_index and value.kind == _INTEGER and value.is_large and real == "float32":
+        is_exact = value.kind == _INTEGER and output.reduction != "logsumexp"  # in NumPy
+        if is_exact and value.is_large and real == "float32":
+            verb = f"is the {output.reduction} of" if output.reduction else "holds"
             raise EpilogueError(
-                f"the extra output {output.name} is the {output.reduction} of integers, which "
-                "would be compared in float32: if they are below 2**24, pass them as float32"
+                f"the extra output {output.name} {verb} integers, which float32 would round: "
+                "if they are below 2**24, pass them as float32. Otherwise return a mask or a "
+                "position, and index the integers with it afterwards"
             )
 
     typed: list[Typed] = []

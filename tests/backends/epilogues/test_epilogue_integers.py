@@ -70,7 +70,7 @@ def everything(acc, p, q, r, t, keep, n):
     ids = q + r
     return sum(x * 2**i for i, x in enumerate(found)), {
         "pairs": ids[..., 0::2] == ids[..., 1::2],
-        "rounded": r,
+        "rounded": r * 1.0,
     }
 
 
