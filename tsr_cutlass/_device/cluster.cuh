@@ -14,6 +14,7 @@ namespace tsr {
 // Counts the bytes of one round of messages to a block.
 using Mbarrier = uint64_t;
 
+// The asm here has equivalents in cuda::ptx, but those change the cast's register allocation.
 struct Cluster {
 #if __CUDA_ARCH__ >= 900
   static TSR_DEVICE unsigned size() {
@@ -24,10 +25,11 @@ struct Cluster {
 
   // One thread calls this before `arrive`.
   static TSR_DEVICE void expect(Mbarrier& barrier, unsigned bytes) {
-    using namespace cuda::ptx;
-    mbarrier_init(&barrier, 1);
-    mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, &barrier, bytes);
-    fence_mbarrier_init(sem_release, scope_cluster);
+    asm volatile(
+        "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+        "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(&barrier)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Every thread calls both before the first `send`, so that all mbarriers are initialised by then.
@@ -51,7 +53,13 @@ struct Cluster {
   // Every thread waits until all of a round's messages have come.
   static TSR_DEVICE void receive(Mbarrier& barrier) {
     if (size() == 1) return __syncthreads();
-    while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, 0)) continue;
+    for (unsigned done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(shared_address(&barrier))
+          : "memory");
+    }
   }
 
   // __cluster_map_shared_rank would compute a 64-bit generic address.
