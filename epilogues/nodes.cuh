@@ -1,7 +1,6 @@
 // The visitor nodes that a traced epilogue is made of.
 #pragma once
 
-#include "fetch.cuh"
 #include "reductions.cuh"
 #include "visitor.cuh"
 
@@ -127,7 +126,7 @@ struct Odd : Callbacks {
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int, Fragment values) {
 #pragma unroll
-    for (int i = 0; i < kStripRows; ++i) values[i] = __shfl_xor_sync(kWholeWarp, values[i], 1);
+    for (int i = 0; i < kStripRows; ++i) values[i] = shuffle_xor(values[i], 1);
     return values;
   }
 };
@@ -155,8 +154,8 @@ struct Position : Placed<Paired> {
 
   template <class Accumulators>
   TSR_DEVICE Fragment visit(Accumulators const&, int, int, int step) {
-    // Afresh, or else all 16 rows would be kept in registers from step to step.
-    Real const first = IsRow ? afresh(this->strip.row) : this->column(step);
+    // Without `opaque`, all 16 rows would be kept in registers from step to step.
+    Real const first = IsRow ? opaque(this->strip.row) : this->column(step);
     Fragment values;
 #pragma unroll
     for (int i = 0; i < kStripRows; ++i) values[i] = IsRow ? first + i : first;
@@ -262,7 +261,7 @@ struct Store : Placed<Paired> {
 enum class Per { kTile, kRow, kColumn };
 
 // Reduces each step into slots of its own, so the order depends on no kernel's blocks. Recovery
-// overwrites the slots of its tiles, and the fold kernel combines them last. They lie as
+// overwrites the slots of its tiles, and the final reduction combines them. They lie as
 // [matrix][strip][step] per tile, [matrix][step][row] per row, and [matrix][strip][column] per
 // column.
 template <int Index, bool Paired, class Reduction, Per Scope>
@@ -271,7 +270,7 @@ struct Reduce : Placed<Paired> {
   using Callbacks::strip;
   using Partial = typename Reduction::template Partial<Real>;
   using Run = Real[kStripRows];
-  static constexpr int kTeam = Scope == Per::kTile ? 32 : Scope == Per::kRow ? 2 : 1;
+  static constexpr int kLanes = Scope == Per::kTile ? 32 : Scope == Per::kRow ? 2 : 1;
   Partial* slots;  // of the next step, for lane 0
 
   TSR_DEVICE void begin() {
@@ -322,13 +321,13 @@ struct Reduce : Placed<Paired> {
 
     Partial result;
     if constexpr (!reductions::kIsIndexed<Reduction>) {
-      result = Reduction::of(run, reductions::Team<kTeam>());
+      result = Reduction::of(run, reductions::LaneGroup<kLanes>());
     } else if constexpr (Scope == Per::kRow) {
       int const first = strip.first_column + step * kStepColumns + lane / kStripRows * kStripRows;
-      result = Reduction::of(run, first, reductions::Team<kTeam>());
+      result = Reduction::of(run, first, reductions::LaneGroup<kLanes>());
       result.index >>= Paired;
     } else {
-      result = Reduction::of(run, strip.row, reductions::Team<kTeam>());
+      result = Reduction::of(run, strip.row, reductions::LaneGroup<kLanes>());
     }
 
     if constexpr (Scope == Per::kTile) {

@@ -1,8 +1,7 @@
-// The reductions, under the names of their NumPy twins. The visitors and the fold kernel share
-// them.
+// The reductions, named as in NumPy. The visitors and the final reduction share them.
 //
-// `of(values, across)` reduces an array. `across(x, merge)` merges x with the other lanes of a
-// team, so each lane gets what all their arrays come to. The result is a partial one, which can be
+// `of(values, across)` reduces an array. `across(x, merge)` merges x over a group of lanes, so that
+// each lane gets the reduction of all their arrays. The result is a partial one, which can be
 // reduced further. `kNeutral` stands for an entry that does not exist.
 #pragma once
 
@@ -21,23 +20,21 @@ struct alignas(2 * sizeof(T)) Indexed {
   int index;
 };
 
-template <class T>
-TSR_DEVICE T from_lane(T x, int flipped) {
-  return __shfl_xor_sync(kWholeWarp, x, flipped);
-}
+using tsr::shuffle_xor;
 
 template <class T>
-TSR_DEVICE Indexed<T> from_lane(Indexed<T> x, int flipped) {
-  return {from_lane(x.value, flipped), from_lane(x.index, flipped)};
+TSR_DEVICE Indexed<T> shuffle_xor(Indexed<T> x, int flipped) {
+  return {shuffle_xor(x.value, flipped), shuffle_xor(x.index, flipped)};
 }
 
 // `Size` lanes, which lie evenly over the warp.
 template <int Size>
-struct Team {
+struct LaneGroup {
   template <class T, class Merge>
   TSR_DEVICE T operator()(T x, Merge merge) const {
 #pragma unroll
-    for (int flipped = 16; flipped >= 32 / Size; flipped /= 2) x = merge(x, from_lane(x, flipped));
+    for (int flipped = 16; flipped >= 32 / Size; flipped /= 2)
+      x = merge(x, shuffle_xor(x, flipped));
     return x;
   }
 };
@@ -125,7 +122,7 @@ struct Logsumexp {
   template <class T>
   static TSR_DEVICE T merge(T x, T y) {
     T const pair[] = {x, y};
-    return of(pair, Team<1>());
+    return of(pair, LaneGroup<1>());
   }
 };
 
@@ -154,7 +151,7 @@ struct Arg {
   // Of values whose indices count up from `first`. It takes half the instructions of merging them.
   template <class T, int N, class Across>
   static TSR_DEVICE Indexed<T> of(T const (&values)[N], int first, Across across) {
-    T const best = Extreme::of(values, Team<1>());
+    T const best = Extreme::of(values, LaneGroup<1>());
     // Each match sets a bit of a float, whose exponent then names the first. Multiply-adds run at
     // twice the rate of selections.
     auto find = [&](auto matches) {

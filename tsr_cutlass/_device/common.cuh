@@ -1,4 +1,4 @@
-// Addressing and ordering, shared by every kernel.
+// Launch order, addressing, barriers and warp reductions, for every kernel.
 #pragma once
 
 #include "abi.cuh"  // the structs and constants of arguments.py, and those of the kernel's own file
@@ -11,45 +11,77 @@ namespace tsr {
 
 constexpr unsigned kWholeWarp = ~0u;
 
-// From Hopper on, a kernel may start while the one before it still runs. Every kernel must await
-// its predecessor, even if it has no work, so that its own end implies the end of all earlier ones.
-TSR_DEVICE void await_previous_kernel() {
+// With programmatic dependent launch (PDL), a kernel may start while the previous one still runs.
+// Every kernel must call this even if it has no work, or its end would not imply the end of all
+// earlier kernels.
+TSR_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-TSR_DEVICE void admit_next_kernel() {
+TSR_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 TSR_DEVICE void begin_kernel() {
-  admit_next_kernel();
-  await_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
-// The same value, but what is computed from it is not hoisted out of a loop, to be kept in
-// registers.
-TSR_DEVICE int afresh(int x) {
+// Returns x, but hides that from the compiler. What is computed from the result is then recomputed
+// at each use, instead of being hoisted out of a loop and held in registers.
+TSR_DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
 
-// A barrier for `Threads` of the block's threads.
+// threadIdx.x, read again at each call so that it holds no register in between.
+TSR_DEVICE unsigned own_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+TSR_DEVICE int own_lane() { return own_thread() % 32; }
+
+// Lane 0's value. The compiler then knows that the lanes agree, and uses uniform registers.
+TSR_DEVICE int warp_uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+
+template <class T>
+TSR_DEVICE T shuffle_xor(T x, int lanes) {
+  return __shfl_xor_sync(kWholeWarp, x, lanes);
+}
+
+// Named barriers, for `Threads` of the block's threads.
 template <int Threads>
-TSR_DEVICE void synchronize(int barrier = 1) {
+TSR_DEVICE void barrier_sync(int barrier = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
-// Closes a group of cp.async copies.
-TSR_DEVICE void commit_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Threads>
+TSR_DEVICE void barrier_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
 
-// Until at most `Pending` of this thread's commits are still under way.
-template <int Pending>
-TSR_DEVICE void await_fetches() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+TSR_DEVICE unsigned shared_address(void const* p) { return __cvta_generic_to_shared(p); }
+
+// Neighbouring values, which are read or written 16 bytes at a time, or all at once.
+template <class T, int Length>
+struct alignas(sizeof(T) * Length < 16 ? sizeof(T) * Length : 16) Packed {
+  static constexpr int kLength = Length;
+  T values[Length];
+};
+
+// A call's first kernel clears the counters of all its stages.
+TSR_DEVICE void clear_flags(Flags const& flags, int block = blockIdx.x, int blocks = gridDim.x) {
+#pragma unroll 1
+  for (int64_t i = int64_t(block) * blockDim.x + threadIdx.x; i < flags.length;
+       i += int64_t(blocks) * blockDim.x) {
+    flags.words[i] = 0;
+  }
 }
 
 TSR_DEVICE int blocks_of(int size, int block) { return (size + block - 1) / block; }
@@ -76,14 +108,11 @@ TSR_DEVICE T* address(Matrix const& x, Batch const& batch, int position, int row
   return static_cast<T*>(x.data) + offset_of(x, batch, position, row, column);
 }
 
-// Which of an operand's distinct matrices a batch position uses.
-TSR_DEVICE int matrix_of(Product const& call, Panels const& x, int position) {
-  return batch_offset(call.batch, position, x.index_strides);
-}
+// Whether K is an operand's contiguous axis. If not, the operand lies "across K".
+TSR_DEVICE bool is_along_k(Matrix const& x) { return x.column_stride == 1; }
 
-// A panel's number among all of the operand's panels.
-TSR_DEVICE int panel_of(Product const& call, Panels const& x, int position, int panel) {
-  return matrix_of(call, x, position) * x.panels + panel;
+TSR_DEVICE int64_t pitch_of(Matrix const& x) {
+  return is_along_k(x) ? x.row_stride : x.column_stride;
 }
 
 struct Tile {
@@ -94,39 +123,16 @@ TSR_DEVICE Tile tile_at(int index, int rows, int columns) {
   return {index / columns / rows, index / columns % rows, index % columns};
 }
 
-TSR_DEVICE Tile tile_at(Product const& call, int index) {
-  return tile_at(index, call.tiles_down, call.tiles_across);
-}
-
-TSR_DEVICE int index_of(Product const& call, Tile tile) {
-  return (tile.batch * call.tiles_down + tile.row) * call.tiles_across + tile.column;
-}
-
-// The order that suits L2: down bands of `band` rows, so that tiles which run together share
-// panels, and back along the next band, whose first columns are then still cached.
-TSR_DEVICE Tile rasterize(int turn, int rows, int columns, int band) {
-  int const within = turn % (rows * columns), number = within / (band * columns);
+// Maps a linear index to a tile, in an order that suits L2. It walks down bands of `band` rows, so
+// tiles that run together share operands. Every other band runs backwards, so it starts with
+// columns that are still cached.
+TSR_DEVICE Tile rasterize(int work_id, int rows, int columns, int band) {
+  int const within = work_id % (rows * columns), number = within / (band * columns);
   int const rest = within - number * band * columns, height = min(band, rows - number * band);
   int const column = rest / height;
-  return {turn / (rows * columns), number * band + rest % height,
+  return {work_id / (rows * columns), number * band + rest % height,
           number % 2 ? columns - 1 - column : column};
 }
-
-TSR_DEVICE bool is_mirrored(Product const& call, int tile_row, int tile_column) {
-  return call.halved && tile_column > tile_row;
-}
-
-TSR_DEVICE int length_of(Product const& call, TileList const& list) {
-  return list.length ? *list.length : call.tiles;
-}
-
-TSR_DEVICE Tile tile_at(Product const& call, TileList const& list, int turn) {
-  return list.indices ? tile_at(call, list.indices[turn])
-                      : rasterize(turn, call.tiles_down, call.tiles_across, kListBand);
-}
-
-// How many of `size` rows or columns lie in that panel.
-TSR_DEVICE int extent(int size, int panel) { return min(kTile, size - panel * kTile); }
 
 // Unlike fmax, these keep a NaN.
 TSR_DEVICE float maximum(float x, float y) {
@@ -136,8 +142,8 @@ TSR_DEVICE float maximum(float x, float y) {
 
 TSR_DEVICE double maximum(double x, double y) { return x > y || x != x ? x : y; }
 
-// Adds `part` to `total`, and leaves in `part` what that addition rounded away. The next product
-// accumulates on top of it, so a sum of any length is compensated with no further registers.
+// Kahan summation: adds `part` to `total`, and leaves the rounding error in `part`. The next
+// product accumulates on top of that error, so the compensation needs no extra registers.
 template <class T>
 TSR_DEVICE void promote(T& total, T& part) {
   T const sum = total + part;
@@ -145,14 +151,22 @@ TSR_DEVICE void promote(T& total, T& part) {
   total = sum;
 }
 
-template <class T>
-TSR_DEVICE T warp_sum(T x) {
+// The sum over the lanes whose numbers differ only in the bits from `First` up to below `End`.
+template <int First, int End>
+TSR_DEVICE float sum_over_lanes(float x) {
 #pragma unroll
-  for (int lanes = 16; lanes > 0; lanes /= 2) x += __shfl_xor_sync(kWholeWarp, x, lanes);
+  for (int lanes = First; lanes < End; lanes *= 2) x += shuffle_xor(x, lanes);
   return x;
 }
 
-// Of numbers that are not negative, whose bits order as integers do.
+template <class T>
+TSR_DEVICE T warp_sum(T x) {
+#pragma unroll
+  for (int lanes = 16; lanes > 0; lanes /= 2) x += shuffle_xor(x, lanes);
+  return x;
+}
+
+// These two need x >= 0, whose bits order as integers do.
 TSR_DEVICE float warp_max(float x) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(x)));
 }

@@ -1,21 +1,17 @@
-// Splits each value into a high and a low FP16 part, with a scale and a profile for each row.
+// The split engine's cast: splits each value into a high and a low FP16 part, and records each
+// row's scale and profile (see profile.cuh).
 //
-// A block takes a few rows over all of K, or a cluster does. It guesses their scales from a sample,
-// finds their true maxima as it splits them, and splits them again if a guess overflowed.
+// A block or a cluster takes a few rows over all of K. It guesses their scales from a sample, finds
+// their true maxima as it splits them, and splits them again if a guess overflowed.
 #pragma once
 
 #include "cluster.cuh"
-#include "cursor.cuh"
 #include "profile.cuh"
-#include "scales.cuh"
+#include "row_reader.cuh"
 
 namespace tsr::splitting {
 
-using casting::count;
-using casting::Cursor;
-using casting::Fetched;
-using casting::kRows;
-using casting::kRun;
+using namespace reading;
 
 constexpr float kSumSteps = 16;  // sums are integers, so no order of additions changes their bits
 constexpr unsigned kHasFraction = 1u << 31, kHasModest = 1u << 30, kFraction = (1 << 23) - 1;
@@ -53,20 +49,20 @@ struct Place {
   TSR_DEVICE explicit Place(PartsSide const& x) {
     constexpr int kLogThreads = 8, kLogLine = 3;
     static_assert(kPartsThreads == 1 << kLogThreads);
-    int const t = afresh(threadIdx.x), log_runs = kLogThreads - x.log_groups;
+    int const t = opaque(threadIdx.x), log_runs = kLogThreads - x.log_groups;
     int const low = min(x.log_groups, (x.source.column_stride != 1) * kLogLine);
     group = (t & (1 << low) - 1) | t >> (low + log_runs) << low;
     run = t >> low & (1 << log_runs) - 1;
     depth = kRun << log_runs, lanes = ((1 << log_runs) - 1) << low & 31;
   }
 
-  // Calls merge(other), where other(x) is x in a lane with the same rows, until each has seen all.
-  // Returns whether this lane speaks for them.
+  // Reduces over the lanes that share rows, by calling merge(other), where other(x) is x in another
+  // such lane. Returns true in one lane of each group.
   template <class Merge>
   TSR_DEVICE bool merge_lanes(Merge merge) const {
 #pragma unroll 1
     for (unsigned left = lanes; left; left &= left - 1)
-      merge([&](auto x) { return __shfl_xor_sync(kWholeWarp, x, left & -left); });
+      merge([&](auto x) { return shuffle_xor(x, left & -left); });
     return !(threadIdx.x & lanes);
   }
 };
@@ -77,9 +73,10 @@ TSR_DEVICE float top_of(float const (&x)[kRun], float top) {
   return top;
 }
 
-// Runs of kMmaDepth high parts take turns with runs of low ones. `to` is null outside the matrix.
-TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inverse, Found& found,
-                          __half* to) {
+// Stores one run's parts. A row alternates kMmaDepth high parts with kMmaDepth low ones. `to` is
+// null outside the matrix.
+TSR_DEVICE void split_run(PartsParams const& params, float const (&x)[kRun], float inverse,
+                          Found& found, __half* to) {
   if (!(found.bits & kHasFraction)) {
 #pragma unroll
     for (float value : x) {
@@ -96,18 +93,18 @@ TSR_DEVICE void split_run(PartsJob const& job, float const (&x)[kRun], float inv
   }
   found.sum += __float2ull_ru(sum * kSumSteps), found.bits |= bits & kFraction;
   found.large += count(y, [](float value) { return fabsf(value) >= float(kLargeValue); });
-  if (least < job.tiny) {
+  if (least < params.tiny) {
     unsigned const zeros = count(x, [](float value) { return value == 0; });
-    found.tiny += count(y, [&](float value) { return fabsf(value) < job.tiny; }) - zeros;
-    found.tinier += count(y, [&](float value) { return fabsf(value) < job.tinier; }) - zeros;
+    found.tiny += count(y, [&](float value) { return fabsf(value) < params.tiny; }) - zeros;
+    found.tinier += count(y, [&](float value) { return fabsf(value) < params.tinier; }) - zeros;
   }
-  uint4 const high = casting::pack(y);
+  uint4 const high = to_fp16(y);
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
-    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * job.lift;
+    y[i] = (y[i] - __half2float(reinterpret_cast<__half const*>(&high)[i])) * params.lift;
   if (!to) return;
   *reinterpret_cast<uint4*>(to) = high;
-  *reinterpret_cast<uint4*>(to + kMmaDepth) = casting::pack(y);
+  *reinterpret_cast<uint4*>(to + kMmaDepth) = to_fp16(y);
 }
 
 TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float root, int k) {
@@ -128,7 +125,7 @@ TSR_DEVICE RowProfile profile_of(Found const& found, unsigned occupied, float ro
       uint16_t(traits_of(found.bits, found.tiny, has_one, is_whole) | (is_dense ? 0 : kUneven))};
 }
 
-// By those of a warp's lanes that are still in the loop over K.
+// Whether any guess in the block has overflowed. Only the lanes still in the loop over K call it.
 TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
   unsigned const lanes = __activemask();
   bool spoiled = !__all_sync(lanes, fit);
@@ -136,75 +133,76 @@ TSR_DEVICE bool is_spoiled(Shared& shared, bool fit) {
   return __any_sync(lanes, spoiled);
 }
 
-// In place of a Team, in a kernel that has no clusters.
+// Stands in for Cluster in the scoring kernel, which is launched without clusters.
 struct Alone {
   static constexpr TSR_DEVICE unsigned size() { return 1; }
-  static constexpr TSR_DEVICE unsigned member() { return 0; }
+  static constexpr TSR_DEVICE unsigned rank() { return 0; }
 };
 
 TSR_DEVICE int items_in_matrix(PartsSide const& x) {
   return x.panels * (kTile / kRows >> x.log_groups);
 }
 
-// A block's rows. Each phase works this out anew, so that it takes no registers in between.
-template <class Team>
+// A block's rows. Each phase constructs this again, so that it holds no registers in between.
+template <class Cluster>
 struct Rows {
-  PartsJob const& job;
+  PartsParams const& params;
   PartsSide const& x;
   Place const place;
   Shared const& shared;
   int matrix, first;
 
-  TSR_DEVICE Rows(PartsJob const& job, PartsSide const& x, int number, Shared const& shared)
-      : job(job), x(x), place(x), shared(shared) {
-    matrix = job.batch.rank ? shared.matrix : 0;
-    first = (afresh(number) - matrix * items_in_matrix(x)) * kRows << x.log_groups;
+  TSR_DEVICE Rows(PartsParams const& params, PartsSide const& x, int number, Shared const& shared)
+      : params(params), x(x), place(x), shared(shared) {
+    matrix = params.batch.rank ? shared.matrix : 0;
+    first = (opaque(number) - matrix * items_in_matrix(x)) * kRows << x.log_groups;
   }
 
   TSR_DEVICE int own_row() const { return first + place.group * kRows; }
 
-  TSR_DEVICE Cursor cursor(int k) const {
-    int64_t const origin = job.batch.rank ? shared.origin : 0;
+  TSR_DEVICE RowReader reader(int k) const {
+    int64_t const origin = params.batch.rank ? shared.origin : 0;
     return {x.source, origin + own_row() * x.source.row_stride, x.rows - own_row(), k};
   }
 
-  // Leaves each row's `top` as that of kSampledRuns runs spread over K, or of all if it has fewer.
+  // Sets each row's `top` from kSampledRuns runs spread over K, or from all runs if it has fewer.
   TSR_DEVICE void sample(Found* found) const {
-    int const runs = blocks_of(job.k, kRun);
+    int const runs = blocks_of(params.k, kRun);
     float tops[kRows] = {};
 #pragma unroll 1
     for (int run = place.run; run < min(runs, kSampledRuns); run += place.depth / kRun) {
-      // It has the last two, since programs append columns of other sizes, such as norms.
+      // The sample includes the last two runs, since programs append columns of other sizes, such
+      // as norms.
       int const spread = run + 1 < kSampledRuns
                              ? unsigned(runs - 2) * uint64_t(run) / (kSampledRuns - 2)
                              : runs - 1;
       int const k = kRun * (runs <= kSampledRuns ? run : spread);
-      Cursor const at = cursor(k);
+      RowReader const at = reader(k);
       Fetched fetched;
       float values[kRows][kRun];
-      at.fetch(fetched, job.k - k), at.unpack(fetched, values);
+      at.fetch(fetched, params.k - k), at.unpack(fetched, values);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) tops[r] = top_of(values[r], tops[r]);
     }
-    bool const speaks = place.merge_lanes([&](auto other) {
+    bool const leads = place.merge_lanes([&](auto other) {
 #pragma unroll
       for (float& top : tops) top = maximum(top, other(top));
     });
     __syncthreads();
 #pragma unroll
-    for (int r = 0; r < kRows && speaks; ++r)
+    for (int r = 0; r < kRows && leads; ++r)
       atomicMax(&found[place.group * kRows + r].top, __float_as_uint(tops[r]));
     __syncthreads();
   }
 
-  // The members of a cluster take the steps in turn.
-  TSR_DEVICE int first_k() const { return place.run * kRun + Team::member() * place.depth; }
+  // The blocks of a cluster interleave their steps.
+  TSR_DEVICE int first_k() const { return place.run * kRun + Cluster::rank() * place.depth; }
 
   // The scoring kernel has neither the registers nor the room for code to load a step ahead.
-  static constexpr bool kAhead = !std::is_same_v<Team, Alone>;
+  static constexpr bool kAhead = !std::is_same_v<Cluster, Alone>;
 
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
-    if (kAhead) cursor(first_k()).fetch(fetched, job.k - first_k());
+    if (kAhead) reader(first_k()).fetch(fetched, params.k - first_k());
   }
 
   // With kAhead, `fetched` has the first step. Each later one is loaded while the one before it is
@@ -213,22 +211,22 @@ struct Rows {
                               unsigned& occupied) const {
     if (first >= x.rows) return;
     int k = first_k();
-    Cursor at = cursor(k);
+    RowReader at = reader(k);
     __half* to = static_cast<__half*>(x.data) + (int64_t(matrix) * x.rows + own_row()) * x.pitch +
                  (k + k / kMmaDepth * kMmaDepth);
-    int const rows = x.rows - own_row(), stride = place.depth * Team::size();
+    int const rows = x.rows - own_row(), stride = place.depth * Cluster::size();
     float const volatile* const roots = shared.roots + place.group * kRows;
 #pragma unroll 1
     for (; k < x.pitch / 2; to += 2 * stride) {
       float values[kRows][kRun];
-      if (!kAhead) at.fetch(fetched, job.k - k);
+      if (!kAhead) at.fetch(fetched, params.k - k);
       at.unpack(fetched, values);
       unsigned any = 0;
 #pragma unroll
       for (int i = 0; i < kRows * kRun; ++i) any |= __float_as_uint(values[i / kRun][i % kRun]);
-      if (any << 1) occupied |= 1u << (k >> job.log_stretch);
+      if (any << 1) occupied |= 1u << (k >> params.log_stretch);
       k += stride, at.advance(stride);
-      if (kAhead && k < x.pitch / 2) at.fetch(fetched, job.k - k);
+      if (kAhead && k < x.pitch / 2) at.fetch(fetched, params.k - k);
       bool fit = true;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -238,7 +236,7 @@ struct Rows {
       if (!is_guess || !is_spoiled(shared, fit)) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          split_run(job, values[r], inverse_root(roots[r]), own[r],
+          split_run(params, values[r], inverse_root(roots[r]), own[r],
                     r < rows ? to + int64_t(r) * x.pitch : nullptr);
         }
       }
@@ -248,14 +246,14 @@ struct Rows {
 
 TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned occupied,
                              Found* found, unsigned* all_occupied) {
-  bool const speaks = place.merge_lanes([&](auto other) {
+  bool const leads = place.merge_lanes([&](auto other) {
 #pragma unroll
     for (Found& row : own) row.merge([&](auto field) { return other(row.*field); });
     occupied |= other(occupied);
   });
-  if (speaks) atomicOr(all_occupied + place.group, occupied);
+  if (leads) atomicOr(all_occupied + place.group, occupied);
 #pragma unroll
-  for (int r = 0; r < kRows && speaks; ++r) {
+  for (int r = 0; r < kRows && leads; ++r) {
     Found& all = found[place.group * kRows + r];
     // In two halves, since shared memory has no 64-bit addition.
     auto* const sum = reinterpret_cast<unsigned*>(&all.sum);
@@ -267,18 +265,19 @@ TSR_DEVICE void add_findings(Place const& place, Found (&own)[kRows], unsigned o
   }
 }
 
-// Leaves each member of a cluster with the findings of all. Every thread calls it.
-template <class Team>
+// Merges the findings of a cluster's blocks, and gives each block the result. Every thread calls
+// it.
+template <class Cluster>
 TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
-  if (Team::size() == 1) return;
-  int const t = afresh(threadIdx.x);
+  if (Cluster::size() == 1) return;
+  int const t = opaque(threadIdx.x);
   Found all = {};
   unsigned occupied = 0;
   __cluster_barrier_arrive(), __cluster_barrier_wait();
-  for (int member = 0; keeps && member < Team::size(); ++member) {
-    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, member));
+  for (int rank = 0; keeps && rank < Cluster::size(); ++rank) {
+    auto const& theirs = *static_cast<Shared const*>(__cluster_map_shared_rank(&shared, rank));
     all.merge([&](auto field) { return theirs.found[t].*field; });
     occupied |= theirs.occupied[t / kRows];
   }
@@ -288,20 +287,21 @@ TSR_DEVICE void pool_findings(Shared& shared, bool keeps) {
 #endif
 }
 
-// Each operand goes from its last rows back, so that the engine finds its first ones in L2.
-// `item()` gives the number of the block's rows among both operands'. Whole warps call it.
-template <class Team, class Item>
-TSR_DEVICE void split_item(PartsJob const& job, Item item) {
+// Splits one item, which is a block's rows. `item()` gives its number among both operands', and
+// whole warps call that. Items run from the last rows back, so the engine finds its first rows in
+// L2.
+template <class Cluster, class Item>
+TSR_DEVICE void split_item(PartsParams const& params, Item item) {
   __shared__ Shared shared;
   auto& [origin, matrix, found, roots, occupied, spoiled] = shared;
-  auto side = [&]() -> PartsSide const& { return job.sides[item() >= job.sides[0].items]; };
+  auto side = [&]() -> PartsSide const& { return params.sides[item() >= params.sides[0].items]; };
   auto number = [&] {
-    int const in_first = job.sides[0].items;
-    return (item() < in_first ? in_first : in_first + job.sides[1].items) - 1 - item();
+    int const in_first = params.sides[0].items;
+    return (item() < in_first ? in_first : in_first + params.sides[1].items) - 1 - item();
   };
-  auto rows = [&] { return Rows<Team>(job, side(), number(), shared); };
+  auto rows = [&] { return Rows<Cluster>(params, side(), number(), shared); };
   // Whether this thread keeps a row's findings.
-  auto keeps = [&] { return afresh(threadIdx.x) < kRows << side().log_groups; };
+  auto keeps = [&] { return opaque(threadIdx.x) < kRows << side().log_groups; };
   int const* const marks = side().marks;
   if (marks && __all_sync(kWholeWarp, !marks[number() / (kTile / kRows >> side().log_groups)]))
     return;
@@ -309,9 +309,9 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
   if (keeps()) found[threadIdx.x] = {};
   if (threadIdx.x < kTile / kRows) occupied[threadIdx.x] = 0;
   if (threadIdx.x == 0) spoiled = false;
-  if (job.batch.rank) {
+  if (params.batch.rank) {
     int const own = number() / items_in_matrix(side());
-    int64_t const offset = casting::origin_of(job.batch, side(), side().source, own);
+    int64_t const offset = origin_of(params.batch, side(), side().source, own);
     if (threadIdx.x == 0) matrix = own, origin = offset;
     __syncthreads();
   }
@@ -329,31 +329,30 @@ TSR_DEVICE void split_item(PartsJob const& job, Item item) {
     unsigned own_occupied = 0;
     rows().split_steps(fetched, shared, is_guess, own, own_occupied);
     add_findings(Place(side()), own, own_occupied, found, occupied);
-    pool_findings<Team>(shared, keeps());
-    int const t = afresh(threadIdx.x);
+    pool_findings<Cluster>(shared, keeps());
+    int const t = opaque(threadIdx.x);
     float const top = keeps() ? __uint_as_float(found[t].top) : 0;
     bool const overflowed = keeps() && is_guess && !fits(top, roots[t]);
     if (!__syncthreads_or(overflowed)) break;
     if (overflowed) roots[t] = root_for(top, kScaledExponent);
     if (keeps()) found[t] = {};
   }
-  int const t = afresh(threadIdx.x);
+  int const t = opaque(threadIdx.x);
   PartsSide const& x = side();
   int64_t const slot = (int64_t(number()) * kRows << x.log_groups) + t;
-  if (!keeps() || Team::member()) return;
-  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], job.k);
+  if (!keeps() || Cluster::rank()) return;
+  RowProfile const profile = profile_of(found[t], occupied[t / kRows], roots[t], params.k);
   uint4 words;
   memcpy(&words, &profile, sizeof words);
   x.roots[slot] = roots[t], reinterpret_cast<uint4*>(x.profiles)[slot] = words;
 }
 
 // Where the planned clusters do not fit, the launch has smaller ones and some blocks to spare.
-TSR_DEVICE void split_all(PartsJob const& job) {
-  using casting::Team;
+TSR_DEVICE void split_all(PartsParams const& params) {
   begin_kernel();
-  casting::clear_flags(job.flags);
-  auto item = [] { return afresh(blockIdx.x) >> Team::log_size(); };
-  if (item() < job.sides[0].items + job.sides[1].items) split_item<Team>(job, item);
+  clear_flags(params.flags);
+  auto item = [] { return opaque(blockIdx.x) >> Cluster::log_size(); };
+  if (item() < params.sides[0].items + params.sides[1].items) split_item<Cluster>(params, item);
 }
 
 }  // namespace tsr::splitting

@@ -1,7 +1,7 @@
 // The statistics of one (panel, k) in eight bytes, since reading them bounds the speed of scoring.
 #pragma once
 
-#include "common.cuh"
+#include "gemm.cuh"
 
 namespace tsr {
 
@@ -25,8 +25,8 @@ TSR_DEVICE uint2* stats_of(Operand const& x, int panel, int k) {
   return x.stats + int64_t(panel) * stats_pitch(k);
 }
 
-// The first pass reads such an operand in place, so the cast only surveys it.
-TSR_DEVICE bool is_streamed(Operand const& x) { return !x.stats; }
+// With fused conversion the first pass reads the operand in place, so it has no statistics.
+TSR_DEVICE bool is_fused(Operand const& x) { return !x.stats; }
 
 // Per tile, sums over k of products of its two panels' statistics, in the panels' units.
 enum Sum {
@@ -39,13 +39,18 @@ enum Sum {
   kRowSquares,
   kColumnSquares,
   kSums,
-  // A streamed first pass leaves the tile's norms in place of the panels', which no score needs.
+  // With fused conversion these hold the tile's norms, since no score then needs the panels'.
   kResultSquares = kRowSquares,
   kCheckpointSquares = kColumnSquares
 };
-static_assert(sizeof(*Operand::stats) == kStatsBytes && kSums * sizeof(float) == kSumsBytes);
 
-// `hopeless` is the verdict of pilot.cuh, or null.
-TSR_DEVICE bool skips_first_pass(int const* hopeless) { return hopeless && *hopeless; }
+// One part of a tile's sums: a chunk of K, or with fused conversion a strip of rows.
+struct alignas(16) Chunk {
+  float sums[kSums];
+};
+static_assert(sizeof(*Operand::stats) == kStatsBytes && sizeof(Chunk) == kSumsBytes);
+
+// `skip_pass` points to the pilots' verdict, or is null.
+TSR_DEVICE bool skips_first_pass(int const* skip_pass) { return skip_pass && *skip_pass; }
 
 }  // namespace tsr

@@ -1,5 +1,5 @@
-// The frame of the FP16 kernels on mma.sync, for every GPU from Ampere on: the emitted kernel's
-// cp.async pipeline and warp-level MMA. The first pass and the split engine each add a loop over K.
+// What the first pass and the split engine share on mma.sync, for every GPU from Ampere on: the
+// emitted CUTLASS kernel's cp.async pipeline and warp-level MMA. Each adds its own loop over K.
 #pragma once
 
 #include "cutlass/cutlass.h"
@@ -68,11 +68,11 @@ struct Frame : Mma {
     return Iterator(typename Iterator::Layout(pitch),
                     data + (int64_t(matrix_of(call, x, batch)) * x.rows + row) * pitch,
                     is_b ? cutlass::MatrixCoord(depth, rows) : cutlass::MatrixCoord(rows, depth),
-                    afresh(threadIdx.x), {0, 0});
+                    opaque(threadIdx.x), {0, 0});
   }
 
   TSR_DEVICE Frame(TensorCall const& call, Tile at, int begin, int stages, int thread)
-      : Mma(shared().mainloop, thread, __shfl_sync(kWholeWarp, thread / 32, 0), thread % 32),
+      : Mma(shared().mainloop, thread, warp_uniform(thread / 32), thread % 32),
         from_a(
             iterate<typename Mma::IteratorA>(call, call.a, at.batch, at.row, begin, stages, false)),
         from_b(iterate<typename Mma::IteratorB>(call, call.b, at.batch, at.column, begin, stages,
@@ -114,7 +114,7 @@ struct Frame : Mma {
   static TSR_DEVICE void multiply(TensorCall const& call, Tile at, int begin, int stages,
                                   Sums& sums, Loop loop) {
     sums.clear();
-    Frame gemm(call, at, begin, stages, unsigned(afresh(threadIdx.x)) % kThreads);
+    Frame gemm(call, at, begin, stages, unsigned(opaque(threadIdx.x)) % kThreads);
     loop(gemm);
     cutlass::arch::cp_async_wait<0>();
     __syncthreads();
