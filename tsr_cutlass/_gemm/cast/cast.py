@@ -209,8 +209,8 @@ def build(target: Target, mode: str, any_type: bool) -> Build:
 
 @builds.cached
 def _kernel(target: Target, mode: str, name: str, any_type: bool) -> Kernel:
-    # It does not start early as a program's first. Behind the last call's engines, whose shared
-    # memory leaves little of L1, it ran a quarter slower.
+    # No PDL as a call's first kernel. It would overlap the previous call's engines, whose shared
+    # memory leaves little of L1, and run a quarter slower.
     return Kernel(build(target, mode, any_type), name, THREADS)
 
 

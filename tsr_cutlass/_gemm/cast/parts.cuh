@@ -198,7 +198,7 @@ struct Rows {
   // The blocks of a cluster interleave their steps.
   TSR_DEVICE int first_k() const { return place.run * kRun + Cluster::rank() * place.depth; }
 
-  // The scoring kernel has neither the registers nor the room for code to load a step ahead.
+  // The scoring kernel lacks the registers to load a step ahead.
   static constexpr bool kAhead = !std::is_same_v<Cluster, Alone>;
 
   TSR_DEVICE void fetch_first(Fetched& fetched) const {

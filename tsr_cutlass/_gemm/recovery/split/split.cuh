@@ -12,7 +12,8 @@ TSR_DEVICE int count_tiles(SplitParams const& params) {
   return params.list.length ? __ldca(params.list.length) : params.unlisted;
 }
 
-// The lower triangle, in bands of rows as `rasterize` has them. Each ends in a small triangle.
+// Enumerates the lower triangle in bands of kListBand rows: first a band's rectangle, column by
+// column, and then its triangle on the diagonal.
 TSR_DEVICE Tile in_triangle(int work_id, int side) {
   auto before = [](int row) { return row * (row + 1) / 2; };
   auto row_of = [&](int place) {
@@ -32,22 +33,23 @@ TSR_DEVICE Tile listed_tile(SplitParams const& params, int listed) {
   return tile_at(params, params.list, listed);
 }
 
-// A tile's notes: what each row needs to pass the underflow check, and whether it is corrected for
-// drift. One warp computes them from the profiles, for the warps that multiply. Numbers are BF16.
-struct TileNotes {
-  enum : uint16_t { kCleared = 1, kRaises = 2 };
+// For each row of a tile: its Needs in the underflow check, and whether its sums are corrected for
+// drift. One warp computes them from the cast's RowProfiles, for the warps that multiply.
+struct TileNeeds {
+  enum : uint16_t { kCleared = 1, kCorrects = 2 };
   struct alignas(8) Row {
-    uint16_t entry, norm, root, flags;
+    uint16_t entry, norm, root;  // underflow::Needs, in BF16
+    uint16_t flags;
   } rows[kTile];
-  alignas(4) uint16_t weights[kTile];
-  bool needs_fallback;  // another engine must take the tile
-  bool plain;           // every row is cleared and raised, so the arrays are not written
+  alignas(4) uint16_t weights[kTile];  // of the columns, in BF16
+  bool needs_fallback;                 // another engine must take the tile
+  bool plain;                          // every row has both flags, so the arrays are not written
 
   TSR_DEVICE void write(SplitParams const& params, Tile tile) {
     int const lane = threadIdx.x % 32;
     int64_t const of_b = int64_t(panel_of(params, params.b, tile.batch, tile.column)) * kTile;
     int64_t const of_a = int64_t(panel_of(params, params.a, tile.batch, tile.row)) * kTile;
-    // Rows that are not uneven always pass the count of large values in `needs_of`.
+    // A row without kUneven has enough large values to pass the first test in `needs_of`.
     unsigned all = 0;
 #pragma unroll
     for (int i = lane; i < kTile; i += 32)
@@ -72,9 +74,9 @@ struct TileNotes {
           underflow::row_of(read_profile(params.profiles[0] + of_a + i), kSplitStep);
       auto const [entry, norm, root, cleared] =
           underflow::needs_of(params, is_strict, row, params.a.roots[of_a + i], columns);
-      bool const raises = !((row.traits | columns.traits) & kShort);
+      bool const corrects = !((row.traits | columns.traits) & kShort);
       rows[i] = {rounded_up(entry), rounded_up(norm), rounded_down(root),
-                 uint16_t(cleared * kCleared | raises * kRaises)};
+                 uint16_t(cleared * kCleared | corrects * kCorrects)};
       traits |= row.traits;
     }
     bool const conflicts = conflict(__reduce_or_sync(kWholeWarp, traits), columns.traits);
@@ -82,48 +84,50 @@ struct TileNotes {
   }
 };
 
-// The underflow check of one warp's part of a tile. The Place gives the tile's notes, the part's
-// first row and column, and its blocks of 8 columns. It finds them anew, to spare registers.
-template <int Strips, class Place>
-struct SplitCheck : Place {
+// The underflow check of one warp's accumulators. The WarpTile gives the tile's needs, the warp's
+// first row and column in the tile, and how many blocks of 8 columns it has. It recomputes them at
+// each use, to spare registers.
+template <int Strips, class WarpTile>
+struct SplitCheck : WarpTile {
   using PendingEntries = underflow::PendingEntries<Strips>;
-  using Place::blocks;
-  using Place::notes;
+  using WarpTile::blocks;
+  using WarpTile::tile_needs;
   PendingEntries pending;
 
   TSR_DEVICE bool is_plain() const {
-    return __builtin_expect(__all_sync(kWholeWarp, notes().plain), true);
+    return __builtin_expect(__all_sync(kWholeWarp, tile_needs().plain), true);
   }
 
-  TSR_DEVICE TileNotes::Row own_row(int r) const {
-    return notes().rows[Place::row() + 8 * r + own_lane() / 4];
+  TSR_DEVICE TileNeeds::Row own_row(int r) const {
+    return tile_needs().rows[WarpTile::row() + 8 * r + own_lane() / 4];
   }
 
   TSR_DEVICE auto needs() const {
     return [this](int r) {
       auto const [entry, norm, root, flags] = own_row(r);
       return underflow::Needs{widened(entry), widened(norm), widened(root),
-                              bool(flags & TileNotes::kCleared)};
+                              bool(flags & TileNeeds::kCleared)};
     };
   }
 
   TSR_DEVICE auto weights() const {
     auto const* pairs =
-        reinterpret_cast<unsigned const*>(notes().weights + Place::column()) + own_lane() % 4;
+        reinterpret_cast<unsigned const*>(tile_needs().weights + WarpTile::column()) +
+        own_lane() % 4;
     return [pairs](int block) {
       return float2{widened(pairs[4 * block]), widened(pairs[4 * block] >> 16)};
     };
   }
 
-  // Tensor Cores truncate, so their sums are too small by about 2^-24. The engine "raises" a row to
-  // make up for that: it multiplies every other partial sum by 1 + 2^-23, unless the row's sums may
-  // be exact. Returns a bit for each of the thread's rows that is raised.
-  TSR_DEVICE unsigned raises() const {
+  // Tensor Cores truncate, so their sums are too small by about 2^-24. To correct that drift, the
+  // engine multiplies every other partial sum by 1 + 2^-23, unless the row's sums may be exact.
+  // Returns a bit for each of the thread's rows that is corrected.
+  TSR_DEVICE unsigned corrects() const {
     if (is_plain()) return (1 << PendingEntries::kRows) - 1;
     unsigned bits = 0;
 #pragma unroll
     for (int r = 0; r < PendingEntries::kRows; ++r)
-      bits |= own_row(r).flags / TileNotes::kRaises << r;
+      bits |= own_row(r).flags / TileNeeds::kCorrects << r;
     return bits;
   }
 
@@ -132,31 +136,33 @@ struct SplitCheck : Place {
     if (!is_plain()) pending.begin(needs(), weights(), blocks());
   }
 
+  // A Count below kSums is exactly the sums in use, so no block need be left out.
   template <int Count = PendingEntries::kSums, class Size>
-  TSR_DEVICE void clear(Size size) {
+  TSR_DEVICE void mark_safe(Size size) {
     pending.template clear<Count>(size, needs(), weights(),
                                   Count < PendingEntries::kSums ? Count : blocks());
   }
 };
 
-TSR_DEVICE float raised_one(unsigned raises, int row) {
-  return __uint_as_float(__float_as_uint(1.f) | (raises >> row & 1));
+TSR_DEVICE float drift_factor(unsigned corrects, int row) {
+  return __uint_as_float(__float_as_uint(1.f) | (corrects >> row & 1));
 }
 
-// The split-K slots of one listed tile. A block computes one `part` of the tile's columns, which is
-// `quads` float4s for each thread. A slot ends with each part's pending entries.
+// The split-K slots of one listed tile. A block computes set number `cut` of the tile's columns,
+// which is `quads` float4s for each thread. A slot ends with each set's 64-bit mask of pending
+// entries, two to a float4.
 template <int Threads>
 struct SliceSlots {
   static constexpr int kCount = 64, kQuads = kCount / 4;
   SplitParams const& params;
-  int listed, part, quads;
+  int listed, cut, quads;
 
   TSR_DEVICE Slot<Threads> at(int slice, int quad) const {
     return {params.split_k,
             (listed * params.split_k.slices + slice) * (kQuads + kMostParts / 2) + quad};
   }
   TSR_DEVICE unsigned long long* pending(int slice) const {
-    return reinterpret_cast<unsigned long long*>(at(slice, kQuads + part / 2).own) + part % 2;
+    return reinterpret_cast<unsigned long long*>(at(slice, kQuads + cut / 2).own) + cut % 2;
   }
 
   // Calls take(i, value) on each slice's sums in turn.
@@ -164,58 +170,58 @@ struct SliceSlots {
   TSR_DEVICE void for_each(Take take) const {
 #pragma unroll 1
     for (int slice = 0; slice < params.split_k.slices; ++slice)
-      at(slice, part * quads).template load<kCount>(take, quads);
+      at(slice, cut * quads).template load<kCount>(take, quads);
   }
 
   // Stores a slice's sums. In the last warp to arrive, `total` becomes the compensated sum of all
   // slices, and an entry is cleared if any slice cleared it.
   template <class Sums, class PendingEntries>
-  TSR_DEVICE bool add(int slice, Sums& total, PendingEntries& left) const {
-    at(slice, part * quads).template store<kCount>(total, quads);
-    __stcg(pending(slice), left.entries);
-    if (!arrives_last<Threads>(params.split_k, listed * kMostParts + part)) return false;
-    left.norm = left.needs_norm;  // so that nothing depends on which slice came last
+  TSR_DEVICE bool add(int slice, Sums& total, PendingEntries& own) const {
+    at(slice, cut * quads).template store<kCount>(total, quads);
+    __stcg(pending(slice), own.entries);
+    if (!arrives_last<Threads>(params.split_k, listed * kMostParts + cut)) return false;
+    own.norm = own.needs_norm;  // so that nothing depends on which slice came last
 #pragma unroll 4
     for (int other = 0; other < params.split_k.slices; ++other)
-      left.entries &= __ldcg(pending(other));
-    float rest[kCount];
+      own.entries &= __ldcg(pending(other));
+    float error[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) total[i] = rest[i] = 0;
+    for (int i = 0; i < kCount; ++i) total[i] = error[i] = 0;
     // Knuth's two-sum, since a slice may be larger than the total so far.
     for_each([&](int i, float kept) {
       float const sum = total[i] + kept, taken = sum - total[i];
-      rest[i] += (total[i] - (sum - taken)) + (kept - taken);
+      error[i] += (total[i] - (sum - taken)) + (kept - taken);
       total[i] = sum;
     });
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) total[i] += rest[i];
+    for (int i = 0; i < kCount; ++i) total[i] += error[i];
     return true;
   }
 };
 
 // Ends a warp's work tile: adds the slices, and completes the underflow check. Returns whether
-// `total` is the result. `corner` counts entries.
+// `total` is the result. `corner` is in elements, not tiles.
 template <int Threads, class Sums, class Check>
-TSR_DEVICE bool conclude(SplitParams const& params, Tile corner, int listed, int slice, int part,
+TSR_DEVICE bool conclude(SplitParams const& params, Tile corner, int listed, int slice, int cut,
                          int quads, Sums& total, Check& check) {
   bool const is_sliced = params.split_k.slices > 1;
   if (!is_sliced && check.is_plain()) return true;
-  if (!__any_sync(kWholeWarp, check.notes().needs_fallback)) {
-    SliceSlots<Threads> const slots{params, listed, part, quads};
+  if (!__any_sync(kWholeWarp, check.tile_needs().needs_fallback)) {
+    SliceSlots<Threads> const slots{params, listed, cut, quads};
     if (is_sliced && !slots.add(slice, total, check.pending)) return false;
     // Try to clear what is pending from the total, and then from the sum of the slices' magnitudes.
 #pragma unroll 1
-    for (int look = 0; look <= is_sliced && check.pending.remain(); ++look) {
+    for (int attempt = 0; attempt <= is_sliced && check.pending.remain(); ++attempt) {
       float sizes[slots.kCount];
 #pragma unroll
-      for (int i = 0; i < slots.kCount; ++i) sizes[i] = look ? 0 : fabsf(total[i]);
-      if (look) slots.for_each([&](int i, float kept) { sizes[i] += fabsf(kept); });
-      check.clear([&](int i) { return sizes[i]; });
+      for (int i = 0; i < slots.kCount; ++i) sizes[i] = attempt ? 0 : fabsf(total[i]);
+      if (attempt) slots.for_each([&](int i, float kept) { sizes[i] += fabsf(kept); });
+      check.mark_safe([&](int i) { return sizes[i]; });
     }
     if (!check.pending.remain()) return true;
   }
   int const tile = index_of(params, {corner.batch, corner.row / kTile, corner.column / kTile});
-  underflow::reject(params.rejected, params.tiles, tile, 0);
+  underflow::reject(params.rejected, params.tiles, tile, /*strip=*/0);
   __syncwarp();
   return false;
 }

@@ -50,9 +50,10 @@ struct Row {
   unsigned bits = 0;           // the OR of its values'
 };
 
-// With `raises`, the scale of a row that has shown more than 16 bits is 1 + 2^-23 times larger.
+// With `corrects`, the scale of a row that has shown more than 16 bits is 1 + 2^-23 times larger.
 // That makes up for truncation, as in split.cuh.
-TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2], bool raises) {
+TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2],
+                      bool corrects) {
   constexpr unsigned kExponent = 0x7f800000, kOne = 0x3f800000;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -71,7 +72,7 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
     float const scale = __uint_as_float(bits);
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) rows[r].bits |= __float_as_uint(own(i));
-    parts.scales[r] = __uint_as_float(bits | (raises && rows[r].bits & kLastByte));
+    parts.scales[r] = __uint_as_float(bits | (corrects && rows[r].bits & kLastByte));
     float const inverse = __uint_as_float(2 * kOne - bits);
     rows[r].top = fmaxf(rows[r].top, top);
     // In integers, since ptxas 13.0 folds `zero_last(scale * kSplitTiny)` to a constant.
@@ -135,7 +136,7 @@ template <bool AlongK>
 TSR_DEVICE void sum_item(PipelineParams const& params, SharedStorage& shared,
                          PipelineState<kFusedSlots>& at, int stages,
                          underflow::Columns const& columns, Summed& x) {
-  bool const raises = !(columns.traits & kShort);
+  bool const corrects = !(columns.traits & kShort);
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
   auto prepare = [&](int slot, Parts& parts, bool is_even) {
@@ -143,7 +144,7 @@ TSR_DEVICE void sum_item(PipelineParams const& params, SharedStorage& shared,
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
       shared.read_a<AlongK>(params.a, first, slot, step, values[step]);
-    split(values, parts, x.rows, raises && is_even);
+    split(values, parts, x.rows, corrects && is_even);
   };
   prepare(at.slot, a[0], true);
   Sums part;

@@ -1,4 +1,7 @@
-// The split engine on Hopper.
+// The split engine on Hopper: D = A_high*B_high + A_high*B_low + A_low*B_high.
+//
+// One warp loads by TMA, a spare warp works out each tile's thresholds for the underflow check, and
+// two warpgroups multiply 64 rows each.
 #pragma once
 
 #include "sm90.cuh"
@@ -10,42 +13,45 @@ namespace tsr::sm90 {
 struct Split {
   using Params = SplitParams;
   static constexpr bool kCheckpoints = false;
-  static constexpr int kNotesBarrier = 13;  // which CUTLASS leaves free
-  struct Spare {};
+  static constexpr int kNeedsBarrier = 13;  // a named barrier that CUTLASS does not use
+  struct Spare {};                          // the spare warps need no shared memory of their own
   struct SharedWork : WorkTile {
-    TileNotes notes;
+    TileNeeds tile_needs;
   };
-  struct Place {
+  struct WarpTile {
     WorkTile const* const& work;
 
-    TSR_DEVICE TileNotes const& notes() const {
-      return static_cast<SharedWork const*>(work)->notes;
+    TSR_DEVICE TileNeeds const& tile_needs() const {
+      return static_cast<SharedWork const*>(work)->tile_needs;
     }
     TSR_DEVICE int row() const { return own_thread() % kConsumers / 32 * kStripRows; }
     TSR_DEVICE int column() const { return unsigned(work->corner.column) % kTile; }
     TSR_DEVICE int blocks() const { return unsigned(work->width) / 8; }
   };
-  using Check = SplitCheck<1, Place>;
-  static_assert(2 * kPromotion == kDepth);
+  using Check = SplitCheck<1, WarpTile>;
+  static_assert(2 * kPromotion == kDepth, "a stage holds the high and low parts of 32 of K");
 
-  // Where the last wave has few tiles, narrower blocks share each. Every entry still sums in the
-  // same order. A tile's slices must all be shared alike.
+  // If the last wave would fill at most a half or a quarter of the grid, each of its tiles is cut
+  // into 2 or 4 sets of columns, for a block each. That changes the order of no sum. All split-K
+  // slices of a tile must have the same width.
   struct Waves {
-    int tiles, whole, rest, shift;  // the rest are in 2^shift parts
+    int tiles;
+    int full_waves, last_wave;  // the (tile, slice) pairs in each
+    int shift;                  // the last wave's tiles are cut into 2^shift
 
     TSR_DEVICE explicit Waves(Params const& params) : tiles(warp_uniform(count_tiles(params))) {
       static_assert(kMostParts == 4);
       int const items = tiles * params.split_k.slices;
-      rest = unsigned(items) % gridDim.x, whole = items - rest;
-      shift = whole && params.split_k.slices > 1
+      last_wave = unsigned(items) % gridDim.x, full_waves = items - last_wave;
+      shift = full_waves && params.split_k.slices > 1
                   ? 0
-                  : (4 * rest <= gridDim.x) + (2 * rest <= gridDim.x);
+                  : (4 * last_wave <= gridDim.x) + (2 * last_wave <= gridDim.x);
     }
   };
 
   static TSR_DEVICE int work_count(Params const& params) {
     Waves const waves(params);
-    return waves.whole + (waves.rest << waves.shift);
+    return waves.full_waves + (waves.last_wave << waves.shift);
   }
 
   static TSR_DEVICE bool begin(Params const&) {
@@ -58,14 +64,14 @@ struct Split {
   // The work tile's `number` is the tile's place in the list.
   static TSR_DEVICE WorkTile work_tile(Params const& params, int work_id) {
     Waves const waves(params);
-    int listed = work_id, slice = 0, part = 0, width = kTile;
-    if (int const past = work_id - waves.whole; past >= 0) {
-      listed = waves.whole + (past >> waves.shift);
-      part = past & (1 << waves.shift) - 1, width >>= waves.shift;
+    int listed = work_id, slice = 0, cut = 0, width = kTile;
+    if (int const past = work_id - waves.full_waves; past >= 0) {
+      listed = waves.full_waves + (past >> waves.shift);
+      cut = past & (1 << waves.shift) - 1, width >>= waves.shift;
     }
     if (params.split_k.slices > 1) slice = listed / waves.tiles, listed %= waves.tiles;
     Tile const at = listed_tile(params, listed);
-    return {{at.batch, at.row * kTile, at.column * kTile + part * width},
+    return {{at.batch, at.row * kTile, at.column * kTile + cut * width},
             width,
             slice * (params.split_k.depth / kPromotion),
             blocks_of(depth_of(params.split_k, slice, params.k), kPromotion),
@@ -73,14 +79,15 @@ struct Split {
             listed};
   }
 
-  // The loading warp only waits for the spare warp, which writes the work tile and its notes.
+  // The loading warp only waits for the spare warp, which writes the work tile and its needs.
   template <class Cluster>
   static TSR_DEVICE void prepare(Params const&, int, SharedWork&) {
-    barrier_sync<2 * 32>(kNotesBarrier);
+    barrier_sync<2 * 32>(kNeedsBarrier);
   }
 
-  // Writing the notes takes longer than draining the pipeline, so this warp works one tile ahead. A
-  // tile that needs the fallback gets one stage, which only publishes its WorkTile.
+  // The thresholds take longer to compute than the pipeline takes to drain, so this warp works one
+  // tile ahead. A tile that goes to the fallback engine still runs one dummy stage, since that is
+  // how the multiplying warps learn of a work tile.
   template <class Scratch>
   static TSR_DEVICE void run_spare_warp(Params const& params, int warp, Scratch& scratch) {
     if (warp) return;
@@ -91,17 +98,17 @@ struct Split {
       Tile const at = own.corner;
       if (own_lane() == 0) static_cast<WorkTile&>(entry) = own;
       pdl_wait();
-      entry.notes.write(params, {at.batch, at.row / kTile, at.column / kTile});
-      if (own_lane() == 0 && entry.notes.needs_fallback) entry.stages = 1;
+      entry.tile_needs.write(params, {at.batch, at.row / kTile, at.column / kTile});
+      if (own_lane() == 0 && entry.tile_needs.needs_fallback) entry.stages = 1;
       __syncwarp();
-      barrier_sync<2 * 32>(kNotesBarrier);
+      barrier_sync<2 * 32>(kNeedsBarrier);
     }
   }
 
-  // The blocks of a wave share panels through L2, but only while they are at the same depth. So
-  // each waits for the rest to begin. The wait is bounded, since they may not all be running.
+  // The blocks of a wave reuse each other's A and B in L2 only while they are at about the same k.
+  // So each waits for the others to begin. The wait is bounded, since they may not all be running.
   static TSR_DEVICE void before_loading(Params const& params, int work_id, int stages) {
-    constexpr int kLeastStages = 256, kCyclesPerStage = 64;  // a stage takes about 800
+    constexpr int kLeastStages = 256, kCyclesPerStage = 64;  // a stage takes about 800 cycles
     if (params.k < kLeastStages * kPromotion || params.split_k.slices > 1) return;
     int const wave_end = min(work_id - blockIdx.x + gridDim.x, count_tiles(params));
     int64_t const deadline = clock64() + int64_t(stages) * kCyclesPerStage;
@@ -109,51 +116,56 @@ struct Split {
     while (__ldcv(params.begun) < wave_end && clock64() < deadline) __nanosleep(100);
   }
 
-  // A stage holds high, low, high, low parts. The small products go first, since each addition to a
-  // large sum truncates. Their sum is promoted in two levels, because one long chain of equal terms
-  // would round the same way each time.
+  // A stage is [high 0, low 0, high 1, low 1], each 16 of K. So the pairs (k, k ^ 1) are the four
+  // small products, and (0, 0) and (2, 2) the large ones. The small go first, since each addition
+  // to a large sum truncates. A stage's sum is added to `inner` in FP32, and every 16 stages
+  // `inner` is added to `total` with Kahan's compensation: one long chain of equal terms would
+  // round the same way each time.
   //
   // The two warpgroups ping-pong, so that one multiplies while the other adds. Without the barriers
   // they can fall into step, which costs a fifth of the speed.
   template <int Width, class Feed, class Accumulator>
   static TSR_DEVICE void multiply_slice(Feed& feed, Accumulator& total, int stages, Check& check) {
-    constexpr int kInnerStages = 16, kTurnBarriers = 14;  // 14 and 15, which CUTLASS leaves free
-    int const half = own_half();
-    auto pass_turn = [&] { barrier_arrive<kConsumers>(kTurnBarriers + 1 - half); };
-    if (half) pass_turn();
-    Tensor part = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(part);
+    constexpr int kInnerStages = 16, kTurnBarriers = 14;  // named barriers 14 and 15
+    int const warpgroup = own_half();
+    auto pass_turn = [&] { barrier_arrive<kConsumers>(kTurnBarriers + 1 - warpgroup); };
+    if (warpgroup) pass_turn();
+    Tensor stage_sum = make_tensor<float>(Int<Width / 2>{}), inner = make_tensor_like(stage_sum);
     clear(inner);
     CUTLASS_PRAGMA_NO_UNROLL
     for (; stages > 0; stages -= kInnerStages) {
-      unsigned raises = check.raises();  // its halves swap at each stage
+      unsigned corrects = check.corrects();
       CUTLASS_PRAGMA_NO_UNROLL
       for (int left = min(stages, kInnerStages); left > 0; --left, ++feed.read) {
         feed.pipeline.consumer_wait(feed.read);
-        barrier_sync<kConsumers>(kTurnBarriers + half);
-        warpgroup_fence_operand(part);
+        barrier_sync<kConsumers>(kTurnBarriers + warpgroup);
+        warpgroup_fence_operand(stage_sum);
         warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int k = 0; k < 4; ++k) feed.template multiply<Width>(part, k, k ^ 1, k > 0);
-        feed.template multiply<Width>(part, 0, 0, true);
-        feed.template multiply<Width>(part, 2, 2, true);
+        for (int k = 0; k < 4; ++k) feed.template multiply<Width>(stage_sum, k, k ^ 1, k > 0);
+        feed.template multiply<Width>(stage_sum, 0, 0, true);
+        feed.template multiply<Width>(stage_sum, 2, 2, true);
         warpgroup_commit_batch();
-        if (!(half && left == 1 && stages <= kInnerStages)) pass_turn();  // none after the last
+        if (!(warpgroup && left == 1 && stages <= kInnerStages))
+          pass_turn();  // none after the last
         warpgroup_wait<0>();
-        warpgroup_fence_operand(part);
+        warpgroup_fence_operand(stage_sum);
         feed.pipeline.consumer_release(feed.read);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(part); ++i)
-          inner(i) = fmaf(part(i), raised_one(raises, i / 2 % 2), inner(i));
-        raises = __funnelshift_l(raises, raises, 16);
+        for (int i = 0; i < size(stage_sum); ++i)
+          inner(i) = fmaf(stage_sum(i), drift_factor(corrects, i / 2 % 2), inner(i));
+        corrects = __funnelshift_l(corrects, corrects, 16);  // so it applies to every other stage
       }
       if (__builtin_expect(check.pending.remain(), false)) {
+        // Both sums are at most |A|*|B| in size.
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < size(part); ++i) part(i) = fmaxf(fabsf(inner(i)), fabsf(part(i)));
-        warpgroup_fence_operand(part);  // in place, since there are no registers for a copy
-        check.clear<Width / 2>([&](int i) { return part(i); });
+        for (int i = 0; i < size(stage_sum); ++i)
+          stage_sum(i) = fmaxf(fabsf(inner(i)), fabsf(stage_sum(i)));
+        warpgroup_fence_operand(stage_sum);  // in place, since there are no registers for a copy
+        check.mark_safe<Width / 2>([&](int i) { return stage_sum(i); });
       }
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < size(part); ++i) promote(total(i), inner(i));
+      for (int i = 0; i < size(stage_sum); ++i) promote(total(i), inner(i));
     }
   }
 
@@ -176,7 +188,8 @@ struct Split {
 template <class Kernel>
 TSR_DEVICE void split(SplitParams const& params, Maps const& maps) {
   pdl_launch_dependents();
-  if (params.list.length) pdl_wait();  // or else its setup overlaps the previous kernel
+  // The previous kernel writes the list's length. With no list, the wait comes after the setup.
+  if (params.list.length) pdl_wait();
   if (count_tiles(params)) run<Kernel, Split>(params, maps);
 }
 

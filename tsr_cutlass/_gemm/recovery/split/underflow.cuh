@@ -11,13 +11,14 @@
 
 namespace tsr::underflow {
 
-// One row, or the worst of a panel's columns.
+// One row's RowProfile, or the worst of each field over a tile's columns.
 struct Row {
   float top, sum;                // the largest magnitude, and the sum of them all
   float step;                    // the most that one tiny value loses
-  float tiny_loss, tinier_loss;  // and all of them, and the tinier ones alone
+  float tiny_loss, tinier_loss;  // the total for those below kSplitTiny, and below kSplitTinier
   float large;                   // how many values reach kLargeValue
-  unsigned occupied, traits;
+  unsigned occupied;             // a bit for each stretch of K that is not all zero
+  unsigned traits;               // see profile.cuh
 };
 
 TSR_DEVICE Row row_of(RowProfile const& x, float step) {
@@ -25,10 +26,11 @@ TSR_DEVICE Row row_of(RowProfile const& x, float step) {
           widened(x.tinier) * step, widened(x.large), x.occupied, x.traits};
 }
 
+// A root is the square root of a row's or column's scale: see scales.cuh.
 struct Columns : Row {
   float least_root, unit;  // of those that are not zero: the least root, and the largest
 
-  // Run by one warp, whose lanes each take four columns. `roots` becomes theirs.
+  // Run by one warp, whose lanes each take four columns. It writes those columns' `roots`.
   TSR_DEVICE void summarise(RowProfile const* profiles, float const* all_roots, float own_step,
                             float (&roots)[4]) {
     int const lane = threadIdx.x % 32;
@@ -61,7 +63,7 @@ struct Needs {
   float entry;   // each of them
   float norm;    // as their root mean square, together with the warp's other rows
   float root;    // of the row's scale, or zero if it takes no part in the norm
-  bool cleared;  // it is known to have both
+  bool cleared;  // both needs are known to be met
 };
 
 TSR_DEVICE float loss_of(Row const& a, Row const& b, float of_a, float of_b) {
@@ -69,13 +71,13 @@ TSR_DEVICE float loss_of(Row const& a, Row const& b, float of_a, float of_b) {
   return fminf(of_a * b.top, a.step * b.sum) + fminf(of_b * a.top, b.step * a.sum);
 }
 
-// What each entry needs if it is to keep the norm's share by itself.
+// The S at which one entry's loss is within the smaller fraction, that of the norm.
 TSR_DEVICE float strict_need(Row const& a, Row const& b) {
   return loss_of(a, b, a.tiny_loss, b.tiny_loss) * float(kNormNeed);
 }
 
 // Whether C may make some of a tile's results inf or NaN. Only a row or a column, such as a bias,
-// is cheap enough to read. Run by one warp, and `corner` counts entries.
+// is cheap enough to read. Run by one warp. `corner` is in elements.
 TSR_DEVICE bool may_be_masked(Gemm const& params, Tile corner) {
   Matrix const& c = params.c;
   if (!c.data || (c.row_stride && c.column_stride)) return c.data;
@@ -95,11 +97,11 @@ TSR_DEVICE bool may_be_masked(Gemm const& params, Tile corner) {
 
 // The promise may be about some of a tile's entries alone: those of one stacked matrix, or those
 // that stay finite. A norm over all of them is then no use, so the check `is_strict`: it holds each
-// entry to the norm's share.
+// entry to the smaller fraction.
 TSR_DEVICE Needs needs_of(Gemm const& params, bool is_strict, Row const& a, float root,
                           Columns const& b) {
   float const need = strict_need(a, b), k = __int2float_ru(params.k);
-  // Two rows that are mostly large must both be so at many k. That clears ordinary dense data.
+  // By pigeonhole, both are large at a.large + b.large - K places or more. That clears dense data.
   bool const cleared =
       need == 0 || need <= (a.large + b.large - k) * float(kLargeValue * kLargeValue);
   float const scale = root * b.unit;
@@ -120,8 +122,9 @@ struct PendingEntries {
   static constexpr int kBlocks = kSums / kInBlock;
   static constexpr TSR_DEVICE int row_of(int sum) { return sum % kInBlock / 2; }
 
-  uint64_t entries = 0;                   // a bit for each sum
-  bool norm = false, needs_norm = false;  // the same in all lanes. The second stays as it begins
+  uint64_t entries = 0;     // a bit for each sum
+  bool norm = false;        // the test on the norm is pending. The same in all lanes
+  bool needs_norm = false;  // its initial value
 
   TSR_DEVICE bool remain() const { return __any_sync(kWholeWarp, entries != 0 || norm); }
 
@@ -171,7 +174,7 @@ struct PendingEntries {
 
   template <int Count, class Size, class NeedsOf, class Weights>
   TSR_DEVICE bool norm_suffices(Size size, NeedsOf needs, Weights weights, int blocks) const {
-    constexpr float kLeast = 0x1p-30f;  // of a factor in a need, whose square must not underflow
+    constexpr float kLeast = 0x1p-30f;  // a lower clamp, so that no square underflows
     float squares[kRows] = {}, columns = 0;
 #pragma unroll
     for (int block = 0; block < Count / kInBlock; ++block) {
@@ -197,11 +200,11 @@ struct PendingEntries {
   }
 };
 
-// The first warp to reject a tile appends it to the fallback engine's list.
-TSR_DEVICE void reject(Rejected const& to, int tiles, int tile, int warp) {
-  unsigned lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));  // or else it is kept through the mainloop
-  if (lane || atomicOr(to.strips + tile, 1 << warp)) return;
+// Marks one strip of a tile as rejected. The first to do so lists the tile for the fallback engine.
+TSR_DEVICE void reject(Rejected const& to, int tiles, int tile, int strip) {
+  unsigned lane;  // read again, so that it holds no register through the mainloop
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  if (lane || atomicOr(to.strips + tile, 1 << strip)) return;
   int const engine = to.fallbacks ? to.fallbacks[tile] : to.fallback;
   if (to.engines) to.engines[tile] = engine;
   to.lists.indices[int64_t(engine - 1) * tiles + atomicAdd(to.lists.lengths + engine, 1)] = tile;
