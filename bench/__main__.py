@@ -16,30 +16,30 @@ from .tables import table
 
 # name: the function that measures it, and its heading.
 SECTIONS = {
-    "targets": ("targets.speed", "Speed targets"),
+    "targets": ("sections.targets.speed", "Speed targets"),
     "shapes": ("shapes.programs", "The shapes of real programs"),
-    "data": ("data.speed", "The data of real programs"),
-    "drift": ("drift.slopes", "Drift, at tau=0"),
-    "programs": ("programs.speed", "Whole PyTorch programs"),
-    "flax": ("flax_mlp.speed", "A flax MLP under jit"),
-    "special": ("special.speed", "Vectors, tolerances, symmetry and types"),
+    "data": ("sections.data.speed", "The data of real programs"),
+    "drift": ("sections.drift.slopes", "Drift, at tau=0"),
+    "programs": ("sections.programs.speed", "Whole PyTorch programs"),
+    "flax": ("sections.flax_mlp.speed", "A flax MLP under jit"),
+    "special": ("sections.special.speed", "Vectors, tolerances, symmetry and types"),
     "deepbench": ("shapes.deepbench", "A sample of DeepBench's shapes"),
     "shapes_sm80": ("shapes.on_sm80", "The shapes of real programs, on the sm80 backend"),
-    "variants": ("targets.variants", "Layouts, odd sizes and epilogues, at 4096³"),
-    "fusions": ("fusions.speed", "Fused epilogues against PyTorch"),
-    "first_results": ("fusions.first_results", "An epilogue's first result"),
-    "ranges": ("ranges.speed", "Wide ranges, inf and NaN, at 8192³"),
-    "host": ("overheads.host", "Host time"),
-    "torch_host": ("torch_overheads.host", "Host time from PyTorch"),
-    "workspace": ("overheads.workspace", "Workspace"),
-    "ceilings": ("stages.ceilings", "The first pass and the cast against their ceilings"),
-    "stages": ("stages.per_stage", "Time per stage"),
-    "model": ("overheads.model", "The model's choice against tuning"),
-    "paper": ("paper.claims", "The paper's claims"),
-    "scores": ("sweeps.scores", "Score against true tile error"),
-    "taus": ("sweeps.taus", "Error against speed, as tau falls"),
-    "sizes": ("sweeps.sizes", "Speed and error against size"),
-    "sustained": ("sustained.speed", "Under a sustained load, at 8192³"),
+    "variants": ("sections.targets.variants", "Layouts, odd sizes and epilogues, at 4096³"),
+    "fusions": ("sections.fusions.speed", "Fused epilogues against PyTorch"),
+    "first_results": ("sections.fusions.first_results", "An epilogue's first result"),
+    "ranges": ("sections.ranges.speed", "Wide ranges, inf and NaN, at 8192³"),
+    "host": ("sections.overheads.host", "Host time"),
+    "torch_host": ("sections.torch_overheads.host", "Host time from PyTorch"),
+    "workspace": ("sections.overheads.workspace", "Workspace"),
+    "ceilings": ("sections.stages.ceilings", "The first pass and the cast against their ceilings"),
+    "stages": ("sections.stages.per_stage", "Time per stage"),
+    "model": ("sections.overheads.model", "The model's choice against tuning"),
+    "paper": ("sections.paper.claims", "The paper's claims"),
+    "scores": ("sections.sweeps.scores", "Score against true tile error"),
+    "taus": ("sections.sweeps.taus", "Error against speed, as tau falls"),
+    "sizes": ("sections.sweeps.sizes", "Speed and error against size"),
+    "sustained": ("sections.sustained.speed", "Under a sustained load, at 8192³"),
 }
 
 
@@ -70,13 +70,16 @@ def _means(name: str, rows: list[dict[str, Any]]) -> str:
 def render(results: dict[str, Any], folder: Path) -> None:
     from .plots import PLOTS
 
-    machine = results["machine"]
     text = "# Benchmark results\n\nWritten by `python -m bench`. The method is in "
-    text += (
-        f"[docs/reference/benchmark.md](../../docs/reference/benchmark.md).\n\n{table([machine])}"
-    )
+    text += "[docs/reference/benchmark.md](../../docs/reference/benchmark.md).\n\n"
+    text += table([results["machine"]])
     for name, rows in results["sections"].items():
         text += f"\n## {SECTIONS[name][1]}\n\n"
+        machine = results.get("earlier", {}).get(name, results["machine"])
+        if machine != results["machine"]:
+            text += "Measured with version {tsr_cutlass}, on an {GPU}, on {date}.\n\n".format_map(
+                machine
+            )
         text += _means(name, rows)
         if name in PLOTS:
             figure = PLOTS[name](rows)
@@ -87,16 +90,21 @@ def render(results: dict[str, Any], folder: Path) -> None:
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 
-def _measure(names: list[str], path: Path) -> dict[str, Any]:
-    results: dict[str, Any] = {"version": VERSION, "machine": _machine(), "sections": {}}
+def _measure(names: list[str], path: Path, before: dict[str, Any]) -> dict[str, Any]:
+    """The sections of `before` that are not measured again stay, with the machine that they had."""
+    sections = before.get("sections", {})
+    earlier = {name: before["machine"] for name in sections} | before.get("earlier", {})
+    results = {"version": VERSION, "machine": _machine(), "earlier": earlier, "sections": {}}
     for name in names:
         where, heading = SECTIONS[name]
-        module, function = where.split(".")
+        module, function = where.rsplit(".", 1)
         started = time.perf_counter()
         rows = list(getattr(importlib.import_module(f"bench.{module}"), function)())
         print(f"\n{heading} ({time.perf_counter() - started:.0f} s)\n")
         print(f"{_means(name, rows)}{table(rows)}", end="", flush=True)
-        results["sections"][name] = rows
+        sections[name] = rows
+        earlier.pop(name, None)
+        results["sections"] = {x: sections[x] for x in SECTIONS if x in sections}
         path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return results
 
@@ -113,16 +121,16 @@ def main() -> None:
     for package in "matplotlib", *(() if arguments.redraw else ("torch",)):
         if not importlib.util.find_spec(package):
             parser.error(f"the benchmark needs {package}: pip install {package}")
-    if arguments.redraw:
-        try:
-            results = upgraded(json.loads(path.read_bytes()))
-        except (OSError, ValueError) as error:
-            parser.error(f"cannot read {path}: {error}")
-    else:
+    try:
+        reads = arguments.redraw or path.exists()
+        results = upgraded(json.loads(path.read_bytes())) if reads else {}
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {path}: {error}")
+    if not arguments.redraw:
         if not importlib.import_module("torch").cuda.is_available():
             parser.error("PyTorch sees no GPU: run the benchmark on a machine that has one")
         arguments.out.mkdir(parents=True, exist_ok=True)
-        results = _measure(arguments.sections or list(SECTIONS), path)
+        results = _measure(arguments.sections or list(SECTIONS), path, results)
     render(results, arguments.out)
     print(f"\nThe report is {arguments.out / 'README.md'}")
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from tsr_cutlass import Plan
 
-from . import entries, inputs, replays, stages
+from . import entries, inputs, replays
 from .candidates import SGEMM, TF32, cublas, engines
 from .means import OVER_SGEMM, OVER_TF32, untargeted
+from .sections import stages
 from .tables import table
 from .timing import Row
 from .workloads import DEEPBENCH, PROGRAMS, Shape

@@ -6,4 +6,4 @@ from .plan import Plan, matmul
 from .report import Report
 
 __all__ = ["Plan", "Prepared", "Report", "epilogues", "errors", "matmul", "testing"]
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"

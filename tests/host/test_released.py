@@ -21,6 +21,7 @@ from helpers import Reference, operands
 from planning import tuned_to
 
 import bench.__main__
+import bench.migration
 import bench.real
 import tsr_cutlass.__main__
 from tsr_cutlass import Plan, epilogues
@@ -299,3 +300,25 @@ def test_benchmark_results(tmp_path, monkeypatch):
                 assert isinstance(value, list) or shows(cells[column], value), (column, row)
     assert {"scores", "sizes", "stages", "taus"} <= {x.stem for x in tmp_path.glob("*.png")}
     assert path.read_bytes() == before
+
+
+def test_measuring_some_sections_keeps_the_others(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    torch = pytest.importorskip("torch")
+    path = Path(shutil.copy(RELEASED / "results.json", tmp_path))
+    before = bench.migration.upgraded(json.loads(path.read_bytes()))
+    before["sections"] = {x: before["sections"][x] for x in ("targets", "host", "workspace")}
+    path.write_text(json.dumps(before))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for name, version in ("host", "2"), ("workspace", "3"):
+        machine = before["machine"] | {"tsr_cutlass": version}
+        monkeypatch.setattr(bench.__main__, "_machine", machine.copy)
+        monkeypatch.setattr(f"bench.sections.overheads.{name}", lambda: [{"what": "new"}])
+        monkeypatch.setattr(sys, "argv", ["bench", name, "--out", str(tmp_path)])
+        bench.__main__.main()
+
+    new = [{"what": "new"}]
+    kept = before["sections"] | {"host": new, "workspace": new}
+    assert json.loads(path.read_bytes())["sections"] == kept
+    report = (tmp_path / "README.md").read_text(encoding="utf-8")
+    assert re.findall(r"Measured with version (\S+),", report) == ["0.1.0", "2"]

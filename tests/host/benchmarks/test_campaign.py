@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 from bench.campaign import __main__ as campaign  # noqa: E402
 from bench.campaign.draw import Case  # noqa: E402
 from bench.campaign.tally import Tally  # noqa: E402
-from bench.ranges import EntryReference  # noqa: E402
+from bench.entries import EntryReference  # noqa: E402
 
 
 def operands(k=64):

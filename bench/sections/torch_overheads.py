@@ -11,7 +11,7 @@ import torch
 import tsr_cutlass.torch as tsr
 from tsr_cutlass import Plan
 
-from .timing import Row
+from ..timing import Row
 
 _SIDE = 128
 _BURST, _BURSTS = 20, 15  # so few calls that none waits for room in the launch queue

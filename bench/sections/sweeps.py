@@ -8,10 +8,10 @@ import numpy as np
 
 from tsr_cutlass import Plan
 
-from . import candidates, inputs, real, replays
-from .candidates import CAST_FP16, DGEMM, FP16, SGEMM, TF32, cublas, ours, recovered
-from .inputs import Reference
-from .timing import Row, gflops, race
+from .. import candidates, inputs, real, replays
+from ..candidates import CAST_FP16, DGEMM, FP16, SGEMM, TF32, cublas, ours, recovered
+from ..inputs import Reference
+from ..timing import Row, gflops, race
 
 SCORES = ("error", "instability")
 _SIZE = 4096

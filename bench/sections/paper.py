@@ -6,12 +6,12 @@ import numpy as np
 
 from tsr_cutlass import Plan
 
-from . import inputs
-from .candidates import ours
-from .inputs import Reference
-from .replays import race
+from .. import inputs
+from ..candidates import ours
+from ..inputs import Reference
+from ..replays import race
+from ..timing import Row
 from .sweeps import first_pass
-from .timing import Row
 
 
 def _row(claim: str, setting: str, measured: str, holds: bool) -> Row:

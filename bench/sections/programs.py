@@ -14,8 +14,8 @@ import tsr_cutlass.torch as tsr
 from tsr_cutlass._gemm.options import FP16_TAU
 from tsr_cutlass._torch.flags import allowing_tf32
 
+from ..timing import PAUSE_SECONDS, Candidate, Row, Timing, median, wall_time
 from . import torch_programs
-from .timing import PAUSE_SECONDS, Candidate, Row, Timing, median, wall_time
 from .torch_programs import Program
 
 ROUNDS = 5

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from tsr_cutlass import Plan, epilogues
 
-from . import inputs
-from .candidates import with_tf32
-from .timing import Candidate, Row, race
+from .. import inputs
+from ..candidates import with_tf32
+from ..timing import Candidate, Row, race
 
 _SEARCH, _LOGITS, _GATED = (8192, 131072, 768), (8192, 50304, 768), (4096, 28672, 4096)
 _OFFSET = 10

@@ -7,10 +7,10 @@ import torch
 
 from tsr_cutlass import Plan
 
-from . import entries, replays
-from .candidates import SGEMM, cublas, engines
-from .families import HARD, ORDINARY, drawn
-from .timing import Candidate, Row
+from .. import entries, replays
+from ..candidates import SGEMM, cublas, engines
+from ..families import HARD, ORDINARY, drawn
+from ..timing import Candidate, Row
 
 SHAPES = (
     (4096, 4096, 4096),

@@ -6,10 +6,10 @@ import torch
 
 from tsr_cutlass import Plan, epilogues
 
-from . import inputs
-from .candidates import SGEMM, TF32, cublas, ours, recovered
-from .inputs import Reference
-from .timing import Candidate, Row, gflops, race
+from .. import inputs
+from ..candidates import SGEMM, TF32, cublas, ours, recovered
+from ..inputs import Reference
+from ..timing import Candidate, Row, gflops, race
 
 _PLANS = {
     "tau=2e-3": Plan(2e-3),

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from tsr_cutlass import Plan
 
-from .candidates import engines
-from .families import FAMILIES, NOT_FINITE, PLAIN, drawn
-from .inputs import Reference
-from .timing import Row
+from ..candidates import engines
+from ..families import FAMILIES, NOT_FINITE, PLAIN, drawn
+from ..inputs import Reference
+from ..timing import Row
 
 MOST_SLOPE = 2e-8  # in size, on Gaussian and uniform data
 # On an H100 these take the split engine, its form with fused conversion, and the BF16 engine.

@@ -6,11 +6,11 @@ import torch
 
 from tsr_cutlass import Plan
 
-from . import inputs, replays
-from .candidates import DGEMM, SGEMM, TF32, cublas, engines, ours, peer
-from .inputs import Reference
-from .timing import Candidate, Row
-from .workloads import Shape
+from .. import inputs, replays
+from ..candidates import DGEMM, SGEMM, TF32, cublas, engines, ours, peer
+from ..inputs import Reference
+from ..timing import Candidate, Row
+from ..workloads import Shape
 
 _SIZE = 8192
 _VECTORS = {

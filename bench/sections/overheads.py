@@ -14,9 +14,9 @@ import torch
 from tsr_cutlass import Plan
 from tsr_cutlass._gemm.backends import tuner
 
-from . import inputs
-from .inputs import Reference
-from .timing import Row
+from .. import inputs
+from ..inputs import Reference
+from ..timing import Row
 
 _FIRST_RESULT = """
 import time, torch

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from tsr_cutlass import Plan
 
-from . import inputs
-from .candidates import SGEMM, TF32, cublas, ours
-from .inputs import Reference
-from .timing import Candidate, Row, Timing, gflops, wall_time
+from .. import inputs
+from ..candidates import SGEMM, TF32, cublas, ours
+from ..inputs import Reference
+from ..timing import Candidate, Row, Timing, gflops, wall_time
 
 SETTLING_SECONDS = 1.0
 TIMED_SECONDS = 0.75

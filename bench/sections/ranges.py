@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from tsr_cutlass import Plan
 
-from . import entries, inputs, real
-from .candidates import SGEMM, TF32, cublas
-from .entries import EntryReference
-from .inputs import Pair
-from .tables import ENGINES
-from .timing import Row, gflops, race
+from .. import entries, inputs, real
+from ..candidates import SGEMM, TF32, cublas
+from ..entries import EntryReference
+from ..inputs import Pair
+from ..tables import ENGINES
+from ..timing import Row, gflops, race
 
 _PLANS = {"tau=2e-3": Plan(2e-3), "tau=0": Plan(0)}
 _INPUTS: dict[str, Callable[[int], Pair]] = {

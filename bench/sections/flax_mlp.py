@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .timing import Candidate, Row, race
+from ..timing import Candidate, Row, race
 
 WIDTH, LAYERS, ROWS = 4096, 4, 8192
 MOST_ERROR = 1e-2  # far above rounding, and far below a wrong result

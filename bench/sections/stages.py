@@ -10,10 +10,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from tsr_cutlass import Plan
 
-from . import inputs
-from .candidates import FP16, cublas, ours
-from .inputs import Reference
-from .timing import REST_SECONDS, Candidate, Row
+from .. import inputs
+from ..candidates import FP16, cublas, ours
+from ..inputs import Reference
+from ..timing import REST_SECONDS, Candidate, Row
 
 CALLS = 12
 STAGES = {
