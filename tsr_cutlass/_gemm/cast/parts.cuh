@@ -198,8 +198,8 @@ struct Rows {
   // The blocks of a cluster interleave their steps.
   TSR_DEVICE int first_k() const { return place.run * kRun + Cluster::rank() * place.depth; }
 
-  // The scoring kernel lacks the registers to load a step ahead.
-  static constexpr bool kAhead = !std::is_same_v<Cluster, Alone>;
+  // The scoring kernel lacks the registers to load a step ahead, and so does any after Hopper.
+  static constexpr bool kAhead = !std::is_same_v<Cluster, Alone> && __CUDA_ARCH_LIST__ <= 900;
 
   TSR_DEVICE void fetch_first(Fetched& fetched) const {
     if (kAhead) reader(first_k()).fetch(fetched, params.k - first_k());

@@ -9,6 +9,17 @@
 
 namespace tsr {
 
+constexpr int kTouchedPanels = 3;  // by a block: one of A, and one or two of B
+
+// Each of the first lanes finds where the cast has marked one of those panels as uneven, or null.
+TSR_DEVICE int const* find_uneven(FirstPassParams const& params, Tile corner) {
+  int const lane = own_lane();
+  Operand const& x = lane ? params.summing.b : params.summing.a;
+  int const panel = lane ? corner.column / kTile + lane - 1 : corner.row / kTile;
+  if (!params.cleared || panel >= x.panels) return nullptr;
+  return &x.infos[panel_of(params, x, corner.batch, panel)].uneven;
+}
+
 // The entries not yet cleared, among a warp's 16 rows by Width columns. Values are in the cast's
 // stored units.
 template <int Width>
@@ -20,12 +31,9 @@ struct PendingEntries {
   int uneven;             // in some lane, if one of its panels is. Or else nothing is checked
   bool begun = false;
 
-  TSR_DEVICE PendingEntries(FirstPassParams const& params, Tile corner) {
-    int const lane = own_lane(), is_b = lane > 0;
-    Operand const& x = is_b ? params.summing.b : params.summing.a;
-    int const panel = is_b ? corner.column / kTile + lane - 1 : corner.row / kTile;
-    bool const reads = params.cleared && lane < 3 && panel < x.panels;
-    uneven = reads ? x.infos[panel_of(params, x, corner.batch, panel)].uneven : 0;
+  TSR_DEVICE explicit PendingEntries(int const* const (&marks)[kTouchedPanels]) {
+    int const* const mark = marks[min(own_lane(), kTouchedPanels - 1)];
+    uneven = mark ? __ldcg(mark) : 0;
   }
 
   TSR_DEVICE bool matter() const { return __any_sync(kWholeWarp, uneven); }

@@ -12,7 +12,9 @@ struct FirstPass {
   using Params = FirstPassParams;
   static constexpr bool kCheckpoints = true;
   using Spare = summing::Scratch;
-  using SharedWork = WorkTile;
+  struct SharedWork : WorkTile {
+    int const* uneven[kTouchedPanels];  // see `find_uneven`
+  };
 
   static TSR_DEVICE int work_count(Params const& params) {
     return params.cluster_tiles * params.split_k.slices;
@@ -28,14 +30,16 @@ struct FirstPass {
   static TSR_DEVICE int least_width(Params const& params) { return params.width; }
 
   template <class Cluster>
-  static TSR_DEVICE void prepare(Params const& params, int work_id, WorkTile& work) {
+  static TSR_DEVICE void prepare(Params const& params, int work_id, SharedWork& work) {
     constexpr int kDown = size<0>(Cluster{}), kAcross = size<1>(Cluster{});
     auto const [slice, cluster_tile] = slice_of_tile(params, work_id);
     Tile corner = cluster_tile_at<kTile * kDown>(params, cluster_tile, params.width * kAcross);
     corner.row += blockIdx.x % kDown * kTile, corner.column += blockIdx.y * params.width;
     int const first = slice * (params.split_k.depth / kDepth);
     int const stages = blocks_of(depth_of(params.split_k, slice, params.k), kDepth);
-    if (own_lane() == 0) work = {corner, params.width, first, stages, slice, cluster_tile};
+    if (own_lane() < kTouchedPanels) work.uneven[own_lane()] = find_uneven(params, corner);
+    if (own_lane() != 0) return;
+    static_cast<WorkTile&>(work) = {corner, params.width, first, stages, slice, cluster_tile};
   }
 
   static TSR_DEVICE void before_loading(Params const&, int, int) {}
@@ -46,9 +50,11 @@ struct FirstPass {
     if (!params.summing.sums.data || !begin(params)) return;
     Spare& scratch = all.spares[warp];
     int const blocks = params.blocks, block = blockIdx.y * gridDim.x + blockIdx.x;
-    if (warp == 0) return summing::sum_over_k(params.summing, block, blocks, scratch);
-    summing::summarise_panels(params.summing, block, blocks);
-    summing::compare_keys(params.summing, block, blocks, scratch);
+    if (warp == kSpareWarps - 1) {
+      summing::summarise_panels(params.summing, block, blocks);
+      summing::compare_keys(params.summing, block, blocks, scratch);
+    }
+    summing::sum_over_k(params.summing, warp * blocks + block, kSpareWarps * blocks, scratch);
   }
 
   // Each step of the epilogue has its own squares, since a tile may end after any of them.
@@ -100,7 +106,7 @@ struct FirstPass {
     Pieces<kConsumers, kWidest / 2, 2 * kSteps, Accumulator, SquarePlace> const pieces{params, sums,
                                                                                        squares};
     auto own = [&] { return SliceOfTile{current.work->slice, current.work->number}; };
-    PendingEntries<kWidest> pending(params, own_corner(current));
+    PendingEntries<kWidest> pending(static_cast<SharedWork const*>(current.work)->uneven);
     auto multiply_piece = [&](int, int depth) {
       clear(sums);
       int left = blocks_of(depth, kDepth), length = first_segment(params, own_half()) / kDepth;
