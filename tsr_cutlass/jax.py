@@ -34,7 +34,8 @@ def matmul(
     """
     settings = _settings(tau, atol, recovery, backend)
     a, b = _array("A", A), _array("B", B)
-    analyse({"A": _layout(a), "B": _layout(b)}, None)  # for its errors
+    layouts = {name: Layout.dense(x.shape, x.dtype.name) for name, x in (("A", a), ("B", b))}
+    analyse(layouts, None)  # for its errors
     named, unused_in_a, unused_in_b = axes.of_matmul(a.shape, b.shape)
     return primitive.product(a.squeeze(unused_in_a), b.squeeze(unused_in_b), named, settings)
 
@@ -110,10 +111,6 @@ def _array(name: str, x: Any) -> jax.Array:
             "jax.numpy.asarray"
         )
     return jnp.asarray(x)
-
-
-def _layout(x: jax.Array) -> Layout:
-    return Layout.dense(x.shape, x.dtype.name)
 
 
 def _readable(x: jax.Array, result: Any) -> jax.Array:

@@ -10,16 +10,7 @@ import torch
 from torch import Tensor
 
 from ._gemm.options import FP16_TAU, tolerance
-from ._torch import (
-    autograd,
-    batching,
-    comparison,
-    fusion,
-    interception,
-    operators,
-    replacement,
-    sharding,
-)
+from ._torch import autograd, comparison, fusion, interception, operators, replacement
 from ._torch.comparison import Comparison, Run
 from ._torch.log import Log, Tally
 from ._torch.policy import Policy
@@ -37,10 +28,6 @@ __all__ = [
     "linear",
     "matmul",
 ]
-
-autograd.register()
-batching.register()
-sharding.register()
 
 
 def enable(
@@ -116,12 +103,7 @@ def matmul(
 
     epilogue: an elementwise function of the product, and of `operands`, which get gradients too.
     """
-    if not (isinstance(A, Tensor) and isinstance(B, Tensor)):
-        _refuse(A=A, B=B)
-    settings = _checked(tau, atol, recovery, backend)
-    if epilogue is not None or operands:
-        return fusion.product(False, A, B, None, epilogue, operands, settings)
-    return autograd.product(operators.matmul, A, B, None, settings)
+    return _product(False, A, B, None, (tau, atol, recovery, backend), epilogue, operands)
 
 
 def linear(
@@ -140,14 +122,7 @@ def linear(
 
     An epilogue that has an operand named `bias` is given the bias, and the product is without it.
     """
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
-        _refuse(input=input, weight=weight)
-    if not (bias is None or isinstance(bias, Tensor)):
-        _refuse(bias=bias)
-    settings = _checked(tau, atol, recovery, backend)
-    if epilogue is not None or operands:
-        return fusion.product(True, input, weight, bias, epilogue, operands, settings)
-    return autograd.product(operators.linear, input, weight, bias, settings)
+    return _product(True, input, weight, bias, (tau, atol, recovery, backend), epilogue, operands)
 
 
 @contextlib.contextmanager
@@ -197,18 +172,22 @@ def _check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def _refuse(**operands: object) -> None:
-    for name, x in operands.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(
-                f"{name} must be a tensor, not {type(x).__name__}: convert it with "
-                "torch.as_tensor, or use tsr_cutlass.matmul"
-            )
-
-
-def _checked(tau: float, atol: float, recovery: str, backend: str) -> tuple[float, float, str, str]:
-    if torch.compiler.is_compiling():  # a compiled call is checked when it runs
-        return tau, atol, recovery, backend
-    if not (type(tau) is type(atol) is float and tau >= 0 and atol >= 0):  # `tolerance` is slow
-        tau, atol = tolerance("tau", tau), tolerance("atol", atol)
-    return tau, atol, recovery, backend
+def _product(
+    is_linear: bool, A: Any, B: Any, C: Any, settings: Any, epilogue: Any, operands: dict[str, Any]
+) -> Tensor:
+    """Check the arguments of `matmul` or `linear`, and call its operator."""
+    is_bias_valid = C is None or isinstance(C, Tensor)
+    if not (isinstance(A, Tensor) and isinstance(B, Tensor) and is_bias_valid):
+        given = {"input": A, "weight": B, "bias": C} if is_linear else {"A": A, "B": B}
+        name = next(name for name, x in given.items() if not isinstance(x, Tensor))
+        raise TypeError(
+            f"{name} must be a tensor, not {type(given[name]).__name__}: convert it with "
+            "torch.as_tensor, or use tsr_cutlass.matmul"
+        )
+    if not torch.compiler.is_compiling():  # a compiled call is checked when it runs
+        tau, atol, recovery, backend = settings
+        if not (type(tau) is type(atol) is float and tau >= 0 and atol >= 0):  # `tolerance` is slow
+            settings = tolerance("tau", tau), tolerance("atol", atol), recovery, backend
+    if epilogue is not None or operands:
+        return fusion.product(is_linear, A, B, C, epilogue, operands, settings)
+    return autograd.product(operators.linear if is_linear else operators.matmul, A, B, C, settings)

@@ -9,6 +9,7 @@ import pytest
 from torch_cases import H100, hand_back, randn, taken, torch, tsr
 
 from tsr_cutlass import Plan
+from tsr_cutlass._runtime.layout import dense_strides
 from tsr_cutlass.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
@@ -23,7 +24,7 @@ def device(device, replace_on):
 @pytest.fixture
 def card(monkeypatch):
     """`card(name, capability)` makes the driver describe GPU 0 so."""
-    caches = hand_back.rates_of, hand_back.chooser_of, hand_back._warn_once
+    caches = hand_back.rates_of, hand_back.hands_back, hand_back._warn_once
 
     def describe(name, capability, **changes):
         facts = {
@@ -67,8 +68,7 @@ def test_the_model_agrees_with_an_h100(monkeypatch, a, b, is_sooner):
 
 
 def hands_back(plan, a, b):
-    strides = (torch.empty(shape, device="meta").stride() for shape in (a, b))
-    return hand_back.chooser_of(plan).hands_back(0, a, b, *strides)
+    return hand_back.hands_back(plan, 0, a, b, dense_strides(a) + dense_strides(b))
 
 
 def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch):
@@ -76,7 +76,7 @@ def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch
     plan, sizes = Plan(2e-3), [2**i for i in range(19)]
     for m, n, k in itertools.product(sizes, repeat=3):
         if m * k * k * n < hand_back.LEAST_SIZE:
-            assert hand_back.chooser_of(plan).hands_back(0, (m, k), (k, n), (k, 1), (n, 1))
+            assert hands_back(plan, (m, k), (k, n))
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,9 @@ class Framework(ABC):
     always_settles = False  # even when the call ran in the stream that `current_stream` gave
     pools_by_stream = True  # memory that is dropped is reused only after the work in its stream
 
-    @abstractmethod
     def view(self, name: str, array: Any, stream: int | None) -> View:
         """Describe the argument `name`, whose values must be ready in `stream`'s order."""
+        return array  # a stand-in's arrays are views already
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:

@@ -1,4 +1,8 @@
-"""PyTorch tensors, on the host or a GPU."""
+"""PyTorch tensors, on the host or a GPU.
+
+A plan writes through a pointer. A tracer sees only the result's allocation, so its replay would
+return uninitialised memory. So tensors are refused under PyTorch's tracers and its forward mode.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -6,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._functorch import is_batchedtensor, is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
 
 from .._runtime import dtypes
 from .._runtime.layout import HOST, Layout, Shape, dense_strides
 from .base import Framework, Glance, Launched, View
-from .torch_tracing import watch
+from .torch_tracing import CURE
 
 _TYPES = {name: getattr(torch, name) for name in dtypes.SIZES}
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
@@ -19,17 +25,61 @@ _BYTE = torch.int8
 _PAST_ANY_OFFSET = 1 << 44  # bytes
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
-# The public forms of these each take microseconds longer. The last allocates on PyTorch's current
-# device, which does not always follow the driver's.
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-    lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-_empty_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) or (
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
-)
-_check_untraced, _jit_tracing, _is_watched = watch().check, watch().jit_tracing, watch().may_be_on
+# The public forms of these each take microseconds longer.
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build lacks these two
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# It allocates on PyTorch's current device, which does not always follow the driver's.
+_empty_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_jit_tracing, _transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
 _record = tuple.__new__  # makes a NamedTuple with no Python frame
+
+
+def tracer() -> str | None:
+    """The name of what is recording this thread's operators, if anything is."""
+    if _jit_tracing() and not _in_traced_function():
+        return "torch.jit.trace"
+    # A tracer with pre_dispatch=True shows only in the second count.
+    if _dispatch_modes() or _function_modes():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.PROXY) or (
+            torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY)
+            and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+        ):
+            return "make_fx or torch.export"
+        if any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.FUNCTIONAL))):
+            return "a fake or functional tensor mode"
+    return None
+
+
+def _in_traced_function() -> bool:
+    """A trace replays an autograd Function by calling it again. Until that returns, its node has
+    no outputs."""
+    graph: Any = torch._C._get_tracing_state().graph()
+    return any(not node.outputsSize() for node in graph.findAllNodes("prim::PythonOp"))
+
+
+def _has_tangent(tensor: Any) -> bool:
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.AutogradFunctionality):
+        return False  # this is an operator's kernel, and the tangent is that operator's affair
+    if is_batchedtensor(tensor):
+        return False  # it cannot be unpacked, and is refused for having no memory
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _check_untraced(name: str, tensor: Any) -> None:
+    """Refuse the argument `name` if PyTorch would have to know what is done with it."""
+    if recorder := tracer():
+        raise TypeError(f"{name} is a tensor under {recorder}, which cannot see a Plan: {CURE}")
+    if forward_ad._current_level >= 0 and _has_tangent(tensor):
+        raise ValueError(
+            f"{name} has a forward-mode tangent, which a Plan would drop: {CURE}, or pass "
+            f"{name}.detach()"
+        )
+    # A transform that wraps new tensors would leave the result no memory to write to.
+    if _transforming() and tensor.is_cpu and is_functorch_wrapped_tensor(torch.empty(0)):
+        raise TypeError(f"{name} is a tensor under a torch.func transform: {CURE}")
 
 
 def _unreadable(name: str) -> TypeError:
@@ -39,12 +89,20 @@ def _unreadable(name: str) -> TypeError:
     )
 
 
+def _in_stream(device: int, stream: int | None) -> Any:
+    """A context in which PyTorch's current stream is that one, if there is one."""
+    if stream is None or device == HOST or stream == _current_stream(device):
+        return torch.cuda.stream(None)
+    own = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+    return torch.cuda.stream(own)
+
+
 @functools.lru_cache(maxsize=16)
 def _is_own_capture(capture: int, device: int, stream: int) -> bool:
     """In a capture that PyTorch began, its allocator serves from a pool that the graph owns."""
     if (allocator := torch.cuda.get_allocator_backend()) != "native":
         return allocator == "cudaMallocAsync"  # whose allocations join any graph
-    with torch.cuda.stream(FRAMEWORK._other_stream(device, stream)):
+    with _in_stream(device, stream):
         address = torch.empty(1, device=f"cuda:{device}").data_ptr()
     return any(
         0 <= address - segment["address"] < segment["total_size"]
@@ -68,7 +126,7 @@ class PyTorch(Framework):
             )
         x = array
         if x.is_conj() or x.is_neg():  # the memory does not hold the values
-            with torch.cuda.stream(self._other_stream(x.get_device(), stream)):
+            with _in_stream(x.get_device(), stream):
                 x = x.resolve_conj().resolve_neg()
         dtype = _NAMES.get(x.dtype) or dtypes.name_of(x.dtype)
         try:
@@ -82,8 +140,9 @@ class PyTorch(Framework):
         return _record(View, (pointer, x.get_device(), layout, x, x is array))
 
     def glance(self, arrays: Iterable[Any]) -> Glance | None:
-        if _is_watched():
-            return None
+        is_traced = _jit_tracing() or _dispatch_modes() or _function_modes()
+        if is_traced or forward_ad._current_level >= 0:
+            return None  # `view` may refuse the tensors
         device, layouts, addresses = None, list[Any](), []
         try:
             for x in arrays:
@@ -150,20 +209,13 @@ class PyTorch(Framework):
     def current_stream(self, device: int) -> int:
         return _current_stream(device)
 
-    def _other_stream(self, device: int, stream: int | None) -> Any:
-        if stream is None or device == HOST or stream == self.current_stream(device):
-            return None
-        if stream == 0:
-            return torch.cuda.default_stream(device)
-        return torch.cuda.ExternalStream(stream, device)
-
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
         try:
             if like.device == HOST:
                 array = torch.empty(shape, dtype=_TYPES[dtype], device="cpu")
             elif stream is not None and stream != _current_stream(like.device):
                 # The pool reuses a block in its stream's order.
-                with torch.cuda.stream(self._other_stream(like.device, stream)):
+                with _in_stream(like.device, stream):
                     return self.empty(shape, dtype, like, None)
             elif _current_device() == like.device:
                 array = _empty_cuda(shape, dense_strides(shape), _TYPES[dtype])

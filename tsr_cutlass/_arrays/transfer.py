@@ -21,9 +21,6 @@ class Poolless(Framework):
 class Staged(Poolless):
     """Stands in for the framework of host arrays while they are on a GPU. Its arrays are views."""
 
-    def view(self, name: str, array: View, stream: int | None) -> View:
-        return array
-
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
         layout = Layout.dense(shape, dtype)
         memory = Memory(driver.gpu(like.device), layout.nbytes)

@@ -8,6 +8,7 @@ import numpy as np
 from .._gemm import recovery
 from .._gemm.bound import TILE
 from .._gemm.options import FP16_TAU
+from .._gemm.reference.tiles import tile_norms
 from ..plan import Plan
 from ..report import Report
 from .common import add_backend, print_table
@@ -42,10 +43,6 @@ def _operands(size: int) -> tuple[np.ndarray, np.ndarray]:
         return np.hstack([first, sign * signs[groups] * first + noise / _CANCELLATION])
 
     return operand(1), np.ascontiguousarray(operand(-1).T)
-
-
-def _tile_norms(x: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(x.reshape(len(x) // TILE, TILE, -1, TILE), axis=(1, 3))
 
 
 def _print_map(report: Report) -> None:
@@ -86,10 +83,10 @@ def execute(arguments: argparse.Namespace) -> None:
     _print_map(report)
 
     exact = a.astype(np.float64) @ b.astype(np.float64)
-    norms = _tile_norms(exact)
+    norms = tile_norms(exact)
     rows = [["Relative error against FP64", "overall", "worst tile"]]
     for name, plan in plans.items():
-        errors = _tile_norms((result if plan is ours else plan.run(a, b)) - exact)
+        errors = tile_norms((result if plan is ours else plan.run(a, b)) - exact)
         overall = np.linalg.norm(errors) / np.linalg.norm(norms)
         rows.append([name, f"{overall:.1e}", f"{(errors / norms).max():.1e}"])
     if not on_gpu:

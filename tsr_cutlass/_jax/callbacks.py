@@ -81,9 +81,6 @@ class _Xla(Framework):
     def __init__(self, stream: int = 0, address: int = 0, nbytes: int = 0) -> None:
         self._stream, self._address, self._nbytes = stream, address, nbytes
 
-    def view(self, name: str, array: View, stream: int | None) -> View:
-        return array
-
     def empty(self, shape: Shape, dtype: str, like: View, stream: int | None) -> tuple[Any, int]:
         """Only the workspace is asked for."""
         if (nbytes := Layout.dense(shape, dtype).nbytes) > self._nbytes:

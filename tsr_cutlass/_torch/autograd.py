@@ -18,12 +18,6 @@ from . import internals, operators, sharding, views
 Details = tuple[bool, torch.Size, torch.Size]  # whether B is transposed, and the shapes of A and B
 
 
-def register() -> None:
-    for operator in operators.matmul, operators.linear:
-        kernel = functools.partial(_kernel, operator)
-        operators.LIBRARY.impl(operator, torch.compiler.disable(kernel), "Autograd")
-
-
 def product(
     operator: Any, A: Tensor, B: Tensor, C: Tensor | None, settings: tuple[Any, ...]
 ) -> Tensor:
@@ -35,10 +29,6 @@ def product(
     if needs_gradient and torch.is_grad_enabled():
         return Product.apply(A, B, C, (operator, settings), operators.compute)
     return operators.compute(operator, A, B, C, *settings)
-
-
-def _kernel(operator: Any, A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
-    return internals.apply_in_kernel(Product, A, B, C, (operator, settings))
 
 
 class Product(internals.KernelFunction):
@@ -72,6 +62,15 @@ class Product(internals.KernelFunction):
             )
         with internals.tracking_tangents():
             return _tangent(ctx, dA, dB, dC)
+
+
+def _kernel(operator: Any, A: Tensor, B: Tensor, C: Tensor | None, *settings: Any) -> Tensor:
+    return internals.apply_in_kernel(Product, A, B, C, (operator, settings))
+
+
+for _operator in operators.matmul, operators.linear:
+    _rules = torch.compiler.disable(functools.partial(_kernel, _operator))
+    operators.LIBRARY.impl(_operator, _rules, "Autograd")
 
 
 def _tangent(ctx: Any, dA: Tensor | None, dB: Tensor | None, dC: Tensor | None) -> Tensor:

@@ -1,7 +1,6 @@
 """Runs a function at several precisions, and measures how far apart its answers are."""
 
 import contextlib
-import copy
 import math
 import numbers
 import random
@@ -44,26 +43,15 @@ class Run:
     worst: str | None = None
 
 
-class Comparison(Mapping[str, Run]):
+class Comparison(dict[str, Run]):
     """A Run for "FP32", "TF32", each "tau=…" and "FP64 sums". `str` gives a table.
 
     noise: the distance between two runs of the reference, "FP64 sums".
     """
 
     def __init__(self, runs: dict[str, Run], noise: float, skipped: Collection[str] = ()) -> None:
-        self._runs, self.noise, self._skipped = runs, noise, skipped
-
-    def __getitem__(self, name: str) -> Run:
-        return self._runs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._runs)
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def __repr__(self) -> str:
-        return f"Comparison({self._runs})"
+        super().__init__(runs)
+        self.noise, self._skipped = noise, skipped
 
     def __str__(self) -> str:
         width, fp32 = max(map(len, self)), self["FP32"].seconds
@@ -162,7 +150,7 @@ def _distance(output: _Arrays, reference: _Arrays) -> _Distance:
 
 @contextlib.contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    pythons, numpys = random.getstate(), copy.deepcopy(np.random.get_state())
+    pythons, numpys = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())):
             yield

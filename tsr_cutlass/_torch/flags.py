@@ -52,8 +52,8 @@ def _set(flag: _New, precision: str) -> None:
         set_fp32_precision(*flag, "ieee" if precision == "none" else precision)
 
 
-def _saved(library: _Library) -> tuple[_Old | None, Callable[[], None]]:
-    """The old flag that can be read, if any, and a function that restores the present state."""
+def _allow(library: _Library, allowed: bool) -> Callable[[], None]:
+    """Allow or forbid TF32. Returns a function that restores the flags."""
     new = {flag: fp32_precision(*flag) for flag in (*library.new, *library.written_by_old)}
     old = value = None
     for candidate in library.old:
@@ -67,12 +67,6 @@ def _saved(library: _Library) -> tuple[_Old | None, Callable[[], None]]:
         for flag, precision in new.items():
             _set(flag, precision)
 
-    return old, restore
-
-
-def _allow(library: _Library, allowed: bool) -> Callable[[], None]:
-    """Allow or forbid TF32. Returns a function that restores the flags."""
-    old, restore = _saved(library)
     if library.allows_tf32() != {allowed}:
         if old:
             old.write(old.on if allowed else old.off)

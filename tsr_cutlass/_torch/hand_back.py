@@ -13,7 +13,7 @@ from .. import _gpus
 from .._gemm import costs
 from .._gemm.bound import SHORT_K, TILE
 from .._gemm.options import FP16_TAU
-from .._runtime.layout import HOST, VECTOR_BYTES, Shape, ceil_div
+from .._runtime.layout import HOST, VECTOR_BYTES, Shape, round_up
 from .._runtime.target import AMPERE
 from ..plan import Plan
 
@@ -77,10 +77,6 @@ def rates_of(device: int) -> Rates | None:
     return Rates.of(capability, facts.multiprocessor_count, clock, bandwidth, gpu.name)
 
 
-def _padded(size: int, block: int) -> int:
-    return ceil_div(size, block) * block
-
-
 def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligned: bool) -> float:
     """cuBLAS's seconds less ours. A plan that `scores` is taken to accept its tiles."""
     short, long = sorted((m, n))
@@ -88,11 +84,12 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
     reading, writing = 4 * entries / rates.memory, 4 * count * m * n / rates.memory
     theirs = reading + writing
     if short > 1:
-        flops = 2 * count * _padded(m, _THIN_BLOCK) * _padded(n, _THIN_BLOCK) * k
+        flops = 2 * count * round_up(m, _THIN_BLOCK) * round_up(n, _THIN_BLOCK) * k
         theirs = max(costs.CUBLAS_READING * reading + writing, flops / rates.fp32)
 
     moving = reading + writing * (costs.MISALIGNED_WRITING if 4 * n % VECTOR_BYTES else 1)
-    flops = 2 * count * _padded(short, _THIN_BLOCK) * _padded(long, _WIDE_BLOCK) * _padded(k, _STEP)
+    area = round_up(short, _THIN_BLOCK) * round_up(long, _WIDE_BLOCK)
+    flops = 2 * count * area * round_up(k, _STEP)
     direct = max(moving, costs.DIRECT_PRODUCTS * flops / rates.fp16)
     direct = costs.DIRECT_CALL + direct * (1 if aligned else costs.MISALIGNED_READING)
     if k <= SHORT_K:
@@ -100,7 +97,7 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
 
     products = 1 if scores else costs.SPLIT_PRODUCTS
     cast_bytes = costs.CAST_BYTES if scores else costs.SPLIT_CAST_BYTES
-    flops = 2 * count * _padded(m, TILE) * _padded(n, TILE) * k
+    flops = 2 * count * round_up(m, TILE) * round_up(n, TILE) * k
     casting = cast_bytes * entries / rates.memory
     scored = costs.CAST_CALL + casting + max(moving, products * flops / rates.fp16)
     return theirs - min(direct, scored)
@@ -121,23 +118,14 @@ def _why_no_gain(plan: Plan, rates: Rates) -> str:
     return ""
 
 
-class Chooser:
-    """One plan's choices. Each depends only on the product and the GPU."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._scores = plan, bool(plan.tau or plan.atol)
-        self.hands_back = functools.lru_cache(_REMEMBERED_SHAPES)(self._hands_back)
-
-    def _hands_back(self, device: int, a: Shape, b: Shape, a_steps: Shape, b_steps: Shape) -> bool:
-        """For operands of these shapes and strides, even if they cannot be multiplied."""
-        if not (a and b and all(a) and all(b)) or (rates := rates_of(device)) is None:
-            return True
-        if reason := _why_no_gain(self._plan, rates):
-            _warn_once(device, reason)
-            return True
-        (m, k), n = (1, *a)[-2:], b[-1] if b[1:] else 1
-        aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in (*a_steps, *b_steps))
-        return _gain(rates, self._scores, math.prod(a[:-2]), m, n, k, aligned) <= 0
-
-
-chooser_of = functools.lru_cache(maxsize=64)(Chooser)
+@functools.lru_cache(_REMEMBERED_SHAPES)
+def hands_back(plan: Plan, device: int, a: Shape, b: Shape, steps: Shape) -> bool:
+    """For operands of these shapes and strides, even if they cannot be multiplied."""
+    if not (a and b and all(a) and all(b)) or (rates := rates_of(device)) is None:
+        return True
+    if reason := _why_no_gain(plan, rates):
+        _warn_once(device, reason)
+        return True
+    (m, k), n = (1, *a)[-2:], b[-1] if b[1:] else 1
+    aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in steps)
+    return _gain(rates, bool(plan.tau or plan.atol), math.prod(a[:-2]), m, n, k, aligned) <= 0

@@ -1,11 +1,12 @@
 """What `intercept` saw, tallied by module or by call site."""
 
+import functools
 import math
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.nn import Module
 from .._gemm.bound import SHORT_K
 from ..plan import Plan
 from ..report import Report
-from . import internals, scoring
+from . import internals
 
 _LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (torch.__file__, os.path.dirname(__file__)))
 _MAX_ORIGINS = 2**16  # forward products whose gradients can still be traced back to them
@@ -47,27 +48,14 @@ class Tally:
         return self.recovered / (self.tiles - self.short) if self.recovered else 0.0
 
 
-class Log(Mapping[str, Tally]):
+class Log(dict[str, Tally]):
     """A Tally for each module or call site, in order of first use. `str` gives a table."""
 
     def __init__(self, by: str) -> None:
         self._by = by
-        self._tallies: dict[str, Tally] = {}
         self._origins: OrderedDict[int, str] = OrderedDict()
         self._names: weakref.WeakKeyDictionary[Module, dict[int, str]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()  # autograd has a thread for each GPU
-
-    def __getitem__(self, place: str) -> Tally:
-        return self._tallies[place]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tallies)
-
-    def __len__(self) -> int:
-        return len(self._tallies)
-
-    def __repr__(self) -> str:
-        return f"Log({self._tallies})"
 
     def __str__(self) -> str:
         if not self:
@@ -87,7 +75,7 @@ class Log(Mapping[str, Tally]):
 
         def run(A: Tensor, B: Tensor, C: Tensor | None, out: Any, **factors: Any) -> Tensor:
             place = self._place(differentiable)
-            scores = scoring.scores(plan, A, B, C, **factors)  # first, since `out` may be C
+            scores = _scores(plan, A, B, C, **factors)  # first, since `out` may be C
             result, report = plan.run_with_report(A, B, C, out=out, **factors)
             self._add(place, report, scores, A.shape[-1])
             return result
@@ -97,8 +85,8 @@ class Log(Mapping[str, Tally]):
     def _add(self, place: str, report: Report, scores: np.ndarray, k: int) -> None:
         short = (report.engine == "short") | (k <= SHORT_K)  # a short path in FP64 says "fp64"
         with self._lock:
-            old = self._tallies.get(place, Tally())
-            self._tallies[place] = Tally(
+            old = self.get(place, Tally())
+            self[place] = Tally(
                 old.calls + 1,
                 old.tiles + short.size,
                 old.short + int(short.sum()),
@@ -127,6 +115,28 @@ class Log(Mapping[str, Tally]):
         if id(module) not in self._names.get(root, ()):
             self._names[root] = {id(m): name for name, m in root.named_modules(prefix=_kind(root))}
         return self._names[root].get(id(module), _kind(module))
+
+
+@functools.cache
+def _first_pass_alone(backend: str) -> Plan:
+    return Plan(math.inf, backend=backend)._with_options(always_scores=True)
+
+
+def _scores(plan: Plan, A: Tensor, B: Tensor, C: Tensor | None, **factors: Any) -> np.ndarray:
+    """Each tile's bound on the relative error of FP16. It is inf where nothing can be said.
+
+    A plan scores tiles only where it runs a first pass. That leaves out small products, tau=0 and
+    products whose sampled tiles all fail, which are often those that low precision would spoil.
+    """
+    try:
+        # A shallow product is never scored. Zeros add nothing to the sums or their errors.
+        if (missing := SHORT_K + 1 - A.shape[-1]) > 0:
+            A = torch.nn.functional.pad(A, (0, missing))
+            B = torch.nn.functional.pad(B, (0, missing) if B.ndim == 1 else (0, 0, 0, missing))
+        _, report = _first_pass_alone(plan.backend).run_with_report(A, B, C, **factors)
+    except (MemoryError, torch.OutOfMemoryError):
+        return np.array(math.inf)
+    return np.where(np.isnan(report.scores), math.inf, report.scores)
 
 
 def _kind(module: Module) -> str:

@@ -1,4 +1,5 @@
-"""The custom operators, `torch.ops.tsr_cutlass.matmul` and `linear`, and their fake kernels."""
+"""The custom operators, `torch.ops.tsr_cutlass.matmul` and `linear`, with their rules for
+shapes and for vmap."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from .._gemm.problem import broadcasts
 from .._runtime import dtypes
 from ..plan import _cached_plan
 from . import internals, views
+
+Dims = tuple[int | None, ...]  # the dimension of each argument that vmap maps
 
 # `custom_op` is not used, since its autograd kernel drops tangents and fails under `torch.func`.
 LIBRARY = torch.library.Library("tsr_cutlass", "FRAGMENT")
@@ -29,7 +32,7 @@ def define(
     return getattr(torch.ops.tsr_cutlass, name).default
 
 
-def _define_product(name: str, tensors: str) -> Any:
+def _define_product(name: str, tensors: str, mapped: Callable[..., Any]) -> Any:
     operator = define(
         name,
         tensors,
@@ -37,6 +40,7 @@ def _define_product(name: str, tensors: str) -> Any:
         lambda *args: internals.without_gradients(compute, operator, *args),
         lambda A, B, C, *_: empty_result(operator is linear, A, B, C),
     )
+    torch.library.register_vmap(operator, mapped, lib=LIBRARY)
     return operator
 
 
@@ -109,6 +113,47 @@ def _operands(is_linear: bool, A: Tensor, B: Tensor, C: Tensor | None) -> views.
     return A, transposed(B) if is_linear else B, C, None
 
 
+def _mapped_matmul(
+    info: Any, dims: Dims, A: Tensor, B: Tensor, C: Tensor | None, *settings: Any
+) -> tuple[Tensor, int]:
+    """The vmap rule: the mapped dimension becomes the first batch dimension of one product."""
+    A, B = _leading(A, dims[0]), _leading(B, dims[1])
+    C = None if C is None else _leading(C, dims[2])
+    shape = result_shape(A.shape[1:], B.shape[1:], () if C is None else C.shape[1:])
+    vector_a, vector_b = A.ndim == 2, B.ndim == 2
+    C = None if C is None else _padded(C, 1 + len(shape))
+    if vector_b:
+        B, C = B.unsqueeze(-1), None if C is None else C.unsqueeze(-1)
+    if vector_a:
+        A, C = A.unsqueeze(-2), None if C is None else C.unsqueeze(-2)
+    rank = max(A.ndim, B.ndim)
+    A = _padded(A, rank)
+    if dims[1] is None:  # B stays as it was, so that a matrix still flattens A
+        A, B = A.expand(info.batch_size, *A.shape[1:]), B.squeeze(0)
+    else:
+        B = _padded(B, rank)
+    return matmul(A, B, C, *settings).reshape(info.batch_size, *shape), 0
+
+
+def _mapped_linear(
+    info: Any, dims: Dims, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> tuple[Tensor, int]:
+    if dims[1] is None:
+        return _mapped_matmul(info, dims, input, transposed(weight), bias, *settings)
+    weight = weight.movedim(dims[1], 0)
+    check_weight(weight.shape[1:])
+    dims = dims[0], 0, dims[2]
+    return _mapped_matmul(info, dims, input, weight.transpose(1, -1), bias, *settings)
+
+
+def _leading(x: Tensor, dim: int | None) -> Tensor:
+    return x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
+
+
+def _padded(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(x.shape[0], *(1,) * (rank - x.ndim), *x.shape[1:])
+
+
 # A @ B + C, and input @ weight.T + bias.
-matmul = _define_product("matmul", "Tensor A, Tensor B, Tensor? C")
-linear = _define_product("linear", "Tensor input, Tensor weight, Tensor? bias")
+matmul = _define_product("matmul", "Tensor A, Tensor B, Tensor? C", _mapped_matmul)
+linear = _define_product("linear", "Tensor input, Tensor weight, Tensor? bias", _mapped_linear)

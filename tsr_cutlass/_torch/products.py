@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, float32
 
-from .._arrays.torch_tracing import watch
+from .._arrays.torch import tracer
 from .._gemm.problem import broadcasts
 from . import flags, hand_back, internals
 
@@ -50,8 +50,8 @@ def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) 
         if not policy.hands_back:
             plan = policy.current_plan()
         elif A.numel() * B.numel() >= hand_back.LEAST_SIZE:
-            chooser = hand_back.chooser_of(plan := policy.current_plan())
-            if chooser.hands_back(A.get_device(), A.shape, B.shape, A.stride(), B.stride()):
+            plan, steps = policy.current_plan(), A.stride() + B.stride()
+            if hand_back.hands_back(plan, A.get_device(), A.shape, B.shape, steps):
                 plan = None
     if plan is None:
         if not flags.is_tf32_forced():
@@ -89,7 +89,7 @@ def _as_gemm(
     A, B, C = args[-2], args[-1], args[0] if len(args) == 3 else None
     out = C if in_place else kwargs.get("out")
     alpha, beta = kwargs.get("alpha", 1.0), kwargs.get("beta", 0.0 if C is None else 1.0)
-    if watch().tracer():  # a tracer must record the operator, and cannot see into a plan
+    if tracer():  # a tracer must record the operator, and cannot see into a plan
         return None
     for x in args if out is None else (*args, out):
         if x.dtype is not A.dtype or internals.is_named(x) or internals.is_lazy_zero(x):

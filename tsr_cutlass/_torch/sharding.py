@@ -17,12 +17,6 @@ if _DISTRIBUTED := torch.distributed.is_available():
     from torch.distributed.tensor.experimental import register_sharding
 
 
-def register() -> None:
-    if _DISTRIBUTED:
-        register_sharding(operators.matmul)(functools.partial(_placements, False))
-        register_sharding(operators.linear)(functools.partial(_placements, True))
-
-
 def gathered(x: Tensor, dims: list[int]) -> Tensor:
     """x, whole along the negative `dims` on every rank, since they are about to become K."""
     if not (_DISTRIBUTED and isinstance(x, DTensor)):
@@ -63,3 +57,8 @@ def _placements(
             arguments = along(A, in_a), along(B, in_b), along(C, d - len(shape))
             choices.append(([Shard(d)], [*arguments, *rest]))
     return choices
+
+
+if _DISTRIBUTED:
+    register_sharding(operators.matmul)(functools.partial(_placements, False))
+    register_sharding(operators.linear)(functools.partial(_placements, True))
