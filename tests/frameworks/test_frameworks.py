@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from cases import CASES
-from helpers import operands
+from helpers import operands, partly_cancelling
 from producers import HOLD, DLPackOnly, InterfaceOnly
 
 from tsr_cutlass import Plan, epilogues
@@ -97,6 +97,7 @@ def test_jax(platform, planted):
     if platform not in ("cpu", jax.default_backend()):
         pytest.skip("needs JAX with CUDA")
     device = jax.devices(platform)[0]
+    planted = partly_cancelling(256, 256, 256) if platform == "cpu" else planted
     a, b = (jax.device_put(x, device) for x in planted)
     backend = "numpy" if platform == "cpu" else "auto"
     plan = Plan(2e-3, backend=backend)

@@ -1,8 +1,10 @@
-"""DTensor sharding, on two CPU ranks over gloo on loopback. Each rank runs this file."""
+"""DTensor sharding, on two CPU ranks over gloo on loopback. They run this file, and fork."""
 
+import contextlib
 import datetime
 import itertools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -18,12 +20,12 @@ def test_two_ranks(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, __file__, str(tmp_path / "store")]
-    ranks = [subprocess.Popen([*command, rank], env=env) for rank in "01"]
+    ranks = subprocess.Popen(command, env=env, process_group=0)
     try:
-        assert [rank.wait(180) for rank in ranks] == [0, 0]
+        assert ranks.wait(180) == 0
     finally:
-        for rank in ranks:
-            rank.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(ranks.pid, signal.SIGKILL)
 
 
 def check_on_one_rank():
@@ -90,9 +92,13 @@ def check_on_one_rank():
 
 
 if __name__ == "__main__":
+    import tsr_cutlass.torch  # noqa: F401  (it takes seconds, so the ranks share it)
+
+    child = os.fork()
     store = torch.distributed.FileStore(sys.argv[1], 2)
     torch.distributed.init_process_group(
-        "gloo", store=store, rank=int(sys.argv[2]), world_size=2, timeout=datetime.timedelta(0, 90)
+        "gloo", store=store, rank=0 if child else 1, world_size=2, timeout=datetime.timedelta(0, 90)
     )
     check_on_one_rank()
     torch.distributed.destroy_process_group()
+    sys.exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

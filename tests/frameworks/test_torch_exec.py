@@ -75,7 +75,8 @@ raise ValueError("its own")
 
 # Runs `python -m tsr_cutlass exec` once for each argument, but imports PyTorch only once.
 LAUNCHER = """
-import os, runpy, sys, tsr_cutlass.torch
+import gc, os, runpy, sys, tsr_cutlass.torch
+gc.freeze()  # or else each exit would walk all of PyTorch
 for line in sys.argv[1:]:
     if not os.fork():
         sys.argv[1:] = "exec", *line.split()

@@ -52,10 +52,26 @@ def test_the_oracle_agrees_with_the_defining_check():
         reference.check(d)
 
 
-# test_entry_floor.py has the rest.
-@pytest.mark.parametrize("name", [x for x in CASES if x not in cases.SMALL_ENTRIES])
+EACH_CASE = pytest.mark.parametrize(  # test_entry_floor.py has the rest
+    "name", [x for x in CASES if x not in cases.SMALL_ENTRIES]
+)
+# For the slow NumPy backend. Any other case has 4x4 tiles there, in place of 8x8.
+SMALLER = {"planted": {}, "rise_and_fall": {"n": 16}, **{name: {} for name in THIN}}
+
+
+@EACH_CASE
 def test_cases(backend, name):
-    report = sweep(backend, *case(name))
+    check_case(backend, name, **SMALLER.get(name, {"n": 512}) if backend == "numpy" else {})
+
+
+@pytest.mark.release
+@EACH_CASE
+def test_cases_at_full_size_on_numpy(name):
+    check_case("numpy", name)
+
+
+def check_case(backend, name, **size):
+    report = sweep(backend, *case(name, **size))
     assert report.backend == backend
     if name in BENIGN:
         assert report.recovered_fraction <= 0.02
@@ -144,7 +160,8 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_hostile_families(backend, name):
     # The last panels hold one row and two columns, so their errors do not average out.
-    pair = HOSTILE[name](np.random.default_rng(1), 257, 386, 1100)
+    m, n = (129, 130) if backend == "numpy" else (257, 386)
+    pair = HOSTILE[name](np.random.default_rng(1), m, n, 1100)
     sweep(backend, *(x.astype(np.float32) for x in pair))
 
 
@@ -185,7 +202,8 @@ def real_operands():
 def test_a_language_models_operands(backend, name):
     if isinstance(pairs := real_operands(), str):
         pytest.skip(pairs)
-    sweep(backend, *pairs[name])
+    a, b = pairs[name]
+    sweep(backend, a, b[:, :TILE] if backend == "numpy" else b)  # A has the outliers
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ def test_the_split_engines_worst_case_is_within_its_documented_limit(backend, sc
 
 @pytest.mark.parametrize("shape", [(512, 1, 256), (20000, 1, 256), (8192, 1, 1024), (256,) * 3])
 def test_small_products_of_constants(backend, shape):
+    if backend == "numpy":  # the rows are equal, and only a GPU's route depends on their number
+        shape = min(shape[0], 256), *shape[1:]
     for x, y in np.random.default_rng(0).uniform(0.1, 2, (4, 2)):
         run_checked(backend, *constants(*shape, x, y), tau=0, engines=on_a_small_product(backend))
 

@@ -57,6 +57,8 @@ def test_same_signed_sums_keep_the_floor_in_every_entry(
     backend, plan_as, kind, tau, route, shape, engine
 ):
     plan_as(GEFORCE, route=route)
+    if backend == "numpy" and route == "scored":  # the route is forced, so only K matters
+        shape = 9, 7, shape[2]
     a, b = same_signed(kind, *shape)
     d, report = Plan(tau, backend=backend).run_with_report(a, b)
     assert engines_of(report) == {engine}

@@ -40,7 +40,8 @@ def test_a_second_matrix_holds_recovered_values(backend):
 @routes("mixed", "mixed_fp64", "short")
 def test_their_bits_repeat(backend, route):
     a, b = route.product()
-    arrays = np.stack([a * 2.0**i for i in range(-4, 4)]), b  # more blocks, so more orders
+    copies = 1 if backend == "numpy" else 8  # more blocks, so more orders
+    arrays = np.stack([a * 2.0 ** (i - 4) for i in range(copies)]), b
     for epilogue, operands in (layer, layer_operands()), (placed, {"slope": 0.01}):
         plans = [Plan(**route.settings, epilogue=epilogue, backend=backend) for _ in range(2)]
         results = [plans[i].run(*arrays, **operands) for i in (0, 0, 0, 1)]

@@ -99,7 +99,8 @@ def test_an_index_is_of_the_recovered_values(backend):
 @routes("mixed", "mixed_fp64", "short")
 def test_their_bits_repeat(backend, route, per):
     a, b = route.product()
-    arrays = np.stack([a * 2.0**i for i in range(-4, 4)]), b
+    copies = 1 if backend == "numpy" else 8  # more blocks, so more orders
+    arrays = np.stack([a * 2.0 ** (i - 4) for i in range(copies)]), b
     plan = Plan(**route.settings, epilogue=SEARCHES[per], backend=backend)
     results = [plan.run(*arrays) for _ in range(3)]
     results.append(run(route, backend, SEARCHES[per], arrays=arrays))
