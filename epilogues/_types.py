@@ -12,12 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import EpilogueError
-from ._graph import COLUMN, EVEN, ODD, ROW, Function, Graph
+from ._graph import COLUMN, EVEN, ODD, ROW, Function, Graph, Output
 from ._values import BITWISE, COMPARISONS, INTEGER, KEEP_INTEGERS, LOGICAL, UFUNCS, WHERE
 
 _MASK, _INTEGER, _FLOAT = range(3)  # in NumPy's order of promotion
 _REAL = "real"
+_ROUNDS_IDS = (
+    "which float32 rounds above 2**24: if they are smaller, multiply them by 1.0. Otherwise return "
+    "a mask or a position, and index the integers with it afterwards"
+)
 _ADD, _SUBTRACT = UFUNCS["add"], UFUNCS["subtract"]
+_SELECTIONS = {WHERE, UFUNCS["minimum"], UFUNCS["maximum"]}
+_PRODUCTS = {UFUNCS["multiply"], UFUNCS["square"]}
 _KEEP_MASKS = KEEP_INTEGERS - {UFUNCS[name] for name in ("subtract", "negative", "square")}
 
 
@@ -34,14 +40,16 @@ class _NumpyType(NamedTuple):
     dtype: str  # real, int64 or float64: the cheapest that holds it exactly
     is_number: bool = False  # a Python number, which takes the type of an array that it meets
     is_large: bool = False  # made of an array that float32 cannot hold
+    is_position: bool = False  # made of `row` or `column`
+    has_ids: bool = False  # NumPy may hold integers above 2**24 in it exactly
 
 
 _ANY_MASK, _SMALL, _ANY_FLOAT = (_NumpyType(kind, _REAL) for kind in (_MASK, _INTEGER, _FLOAT))
 _OPERANDS: dict[str | type, _NumpyType] = {
     "bool": _ANY_MASK,
     "int8": _SMALL,
-    "int32": _NumpyType(_INTEGER, "int64", is_large=True),
-    "int64": _NumpyType(_INTEGER, "int64", is_large=True),
+    "int32": _NumpyType(_INTEGER, "int64", is_large=True, has_ids=True),
+    "int64": _NumpyType(_INTEGER, "int64", is_large=True, has_ids=True),
     "float64": _NumpyType(_FLOAT, "float64", is_large=True),
     bool: _ANY_MASK,
     int: _NumpyType(_INTEGER, "int64", is_number=True),
@@ -49,11 +57,17 @@ _OPERANDS: dict[str | type, _NumpyType] = {
 }
 
 
-def _promoted(inputs: Sequence[_NumpyType], kind: int) -> _NumpyType:
+def _promoted(what: Function, inputs: Sequence[_NumpyType], kind: int) -> _NumpyType:
     if any(x.kind == _FLOAT and x.dtype == _REAL for x in inputs):
         return _ANY_FLOAT
     is_number, is_large = all(x.is_number for x in inputs), any(x.is_large for x in inputs)
-    return _NumpyType(kind, "float64" if kind == _FLOAT else "int64", is_number, is_large)
+    is_position, has_ids = any(x.is_position for x in inputs), any(x.has_ids for x in inputs)
+    if kind == _FLOAT:
+        return _NumpyType(
+            kind, "float64", is_number, is_large, False, has_ids and what in _SELECTIONS
+        )
+    is_flat_index = is_position and what in _PRODUCTS and all(x.kind != _MASK for x in inputs)
+    return _NumpyType(kind, "int64", is_number, is_large, is_position, has_ids or is_flat_index)
 
 
 def _compared_in(inputs: Sequence[_NumpyType]) -> str:
@@ -70,7 +84,7 @@ def _applied(
     if what.source:
         return what, _REAL, _ANY_FLOAT
     if what in (ROW, COLUMN):
-        return what, _REAL, _SMALL
+        return what, _REAL, _NumpyType(_INTEGER, _REAL, is_position=True)
     if what in (EVEN, ODD):
         return what, None, inputs[0]
     if what == INTEGER:
@@ -86,10 +100,10 @@ def _applied(
                 "a bit operator (&, |, ^) was given an integer and a float: make a mask of each "
                 "with != 0, or pass both as integer arrays"
             )
-        return what, "int64", _promoted(inputs, _INTEGER)
+        return what, "int64", _promoted(what, inputs, _INTEGER)
     if max(kinds) == _MASK and what in _KEEP_MASKS:
         return UFUNCS["logical_or"] if what == _ADD else what, _REAL, _ANY_MASK
-    result = _promoted(inputs, max(*kinds, _INTEGER) if what in KEEP_INTEGERS else _FLOAT)
+    result = _promoted(what, inputs, max(*kinds, _INTEGER) if what in KEEP_INTEGERS else _FLOAT)
     may_cancel = (
         what in (_ADD, _SUBTRACT)
         and _MASK not in kinds
@@ -97,6 +111,17 @@ def _applied(
         and (result.kind == _INTEGER or result.is_large)
     )
     return what, result.dtype if may_cancel else None, result
+
+
+def _check_in_float32(output: Output, value: _NumpyType) -> None:
+    verb = f"is the {output.reduction} of" if output.reduction else "holds"
+    if value.has_ids and output.reduction != "logsumexp":
+        raise EpilogueError(f"the extra output {output.name} {verb} integers, {_ROUNDS_IDS}")
+    if value.is_large and output.is_index:
+        raise EpilogueError(
+            f"the extra output {output.name} {verb} operands that float32 may round to a tie: "
+            "pass them as float32, or A as float64"
+        )
 
 
 def infer(graph: Graph, real: str, operand_types: Sequence[str | type] = ()) -> list[Typed]:
@@ -111,16 +136,11 @@ def infer(graph: Graph, real: str, operand_types: Sequence[str | type] = ()) -> 
             steps.append((what, None, operands[what - 1] if what and operands else _ANY_FLOAT))
         else:
             steps.append((what, None, _OPERANDS[float]))
-    for output in graph.outputs:
-        value = steps[output.step][2]
-        is_exact = value.kind == _INTEGER and output.reduction != "logsumexp"  # in NumPy
-        if is_exact and value.is_large and real == "float32":
-            verb = f"is the {output.reduction} of" if output.reduction else "holds"
-            raise EpilogueError(
-                f"the extra output {output.name} {verb} integers, which float32 would round: "
-                "if they are below 2**24, pass them as float32. Otherwise return a mask or a "
-                "position, and index the integers with it afterwards"
-            )
+    if real == "float32":
+        if graph.result is not None and steps[graph.result][2].has_ids:
+            raise EpilogueError(f"the result holds integers, {_ROUNDS_IDS}")
+        for output in graph.outputs:
+            _check_in_float32(output, steps[output.step][2])
 
     typed: list[Typed] = []
     needed_exactly = [False] * len(steps)

@@ -84,6 +84,7 @@ def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch
     [
         ("NVIDIA GeForce RTX 4090", 89, {"tau": 0}, "too slow to beat FP32 at tau=0"),
         ("NVIDIA GeForce RTX 3090", 86, {"tau": 1e-5}, "use tau=0.002"),
+        ("NVIDIA GeForce RTX 4090", 89, {"tau": 6e-4}, "use tau=0.002"),
         ("NVIDIA H200", 90, {"tau": 0, "recovery": "fp32"}, 'Use recovery="auto"'),
         ("Tesla T4", 75, {"tau": 2e-3}, "T4 is older than Ampere"),
     ],

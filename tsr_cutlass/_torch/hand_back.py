@@ -27,7 +27,7 @@ _THIN_BLOCK, _WIDE_BLOCK, _STEP = 32, 64, 32  # what a product is padded to, and
 # Below this, A's entries times B's are too few for any gain. Most products stop at this quick test.
 LEAST_SIZE = 2**34
 
-_LEAST_TAU = 2.0**-11  # FP16's own rounding, below which the first pass accepts next to nothing
+_LEAST_TAU = 1e-3  # what ordinary data scores: below it, the first pass accepts next to nothing
 _REMEMBERED_SHAPES = 8192
 
 
@@ -103,6 +103,10 @@ def _gain(rates: Rates, scores: bool, count: int, m: int, n: int, k: int, aligne
     return theirs - min(direct, scored)
 
 
+def _accepts_tiles(plan: Plan) -> bool:
+    return plan.tau >= _LEAST_TAU or plan.atol > 0
+
+
 def _why_no_gain(plan: Plan, rates: Rates) -> str:
     """Empty unless every tile would go to an engine that is slower than cuBLAS."""
     if not (plan.tau or plan.atol) and plan.recovery != "auto":
@@ -110,7 +114,7 @@ def _why_no_gain(plan: Plan, rates: Rates) -> str:
             f'recovery="{plan.recovery}" is slower than cuBLAS at tau=0. Use recovery="auto", or '
             "hand_back=False for that engine's accuracy"
         )
-    if plan.tau < _LEAST_TAU and not plan.atol and rates.fp16 / costs.SPLIT_PRODUCTS <= rates.fp32:
+    if not _accepts_tiles(plan) and rates.fp16 / costs.SPLIT_PRODUCTS <= rates.fp32:
         return (
             f"its Tensor Cores are too slow to beat FP32 at tau={plan.tau:g}. Only the FP16 pass "
             f"gains there: use tau={FP16_TAU:g} if that is accurate enough"
@@ -128,4 +132,4 @@ def hands_back(plan: Plan, device: int, a: Shape, b: Shape, steps: Shape) -> boo
         return True
     (m, k), n = (1, *a)[-2:], b[-1] if b[1:] else 1
     aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in steps)
-    return _gain(rates, bool(plan.tau or plan.atol), math.prod(a[:-2]), m, n, k, aligned) <= 0
+    return _gain(rates, _accepts_tiles(plan), math.prod(a[:-2]), m, n, k, aligned) <= 0

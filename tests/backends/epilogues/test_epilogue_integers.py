@@ -140,6 +140,10 @@ def test_a_score_adds_masks_as_numpy_does(backend):
     np.testing.assert_array_equal(report.scores, [[4, 6, 6], [6, 6, 6], [6, 6, 6]])
 
 
+def masked(acc, p):
+    return epilogues.where(acc > 0, p, -np.inf)
+
+
 @pytest.mark.parametrize(
     ("epilogue", "p", "cause"),
     [
@@ -153,12 +157,28 @@ def test_a_score_adds_masks_as_numpy_does(backend):
         (
             lambda acc, p: (acc, {"ids": epilogues.where(acc > 0, p, 0)}),
             np.full(4, 2**24 + 1),
-            "ids holds integers.*pass them as float32",
+            "ids holds integers.*multiply them by 1.0",
         ),
         (
             lambda acc, p: (acc, {"last": epilogues.reduce_max((acc > 0) * p, "row")}),
             np.full(4, 2**24 + 1, np.int32),
             "last is the max of integers",
+        ),
+        (
+            lambda acc, p: (acc, {"last": epilogues.reduce_max(masked(acc, p), "row")}),
+            np.full(4, 2**24 + 1),
+            "last is the max of integers",
+        ),
+        (
+            lambda acc, p: (acc, {"at": epilogues.reduce_argmax(masked(acc, p), "row")}),
+            2.0**24 + np.arange(4),
+            "at is the argmax of operands that float32 may round",
+        ),
+        (masked, np.full(4, 2**24 + 1), "the result holds integers"),
+        (
+            lambda acc, p: (acc, {"flat": epilogues.row(acc) * p + epilogues.column(acc)}),
+            2**24,
+            "flat holds integers",
         ),
     ],
 )
