@@ -28,6 +28,12 @@ TARGETS = [
 ]
 
 
+class Buffer(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+
+
 class Planned(NamedTuple):
     problem: object
     route: object
@@ -61,7 +67,8 @@ def planned(
         layouts["out"] = problem.out
     route = routes.choose(problem, options, target, tuned)
     program = assembly.assemble(route, problem, options, target, layouts, assembly.Traits(**traits))
-    return Planned(problem, route, program)
+    buffers = [Buffer(*x) for x in program.buffers]
+    return Planned(problem, route, program._replace(buffers=buffers))
 
 
 def tuned_to(target, *shape):

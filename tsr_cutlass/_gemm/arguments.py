@@ -3,9 +3,12 @@
 from typing import Annotated, NamedTuple
 
 from .._runtime.abi import Floats, Int, Ints, Length, Memory, Number, Unsigned, pointer
+from .._runtime.layout import Shape
 from .._runtime.structs import MAX_BATCH_RANK, Batch, Matrix
+from .._runtime.workspace import batch_struct
 from ..epilogues._graph import MAX_OPERANDS, MAX_OUTPUTS
 from .bound import TILE
+from .problem import Problem
 
 UTILITY_THREADS = 256
 LIST_BAND = 12  # rows of tiles that recovery walks together: a wave is then nearly square
@@ -31,6 +34,10 @@ class Product(NamedTuple):
     tiles_across: Int
     tiles: Int  # in the whole batch
     halved: Int = False  # the tiles above the diagonal are not computed, but mirrored
+
+    @classmethod
+    def of(cls, problem: Problem, batch: Shape, halved: bool = False) -> "Product":
+        return cls(batch_struct(batch), *problem.extents, *problem.grid, problem.tile_count, halved)
 
 
 class Gemm(NamedTuple):

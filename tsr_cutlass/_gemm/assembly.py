@@ -7,22 +7,14 @@ beta, and those of the epilogue's operands that are numbers.
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._runtime import dtypes
 from .._runtime.layout import Layout, Shape, round_up
 from .._runtime.program import Launch, Program
 from .._runtime.structs import Matrix
 from .._runtime.target import Target
-from .._runtime.workspace import (
-    ALIGNMENT,
-    Matrices,
-    Workspace,
-    batch_struct,
-    merge_batch,
-    merged,
-    symbol,
-)
+from .._runtime.workspace import ALIGNMENT, Matrices, Workspace, merge_batch, merged, symbol
 from . import routes, stacking
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue
@@ -36,6 +28,7 @@ from .routes.direct import Direct
 from .work import Sides, Work
 
 Arrays = dict[str | int, Matrices]  # extra outputs go by their numbers
+_NULL = Matrix()
 
 
 class Traits(NamedTuple):
@@ -50,7 +43,7 @@ class Traits(NamedTuple):
 
 def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -> Arrays:
     """Every array as a stack of matrices, all with the same batch dimensions."""
-    stacks: dict[str | int, Layout] = dict(stacking.as_stacks(problem, layouts).items())
+    stacks: dict[Any, Layout] = stacking.as_stacks(problem, layouts)
     for number, output in enumerate(options.epilogue.outputs):
         per_entry = Layout.dense(problem.shape_of(output.paired), problem.real)
         stacks[number] = problem.as_matrices(per_entry, output.paired)
@@ -66,49 +59,28 @@ def _as_real(out: Matrices) -> Matrices:
     return Matrices(out.address, layout)
 
 
-class _Copiers(NamedTuple):
-    early: Copier
-    late: Copier  # of an operand that the cast reads in place: only flagged tiles need its copies
-
-
-class _Side(NamedTuple):
-    original: Matrices  # what the cast reads
-    source: Matrices  # in float32, if the route casts it
-    exact: Matrices  # in the type of the arithmetic
-
-
-def _block_reads(route: Route, problem: Problem, x: Matrices) -> bool:
-    return isinstance(route, Direct) and route.block.reads_in_place(problem, x)
-
-
-def _side(
-    name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copiers: _Copiers
-) -> _Side:
+def _forms(
+    name: str, x: Matrices, route: Route, problem: Problem, traits: Traits, copier: Copier
+) -> tuple[Matrices, Matrices, Matrices]:
+    """One operand as the cast reads it, in float32, and in the type of the arithmetic."""
     real, aliases_out = problem.arithmetic, name in traits.aliasing_out
-    casts = not isinstance(route, Direct)
     if problem.is_complex:
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
-        x, aliases_out = copiers.early.copy(f"complex {name}", x, real, form, factor), False
+        x, aliases_out = copier.copy(f"complex {name}", x, real, form, factor), False
     readable = None if aliases_out else x.with_unit_stride()
-    is_usable = x.dtype == real == "float32"
-    if readable and (is_usable or _block_reads(route, problem, readable)):
-        return _Side(readable, readable, readable)
-    in_place = readable if casts else None
-    copier = copiers.late if in_place else copiers.early
+    if readable and x.dtype == real == "float32":
+        return readable, readable, readable
+    if isinstance(route, Direct):
+        if not (readable and route.block.reads_in_place(problem, readable)):
+            readable = copier.readable(name, x, real, aliases_out)
+        return readable, readable, readable
+    first = len(copier.launches)
     source = exact = copier.readable(name, x, real, aliases_out)
-    if casts and real == "float64":
+    if real == "float64":
         source = copier.readable(name, x, "float32", aliases_out)
-    return _Side(in_place or source, source, exact)
-
-
-def _sides(
-    route: Route, problem: Problem, traits: Traits, arrays: Arrays, copiers: _Copiers
-) -> tuple[Sides, ...]:
-    """Both operands as the cast reads them, in float32, and in the type of the arithmetic."""
-    a = b = _side("A", arrays["A"], route, problem, traits, copiers)
-    if not problem.halved:  # or else B is A
-        b = _side("B", arrays["B"].transposed(), route, problem, traits, copiers)
-    return tuple(map(Sides, a, b))
+    if readable:  # the cast reads it in place, so only flagged tiles need those copies
+        copier.defer(first)
+    return readable or source, source, exact
 
 
 def _addend(problem: Problem, traits: Traits, arrays: Arrays, copier: Copier) -> Matrices | None:
@@ -128,8 +100,6 @@ def _operands(
     numbers: Iterator[int],
 ) -> tuple[Matrix, ...]:
     """The epilogue's operands."""
-    if not options.epilogue.operands:
-        return ()
     own_types = lowering.unconverted_operands(options.epilogue, real)
     return tuple(
         copier.elementwise(
@@ -193,44 +163,40 @@ def assemble(
         arrays = {x: (stacking.shared if x == "B" else stacking.tall)(y) for x, y in arrays.items()}
     outputs, launches = _outputs(problem, computed, options, target, arrays, workspace)
     problem, stacked_rows = computed, problem.m if stacks else 0
-    if problem.tile_count:
-        real, copier = problem.arithmetic, Copier(target, workspace)
-        out = _as_real(arrays["out"]) if problem.is_complex else arrays.get("out")
-        copiers = _Copiers(copier, Copier(target, workspace))
-        originals, sources, exact = _sides(route, problem, traits, arrays, copiers)
-        operands = _operands(options, real, traits, arrays, copier, slots)
-        c = _addend(problem, traits, arrays, copier)
-        batch, graph = arrays["A"].batch, options.epilogue
-        whole_out, c_copy = out if graph.stores_whole else None, None if c is arrays.get("C") else c
-        raw = _raw((*batch, *problem.extents[:2]), real, whole_out, c_copy, workspace)
+    if not problem.tile_count:
+        return Program(launches, workspace.buffers, workspace.size)
 
-        product = Product(
-            batch_struct(batch), *problem.extents, *problem.grid, problem.tile_count, problem.halved
-        )
-        gemm = Gemm(product, alpha, beta, c.struct() if c else Matrix())
-        constants = lowering.constant_words(graph, real)
-        call = Call(gemm, out.struct() if out else Matrix(), operands, outputs, constants=constants)
-        epilogue = Epilogue(graph, real, out.dtype if out else real)
-        prepared = arrays["B"].address + round_up(layouts["B"].nbytes, ALIGNMENT)
-        work = Work(
-            target,
-            options,
-            problem,
-            epilogue,
-            call,
-            sources,
-            exact,
-            raw,
-            prepared,
-            originals,
-            tuple(copiers.late.launches),
-            stacked_rows,
-        )
-        launches = [
-            *copier.launches,
-            *route.launches(work, workspace, traits.wants_report),
-            *launches,
-        ]
-        if problem.symmetric:
-            launches.append(mirror.launch(target, arrays["out"]))
-    return Program(tuple(launches), tuple(workspace.buffers), workspace.size)
+    real, graph, copier = problem.arithmetic, options.epilogue, Copier(target, workspace)
+    out = _as_real(arrays["out"]) if problem.is_complex else arrays.get("out")
+    a = b = _forms("A", arrays["A"], route, problem, traits, copier)
+    if not problem.halved:  # or else B is A
+        b = _forms("B", arrays["B"].transposed(), route, problem, traits, copier)
+    originals, sources, exact = map(Sides, a, b)
+    operands = _operands(options, real, traits, arrays, copier, slots) if graph.operands else ()
+    c, batch = _addend(problem, traits, arrays, copier), arrays["A"].batch
+    whole_out, c_copy = out if graph.stores_whole else None, None if c is arrays.get("C") else c
+    raw = _raw((*batch, *problem.extents[:2]), real, whole_out, c_copy, workspace)
+
+    product = Product.of(problem, batch, problem.halved)
+    gemm = Gemm(product, alpha, beta, c.struct() if c else _NULL)
+    constants = lowering.constant_words(graph, real)
+    work = Work(
+        target,
+        options,
+        problem,
+        Epilogue(graph, real, out.dtype if out else real),
+        product,
+        gemm,
+        Call(gemm, out.struct() if out else _NULL, operands, outputs, 0, constants),
+        sources,
+        exact,
+        raw,
+        arrays["B"].address + round_up(layouts["B"].nbytes, ALIGNMENT) if problem.prepared else 0,
+        originals,
+        copier.deferred,
+        stacked_rows,
+    )
+    launches = copier.launches + route.launches(work, workspace, traits.wants_report) + launches
+    if problem.symmetric:
+        launches.append(mirror.launch(target, arrays["out"]))
+    return Program(launches, workspace.buffers, workspace.size)

@@ -14,7 +14,7 @@ from .._runtime import dtypes
 from .._runtime.abi import Int
 from .._runtime.layout import Layout, Shape, ceil_div, dense_strides
 from .._runtime.structs import Matrix
-from .._runtime.workspace import Matrices, Workspace, batch_struct
+from .._runtime.workspace import Matrices, Workspace
 from .arguments import Gemm, Product
 from .bound import TILE
 from .work import Sides, Work
@@ -99,16 +99,11 @@ def _part(work: Work, starts: Shape, lengths: Shape, buffer: int) -> Part:
     sources, exact = _sides(work.sources, starts, lengths), _sides(work.exact, starts, lengths)
     distinct = exact.a.layout.matrices, exact.b.layout.matrices
     problem = dataclasses.replace(work.problem, batch=tuple(batch), m=m, n=n, distinct=distinct)
-    product = Product(
-        batch_struct(problem.batch), *problem.extents, *problem.grid, problem.tile_count
-    )
+    product = Product.of(problem, problem.batch)
     gemm = Gemm(product, work.gemm.alpha, work.gemm.beta, _addend(work.gemm.c, starts, dtype))
-    own = work._replace(
-        problem=problem,
-        call=work.call._replace(base=gemm),
-        sources=sources,
-        exact=exact,
-        raw=Matrices(buffer, Layout.dense(lengths, dtype)),
+    raw = Matrices(buffer, Layout.dense(lengths, dtype))
+    own = dataclasses.replace(
+        work, problem=problem, product=product, gemm=gemm, sources=sources, exact=exact, raw=raw
     )
     first_matrix = _offset(starts[:-2], dense_strides(work.raw.batch))
     return Part(Band(product, first_matrix, *starts[-2:]), own)

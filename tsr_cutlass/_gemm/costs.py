@@ -10,6 +10,7 @@ from .._runtime import dtypes
 from .._runtime.layout import VECTOR_BYTES, ceil_div
 from .._runtime.target import Target
 from .bound import SHORT_K, TILE
+from .first_pass.first_pass import Config
 from .mainloops.in_place import DEPTH
 from .mainloops.split_k import SplitK, divided, undivided
 from .problem import Problem
@@ -106,23 +107,21 @@ class FirstPassBlock(NamedTuple):
     storing: float
     slot_bytes: int  # of its partial sums
 
+    @classmethod
+    def of(cls, target: Target, config: Config, width: int, slot_bytes: int) -> "FirstPassBlock":
+        rate, depth = min(_FP16_RATE[target.family], target.fp16_limit), config.depth(target)
+        fetching = 2 * depth * (TILE / config.cluster[1] + width / config.cluster[0]) / _L2_RATE
+        working = max(2 * TILE * (width + _IDLE_COLUMNS) * depth / rate, fetching)
+        storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
+        waiting = _LATENCY / (config.stages - 1)
+        return cls(config.blocks_per_sm(target), depth, working, waiting, storing, slot_bytes)
+
     def seconds(self, sms: int, blocks: int, k: int, slices: int) -> float:
         per_sm, depth, working, waiting, storing, slot_bytes = self
         together = min(per_sm, ceil_div(blocks * slices, sms))
         waves, stages = ceil_div(blocks * slices, sms * together), ceil_div(k, slices * depth)
         seconds = waves * (stages * max(together * working, waiting) + storing)
         return seconds + _adding(slices, slot_bytes)
-
-
-def first_pass_times(
-    target: Target, width: int, depth: int, cluster: tuple[int, int], stages: int
-) -> tuple[float, float, float]:
-    """A FirstPassBlock's `working`, `waiting` and `storing`."""
-    rate, (down, across) = min(_FP16_RATE[target.family], target.fp16_limit), cluster
-    fetching = 2 * depth * (TILE / across + width / down) / _L2_RATE
-    multiplying = 2 * TILE * (width + _IDLE_COLUMNS) * depth / rate
-    storing = 4 * TILE * (width + _IDLE_COLUMNS) / _STORE_RATE
-    return max(multiplying, fetching), _LATENCY / (stages - 1), storing
 
 
 # ---- The first pass with fused conversion. The tables are by the width of a block.
@@ -210,7 +209,7 @@ class Pipelined(NamedTuple):
             return None
         rows, columns = (n, m) if transposed else (m, n)
         blocks = problem.count * ceil_div(rows, height) * ceil_div(columns, width)
-        if blocks * k * stage > limit * DEPTH * target.sms:
+        if blocks * (k / DEPTH * stage + item) > limit * target.sms:
             return None
         stage = max(stage, _least_stage(target, height, width, products))
         if k % _VECTOR or (transposed and rows % _VECTOR):
@@ -224,15 +223,14 @@ class Pipelined(NamedTuple):
             working = waves * max(depth // DEPTH * stage + item, _LEAST_ITEM)
             return working + _EXPOSED * moving if working > moving else moving + _EXPOSED * working
 
-        whole, least = undivided(problem), LEAST_PIPELINED_SLICE
-        best = Estimate(seconds(*whole), whole)
-        deep_enough = k // least + (k > 4 * least)  # depths are rounded up
+        best, least = undivided(problem), LEAST_PIPELINED_SLICE
+        fastest, deep_enough = seconds(*best), k // least + (k > 4 * least)  # depths are rounded up
         if (most := min(target.sms // blocks, deep_enough)) > 1:
             split_k = divided(problem, most)
             reducing = _SMALL_LAUNCH + _SLICE_BYTES * split_k.slices * entries / bandwidth
-            if (sliced := seconds(*split_k) + reducing) < best.seconds:
+            if (sliced := seconds(*split_k) + reducing) < fastest:
                 return Estimate(sliced, split_k)
-        return best
+        return Estimate(fastest, best) if fastest < limit else None
 
 
 BF16 = {

@@ -56,11 +56,8 @@ def _cast_launches(
 ) -> list[Launch]:
     (n, k), batch = rows.layout.shape[-2:], batch_struct(rows.batch)
     if isinstance(storage, parts.Storage):
-        return [
-            parts.launch(
-                target, parts.params(target, batch, k, [parts.side(rows, storage)], Flags())
-            )
-        ]
+        sides = [parts.side(rows, storage)]
+        return [parts.launch(target, parts.params(target, batch, k, sides, Flags()))]
     operand = cast.operand(rows, storage, 0)
     words = cast.PROGRESS_WORDS + operand.all_panels  # the last are the marks
     flags = Flags(workspace.take("flags", 4 * words), words)
@@ -86,9 +83,9 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     place = parts.place if options.recovers_all else cast.place
     storage = place(behind, "B", copy.layout.matrices, n, k)
     if not _is_ever_cast(target, options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
-        return Preparation(Program(tuple(copier.launches), (), 0), layout, b.nbytes, None)
+        return Preparation(Program(copier.launches, (), 0), layout, b.nbytes, None)
 
     rows = copier.readable("B", copy.transposed(), b.dtype)
-    launches = (*copier.launches, *_cast_launches(target, mode, rows, storage, workspace))
-    program = Program(launches, tuple(workspace.buffers), workspace.size)
+    launches = copier.launches + _cast_launches(target, mode, rows, storage, workspace)
+    program = Program(launches, workspace.buffers, workspace.size)
     return Preparation(program, layout, start + behind.size, mode)

@@ -18,10 +18,12 @@ _LAST_EXACT = 2**24  # float32 holds every whole number up to this
 UNSLICED_SIDE = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Problem:
-    batch: Shape
+    """Nothing changes it once `Request.problem` has made it. Freezing it would slow each call."""
+
     m: int
+    batch: Shape
     n: int
     k: int
     vector_a: bool  # A is 1-D, so the result has no M axis
@@ -31,13 +33,13 @@ class Problem:
     result: str
     arithmetic: str  # `real`, or float64 where a complex factor is folded into its matrix
     distinct: tuple[int, int]  # how many matrices A and B hold: a broadcast one counts once
+    paired: frozenset[str]  # the arrays that have one column for each pair of these
+    all_float32: bool  # A and B as they lie in memory, and C if there is one
+    types: tuple[str, str]  # of A and B
     prepared: str | None = None  # the kind of cast that B brings
     symmetric: bool = False  # B is A transposed, and the result is mirrored
     aligned: tuple[bool, bool] = (True, True)  # A's and B's addresses, to VECTOR_BYTES
     stack: int = 1  # how many short matrices in turn could be computed as one: see stacking.py
-    paired: frozenset[str] = frozenset()  # the arrays that have one column for each pair of these
-    all_float32: bool = True  # A and B as they lie in memory, and C if there is one
-    types: tuple[str, str] = ("float32", "float32")  # of A and B
 
     # These follow from the others.
     count: int = field(init=False)  # of matrices in the batch
@@ -47,12 +49,10 @@ class Problem:
     tile_count: int = field(init=False)
 
     def __post_init__(self) -> None:
-        count, doubled = math.prod(self.batch), 2 if self.is_complex else 1
-        m, n, k = self.m, self.n * doubled, self.k * doubled
-        down, across = ceil_div(m, TILE), ceil_div(n, TILE)
-        vars(self).update(
-            count=count, extents=(m, n, k), grid=(down, across), tile_count=count * down * across
-        )
+        self.count, doubled = math.prod(self.batch), 2 if self.is_complex else 1
+        self.extents = m, n, _ = self.m, self.n * doubled, self.k * doubled
+        self.grid = down, across = ceil_div(m, TILE), ceil_div(n, TILE)
+        self.tile_count = self.count * down * across
 
     @property
     def halved(self) -> bool:
@@ -69,19 +69,13 @@ class Problem:
     def shape(self) -> Shape:
         return self.shape_of(paired=False)
 
-    @property
-    def _rows(self) -> Shape:
-        return () if self.vector_a else (self.m,)
-
     def width(self, paired: bool) -> int:
         return self.n // 2 if paired else self.n
 
-    def _columns(self, paired: bool) -> Shape:
-        return () if self.vector_b else (self.width(paired),)
-
     def shape_of(self, paired: bool) -> Shape:
         """The product's, or that with one column for each pair."""
-        return self.batch + self._rows + self._columns(paired)
+        rows = () if self.vector_a else (self.m,)
+        return self.batch + rows + (() if self.vector_b else (self.width(paired),))
 
     @property
     def out(self) -> Layout:
@@ -90,8 +84,14 @@ class Problem:
 
     def layout_of(self, output: Output) -> Layout:
         """Of an epilogue's extra output."""
-        rows, columns = self._rows, self._columns(output.paired)
-        own = {"entry": rows + columns, "tile": self.grid, "row": rows, "column": columns}
+        entries = self.shape_of(output.paired)[len(self.batch) :]
+        split = 0 if self.vector_a else 1
+        own = {
+            "entry": entries,
+            "tile": self.grid,
+            "row": entries[:split],
+            "column": entries[split:],
+        }
         dtype = dtypes.INDEX if output.is_index else self.real
         return Layout.dense((*self.batch, *own[output.per]), dtype)
 
@@ -119,9 +119,9 @@ def _broadcast_batches(a: Shape, b: Shape) -> Shape:
 
 def _check_limits(problem: Problem) -> None:
     m, n, k = problem.extents
-    for name, extent in ("M", m), ("N", n), ("K", k):
-        if extent > MAX_EXTENT:
-            raise ValueError(f"{name} is {extent}, past the limit of {MAX_EXTENT}: work in pieces")
+    if (extent := max(m, n, k)) > MAX_EXTENT:
+        name = "MNK"[problem.extents.index(extent)]
+        raise ValueError(f"{name} is {extent}, past the limit of {MAX_EXTENT}: work in pieces")
     (down, across), deep, (in_a, in_b) = problem.grid, ceil_div(k, TILE), problem.distinct
     tiles = max(problem.tile_count, in_a * down * deep, in_b * across * deep)
     if tiles > MAX_TILES:
@@ -187,37 +187,27 @@ def analyse(
     for name, layout in arrays.items():
         if name != "out":
             dtypes.require_supported(name, layout.dtype, name in epilogue.operands)
-    a, b = arrays["A"].shape, arrays["B"].shape
-    for name, shape in ("A", a), ("B", b):
-        if not shape:
-            raise ValueError(f"{name} is a scalar: pass a vector or a matrix, and scale with alpha")
+    of_a, of_b = arrays["A"], arrays["B"]
+    a, b = of_a.shape, of_b.shape
+    if not (a and b):
+        name = "B" if a else "A"
+        raise ValueError(f"{name} is a scalar: pass a vector or a matrix, and scale with alpha")
     m, k = (1, *a)[-2:]
     rows, n = b[-2:] if len(b) > 1 else (b[0], 1)
     if rows != k:
         raise ValueError(f"B has {rows} rows but A has {k} columns (shapes {a} and {b})")
     batch = _broadcast_batches(a[:-2], b[:-2])
-    present = {arrays[name].dtype for name in "ABC" if name in arrays}
+    present = {of_a.dtype, of_b.dtype, arrays.get("C", of_a).dtype}
     real = "float64" if present & {"float64", "complex128"} else "float32"
     is_complex = not present.isdisjoint(dtypes.REAL_OF)
     if is_complex and out_dtype:
         raise TypeError(f"a complex product cannot be stored as {out_dtype}: drop out_dtype")
     result = dtypes.COMPLEX_OF[real] if is_complex else out_dtype or real
-    distinct = arrays["A"].matrices, arrays["B"].matrices
-    vectors = len(a) == 1, len(b) == 1
+    vectors, distinct = (len(a) == 1, len(b) == 1), (of_a.matrices, of_b.matrices)
+    paired = frozenset() if epilogue.is_identity else epilogue.arrays(paired=True)
+    types = present == {"float32"}, (of_a.dtype, of_b.dtype)
     problem = Problem(
-        batch,
-        m,
-        n,
-        k,
-        *vectors,
-        real,
-        is_complex,
-        result,
-        real,
-        distinct,
-        paired=frozenset() if epilogue.is_identity else epilogue.arrays(paired=True),
-        all_float32=present == {"float32"},
-        types=(arrays["A"].dtype, arrays["B"].dtype),
+        m, batch, n, k, *vectors, real, is_complex, result, real, distinct, paired, *types
     )
     _check_limits(problem)
     if not epilogue.is_identity:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .._runtime.layout import ceil_div, round_up
 from . import bound
@@ -20,7 +20,8 @@ _GAUSSIAN_REACH = 0.315  # `products`, over its loss and Z
 _ADDING_A_PIECE = 450  # takes as long as multiplying this much of K
 
 
-class Summation(NamedTuple):
+@dataclass(frozen=True)
+class Summation:
     """K is cut into slices, which different blocks sum, and each slice into pieces.
 
     The Tensor Cores sum a piece from zero, with a checkpoint after each segment.
@@ -32,16 +33,16 @@ class Summation(NamedTuple):
     piece: int
     segment: int
 
-    @property
+    @functools.cached_property
     def slices(self) -> int:
         return ceil_div(self.k, self.slice_depth)
 
-    @property
+    @functools.cached_property
     def pieces(self) -> int:
         whole, rest = divmod(self.k, self.slice_depth)
         return whole * ceil_div(self.slice_depth, self.piece) + ceil_div(rest, self.piece)
 
-    @property
+    @functools.cached_property
     def early_segment(self) -> int:
         """A piece's first, in the upper half of a tile's rows.
 
@@ -50,28 +51,28 @@ class Summation(NamedTuple):
         """
         return max(self.segment // 2, STEP)
 
-    @property
+    @functools.cached_property
     def loss(self) -> float:
         """The share of its running sum that one segment can lose."""
         return self.truncation * ceil_div(min(self.k, self.segment), bound.MMA_DEPTH)
 
-    @property
+    @functools.cached_property
     def total_weight(self) -> float:
         """That of a sum of pieces among the checkpoints: what rounding it loses, over `loss`."""
         return bound.FP32_ROUNDING / self.loss
 
-    @property
+    @functools.cached_property
     def drift(self) -> float:
         """That term of the bound, over the root of the checkpoints' squares."""
         return self.loss * (ceil_div(self.k, self.segment) + self.pieces - 1) ** 0.5
 
-    @property
+    @functools.cached_property
     def worst_loss(self) -> float:
         """The share of an entry's |A|*|B| that all the additions can lose."""
         chain = ceil_div(min(self.k, self.piece), bound.MMA_DEPTH)
         return chain * self.truncation + (self.pieces - 1) * bound.FP32_ROUNDING
 
-    @property
+    @functools.cached_property
     def gaussian_score(self) -> float:
         """About what Gaussian data gets."""
         reach = self.segment * _GAUSSIAN_REACH + (self.piece / 2) ** 0.5

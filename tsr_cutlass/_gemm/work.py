@@ -1,5 +1,6 @@
 """One call, as the stages and engines see it while they plan their launches."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._runtime.program import Launch
@@ -18,32 +19,27 @@ class Sides(NamedTuple):
     b: Matrices  # transposed
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     target: Target
     options: Options
     problem: Problem
     epilogue: Epilogue
+    product: Product  # the base of `gemm`, which is the base of `call`
+    gemm: Gemm
     call: Call
     sources: Sides  # the operands in float32, or in a narrow type that the engine reads in place
     exact: Sides  # the same, but in float64 if the arithmetic is
     raw: Matrices  # where an engine that runs no epilogue puts alpha*A*B + beta*C. See is_banded
     prepared: int  # the address of the cast that follows prepared weights
     originals: Sides  # what the cast reads, in any real type
-    widening: tuple[Launch, ...]  # copy `originals` to `sources` and `exact`, if a tile is flagged
+    widening: list[Launch]  # copy `originals` to `sources` and `exact`, if a tile is flagged
     stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
 
     @property
     def is_banded(self) -> bool:
         """Whether `raw` has no address, and bands.py must give each of its parts one."""
         return not self.raw.address
-
-    @property
-    def gemm(self) -> Gemm:
-        return self.call.base
-
-    @property
-    def product(self) -> Product:
-        return self.call.base.base
 
 
 def is_misaligned(address: int, problem: Problem) -> bool:

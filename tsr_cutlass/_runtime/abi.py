@@ -103,8 +103,8 @@ def shape_of(kind: Any) -> Shape:
 
 def _pack_array(shape: Shape) -> Callable[[Sequence[Any]], bytes]:
     """It leaves out the missing elements."""
-    element = shape_of(shape.element)
-    pack_one = packer(shape.element) if element.members else _scalar_packer(element)
+    is_struct, code = hasattr(shape.element, "_fields"), shape.scalars[0][1].code
+    pack_one = packer(shape.element) if is_struct else struct.Struct(f"={code}").pack
 
     def pack_all(values: Sequence[Any]) -> bytes:
         if len(values) > shape.length:
@@ -112,10 +112,6 @@ def _pack_array(shape: Shape) -> Callable[[Sequence[Any]], bytes]:
         return b"".join(map(pack_one, values))
 
     return pack_all
-
-
-def _scalar_packer(shape: Shape) -> Callable[[Any], bytes]:
-    return struct.Struct(f"={shape.scalars[0][1].code}").pack
 
 
 def _mistaken(value: Any, kind: Any) -> TypeError:

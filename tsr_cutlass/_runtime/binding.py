@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +13,8 @@ from .workspace import SLOT_SHIFT, symbol
 _WORD = 8
 _SHIFT, _HALF_SLOT = np.array(SLOT_SHIFT), np.array(1 << SLOT_SHIFT - 1)
 
-
-class Packed(NamedTuple):
-    """One program's arguments."""
-
-    data: bytes
-    symbols: np.ndarray
-    slots: np.ndarray  # of each symbol, as `slot_of` gives them
+# One program's arguments, the symbols among them, and the slot of each as `slot_of` gives it.
+Packed = tuple[bytes, np.ndarray, np.ndarray]
 
 
 class Binding:
@@ -37,7 +32,7 @@ class Binding:
 
     def pack(self, data: bytes) -> Packed:
         symbols = np.frombuffer(data, np.int64)[self._places]
-        return Packed(data, symbols, (symbols + _HALF_SLOT) >> _SHIFT)
+        return data, symbols, (symbols + _HALF_SLOT) >> _SHIFT
 
     def bind(self, packed: Packed, values: Sequence[Any]) -> None:
         """Replace each symbol by its slot's value plus its own offset."""

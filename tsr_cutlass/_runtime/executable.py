@@ -13,14 +13,12 @@ from . import abi, launch
 from .binding import Binding
 from .driver import Gpu, check
 from .layout import round_up
-from .program import Kernel, Program
+from .program import Kernel, Program, TiledMap
 from .tensor_maps import Encoded, TensorMaps
 from .workspace import symbol
 
 _WORD = 8
-_Form = tuple[
-    Kernel, Any, int, int
-]  # a launch's kernel, parameter type, map count and cluster size
+_Form = tuple[Kernel, Any, int, int]  # of a launch: its kernel, params type, map count and cluster
 
 
 class _Launcher:
@@ -46,7 +44,7 @@ class _Launcher:
 
         origin, own_maps, stream = self.binding.address, 0, symbol(addresses + numbers)
         self._arguments = np.empty((len(forms), 2), np.uint64)  # a second is read only if taken
-        self._packers, self.launches, codes = [], [], f"={map_count}Q"
+        self.packers, self.launches, codes = [], [], f"={map_count}Q"
         self._attributes, self.clusters = [], []
         for i, (kernel, params, maps, cluster) in enumerate(forms):
             self._arguments[i] = origin + starts[2 * i + 1], self.maps.address_of(own_maps)
@@ -58,39 +56,39 @@ class _Launcher:
             if cluster > 1:
                 self.clusters.append(functools.partial(own.fit_cluster, function, config))
             rest = own.config_after_grid(stream)
-            self._packers.append((rest, abi.packer(params)))
+            self.packers.append((rest, abi.packer(params)))
             codes += f"2I{len(rest)}s{round_up(abi.shape_of(params).size, _WORD)}s"
-        self._join = struct.Struct(codes).pack
-
-    def pack(self, program: Program, map_addresses: list[int]) -> bytes:
-        parts: list[Any] = [*map_addresses]
-        for one, (rest, pack_params) in zip(program.launches, self._packers, strict=True):
-            parts += (*one.grid, rest, pack_params(one.params))
-        return self._join(*parts)
+        self.join = struct.Struct(codes).pack
 
 
 _launcher = functools.lru_cache(maxsize=1024)(_Launcher)
 
 
 class Executable:
-    __slots__ = ("_launcher", "_maps", "_packed")
+    __slots__ = ("_encoded", "_launcher", "_maps", "_packed")
 
     def __init__(self, gpu: Gpu, program: Program, addresses: int, numbers: int) -> None:
         """The program has slots for that many addresses, and then for that many numbers."""
-        forms: list[_Form] = [
-            (x.kernel, type(x.params), len(x.maps), x.cluster) for x in program.launches
-        ]
-        maps = [tiled for x in program.launches for tiled in x.maps]
+        forms, maps = list[_Form](), list[TiledMap | None]()
+        for kernel, _, params, own_maps, cluster in program.launches:
+            forms.append((kernel, type(params), len(own_maps), cluster))
+            maps += own_maps
         self._launcher = launcher = _launcher(gpu, addresses, numbers, tuple(forms))
-        data = launcher.pack(program, [tiled.address if tiled else 0 for tiled in maps])
-        self._packed, self._maps = launcher.binding.pack(data), Encoded(maps) if maps else None
+        parts: list[Any] = [tiled.address if tiled else 0 for tiled in maps]
+        for one, (rest, pack_params) in zip(program.launches, launcher.packers, strict=True):
+            parts += (*one.grid, rest, pack_params(one.params))
+        self._packed = launcher.binding.pack(launcher.join(*parts))
+        self._maps: Sequence[TiledMap | None] = maps  # until the first call gives their addresses
+        self._encoded: Encoded | None = None
 
     def run(self, slots: Sequence[Any], stream: int) -> None:
         launcher = self._launcher
         with launcher.lock:  # the driver copies the arguments before each launch returns
             launcher.binding.bind(self._packed, (*slots, stream))
             if self._maps:
-                launcher.maps.load(self._maps)
+                self._encoded, self._maps = launcher.maps.encode(self._maps), ()
+            if self._encoded:
+                self._encoded = launcher.maps.load(self._encoded)
             for fit in launcher.clusters:
                 fit()
             for config, function, arguments in launcher.launches:

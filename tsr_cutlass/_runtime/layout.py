@@ -54,13 +54,9 @@ class Layout(NamedTuple):
         """If both are at one address."""
         if min(len(self.shape), len(other.shape)) < 2:
             return False
-        longest = max(self.transposed().shape, other.shape, key=len)
-        if any(
-            (1,) * (len(longest) - len(x)) + x != longest
-            for x in (self.transposed().shape, other.shape)
-        ):
-            return False
-        return self.transposed().broadcast(longest) == other.broadcast(longest)
+        own, rank = self.transposed(), max(len(self.shape), len(other.shape))
+        shape, theirs = ((1,) * (rank - len(x.shape)) + x.shape for x in (own, other))
+        return shape == theirs and own.broadcast(shape) == other.broadcast(shape)
 
     def span(self) -> tuple[int, int]:
         """The bytes that the array touches, as offsets from its address."""

@@ -1,5 +1,6 @@
 """A program is a call's kernel launches, and the named buffers of its workspace."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .jit.build import Build
@@ -44,13 +45,13 @@ class Launch(NamedTuple):
 
 
 class Program(NamedTuple):
-    launches: tuple[Launch, ...]
-    buffers: tuple[Buffer, ...]
+    launches: Sequence[Launch]
+    buffers: Sequence[Buffer]
     workspace_bytes: int
 
     def offset_of(self, name: str) -> int | None:
         """Where in the workspace that buffer lies, if the program has it."""
-        return next((buffer.offset for buffer in self.buffers if buffer.name == name), None)
+        return next((offset for own, offset, _ in self.buffers if own == name), None)
 
 
 def persistent(

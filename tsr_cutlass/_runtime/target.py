@@ -15,9 +15,9 @@ _LEAST_SHARED_KIB = 99
 _BEST_SHARE = 0.9  # of the Tensor Cores' peak, which no kernel passes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
-    """A GPU, as far as building and planning go."""
+    """A GPU, as far as building and planning go. `of` makes each once, so caches use its id."""
 
     capability: int
     family: str  # sm90 or sm80: which kernels run
@@ -37,10 +37,6 @@ class Target:
             raise DeviceError(f'backend="sm90" needs a Hopper GPU, not {what}: use backend="auto"')
         family = "sm90" if capability == HOPPER and backend != "sm80" else "sm80"
         return cls(capability, family, sms, name)
-
-    def __hash__(self) -> int:
-        """Many caches take a target, so this is quicker than hashing every field."""
-        return self.capability
 
     @property
     def arch(self) -> str:

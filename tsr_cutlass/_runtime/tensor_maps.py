@@ -5,6 +5,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -25,7 +26,10 @@ _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _NOT_INTERLEAVED = cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE
 _ZERO_FILL = cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 _MAP = ctypes.c_char * MAP_BYTES
-_MISSING = bytes(MAP_BYTES)
+_MISSING = 0, bytes(MAP_BYTES)
+_MOST_KNOWN = 256
+
+Encoded = tuple[list[int], bytes]  # the addresses of one program's arrays, and its maps of them
 
 
 class _Encoder:
@@ -43,9 +47,15 @@ class _Encoder:
             [cu.cuuint32_t(_ptr=next(places)) for _ in range(rank)],
             [cu.cuuint32_t(1)] * rank,  # no element is skipped
         )
+        self._known: dict[tuple[Any, ...], tuple[int, bytes]] = {}
 
-    def encode(self, tiled: TiledMap, address: int) -> bytes:
-        _, dtype, dims, strides, box, swizzle = tiled
+    def encode(self, tiled: TiledMap, address: int) -> tuple[int, bytes]:
+        """An address and its map. That is an earlier array's, if one had the same shape."""
+        if known := self._known.get(shape := tiled[1:]):
+            return known
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        dtype, dims, strides, box, swizzle = shape
         self._pack(self._numbers, 0, *dims, *strides, *box)
         returned = cu.cuTensorMapEncodeTiled(
             _TYPES[dtype],
@@ -57,18 +67,8 @@ class _Encoder:
             _PROMOTION,
             _ZERO_FILL,
         )
-        made = check(returned)
-        return _MAP.from_address(made.getPtr()).raw
-
-
-class Encoded:
-    """One program's tensor maps."""
-
-    __slots__ = ("last", "tiled")
-
-    def __init__(self, tiled: Sequence[TiledMap | None]) -> None:
-        self.tiled = tiled  # until its first call
-        self.last: tuple[list[int], bytes] | None = None  # its last call's addresses, and the maps
+        known = self._known[shape] = address, _MAP.from_address(check(returned).getPtr()).raw
+        return known
 
 
 class TensorMaps:
@@ -85,21 +85,20 @@ class TensorMaps:
     def address_of(self, number: int) -> int:
         return self._origin + number * MAP_BYTES
 
-    def load(self, own: Encoded) -> None:
-        """It calls the driver only for maps that are new, or whose arrays have moved."""
-        addresses = self._addresses.tolist()
-        if own.last:
-            before, self._bytes[:] = own.last
-            if addresses == before:
-                return
-            for tensor_map, old, new in zip(self._maps, before, addresses, strict=True):
-                if new != old and (returned := cu.cuTensorMapReplaceAddress(tensor_map, new))[0]:
-                    check(returned)
-        else:
-            self._bytes[:] = b"".join(
-                [
-                    self._encoder(len(x.dims)).encode(x, address) if x else _MISSING
-                    for x, address in zip(own.tiled, addresses, strict=True)
-                ]
-            )
-        own.last, own.tiled = (addresses, self._bytes.tobytes()), ()
+    def encode(self, maps: Sequence[TiledMap | None]) -> Encoded:
+        made = [
+            self._encoder(len(x.dims)).encode(x, address) if x else _MISSING
+            for x, address in zip(maps, self._addresses, strict=True)
+        ]
+        addresses, encoded = zip(*made, strict=True)
+        return list(addresses), b"".join(encoded)
+
+    def load(self, own: Encoded) -> Encoded:
+        """Returns them as they are now. It calls the driver only for arrays that have moved."""
+        before, self._bytes[:] = own
+        if (addresses := self._addresses.tolist()) == before:
+            return own
+        for tensor_map, old, new in zip(self._maps, before, addresses, strict=True):
+            if new != old and (returned := cu.cuTensorMapReplaceAddress(tensor_map, new))[0]:
+                check(returned)
+        return addresses, self._bytes.tobytes()

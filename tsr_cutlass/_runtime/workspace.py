@@ -25,10 +25,7 @@ def slot_of(address: int) -> int:
     return (address + (1 << SLOT_SHIFT - 1)) >> SLOT_SHIFT
 
 
-class Buffer(NamedTuple):
-    name: str
-    offset: int
-    nbytes: int
+Buffer = tuple[str, int, int]  # its name, offset and bytes
 
 
 class Workspace:
@@ -49,7 +46,7 @@ class Workspace:
 
     def take(self, name: str, nbytes: int) -> int:
         offset = self.mark + -self.mark % ALIGNMENT
-        self.buffers.append(tuple.__new__(Buffer, (name, offset, nbytes)))  # with no Python frame
+        self.buffers.append((name, offset, nbytes))
         self.mark = offset + nbytes
         return self._address + offset
 

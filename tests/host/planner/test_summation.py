@@ -23,7 +23,9 @@ every_target = pytest.mark.parametrize(
 def test_every_order_covers_k_in_whole_stages_and_leaves_the_underflow_check_a_share(capability):
     for k, slices in itertools.product(DEPTHS, (1, 2, 7)):
         order = summation.choose(k, bound.truncation(Target.of(capability, "auto")), slices)
-        assert not any(x % 64 for x in (*order[2:], order.early_segment))
+        assert not any(
+            x % 64 for x in (order.slice_depth, order.piece, order.segment, order.early_segment)
+        )
         assert 1 <= order.slices <= slices and order.piece <= order.slice_depth
         assert order.pieces * order.piece >= k
         assert underflow_check.first_pass_share(order) > 2.0**-11

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import fake_driver
 import pytest
@@ -9,12 +10,13 @@ from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
 from tsr_cutlass._arrays import Framework, View
-from tsr_cutlass._gemm import routes, tuning
+from tsr_cutlass._gemm import assembly, routes, tuning
 from tsr_cutlass._gemm.backends.cuda import Cuda
 from tsr_cutlass._gemm.backends.request import Request
 from tsr_cutlass._gemm.builds import Epilogue
 from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._gemm.problem import analyse
+from tsr_cutlass._gemm.routes.query import most_bytes
 from tsr_cutlass._runtime.layout import Layout
 from tsr_cutlass._runtime.target import Target
 
@@ -61,7 +63,7 @@ class Checked:
         self.backend = Cuda(self.options)
 
     def __call__(self, views, alpha=1.0, scalars=None):
-        """Whether it was run as a repeat."""
+        """Whether it was run with no planning."""
         beta, scalars, fresh = 0.5 * ("C" in views), scalars or {}, copy.copy(self.arrays)
         request = Request(fresh, views, alpha, beta, scalars, STREAM, None, False)
         if views["A"].pointer == views["B"].pointer and self.options.may_mirror and not beta:
@@ -70,11 +72,12 @@ class Checked:
         Cuda(self.options).run(request)
 
         expected, self.gpu.launches, request.framework = self.gpu.launches, [], self.arrays
-        repeated = self.backend.repeat(self.arrays, views, alpha, beta, scalars) is not None
-        if not repeated:
-            self.backend.run(request)
+        with mock.patch.object(assembly, "assemble", wraps=assembly.assemble) as assemble:
+            is_quick = self.backend.repeat(self.arrays, views, alpha, beta, scalars) is not None
+            if not is_quick:
+                self.backend.run(request)
         assert self.arrays.made == fresh.made and self.gpu.launches == expected
-        return repeated
+        return is_quick and not assemble.called
 
     @property
     def kernels(self):
@@ -195,6 +198,33 @@ def test_addresses_choose_the_program_where_they_matter(gpu):
     for x, aliased in calls:
         assert run(x)
         assert (run.kernels[0].name == "convert") == bool(aliased)
+
+
+def test_a_new_shape_is_checked_on_the_quick_path_too(gpu):
+    backend, layouts = Cuda(Plan(0)._options), plain(64, 64, 64)
+    assert backend.repeat(Arrays(), placed(layouts), 1.0, 0.0, {})
+    with pytest.raises(ValueError, match="B has 65 rows"):
+        backend.repeat(Arrays(), placed(layouts | {"B": plain(64, 64, 65)["B"]}), 1.0, 0.0, {})
+
+
+def test_a_new_height_reuses_the_tensor_maps_of_b(gpu):
+    backend = Cuda(Plan(0)._options)
+    for m in 2000, 2001:
+        gpu.encoded = 0
+        backend.repeat(Arrays(), placed(plain(m, 1024, 1024)), 1.0, 0.0, {})
+    assert gpu.encoded == 2  # A's, for the split engine and for the BF16 engine
+
+
+@pytest.mark.parametrize("tau", [2e-3, 0])
+def test_the_quick_bound_on_the_workspace_holds(force, tau):
+    dice, plan = random.Random(0), Plan(tau)
+    for kind in "auto", "scored":
+        force(route=kind)
+        for _ in range(400):
+            sizes, batch = [int(2 ** dice.uniform(0, 14)) for _ in "mnk"], (dice.choice((1, 9)),)
+            problem, route, _ = planned(plan, H100, *sizes, batch)
+            problem = routes.computed(route, problem, plan._options)
+            assert route.divides_k or route.workspace_bytes(problem) <= most_bytes(problem), sizes
 
 
 def test_a_kept_program_still_refuses_a_factor(gpu):

@@ -14,13 +14,11 @@ from ..._arrays.allocation import allocate, needing
 from ..._prepared import Prepared
 from ..._runtime import driver, lifetimes, memory
 from ..._runtime.executable import Executable
-from ..._runtime.layout import HOST, Layout
-from ...epilogues._graph import Graph
+from ..._runtime.layout import HOST, Layout, Shape
 from ...report import Report
 from .. import preparation, recovery, routes, stacking
 from ..first_pass.first_pass import Config
 from ..options import Options
-from ..problem import Problem
 from ..routes.direct import Direct
 from ..routes.fused_direct import FusedDirect
 from ..routes.split import Split
@@ -49,23 +47,32 @@ class Cuda:
         beta: complex,
         scalars: dict[str, float],
     ) -> list[Any] | None:
-        """Run an ordinary call that is like an earlier one, so needs none of that one's checks.
+        """Run an ordinary call on plain arrays. Only a new shape needs its arguments checked.
 
-        Returns its new arrays. For any other call it does nothing, and returns None.
+        Returns its new arrays. For any other call it launches nothing, and returns None.
         """
         weights = arrays["B"] if type(arrays["B"]) is Prepared else None
         glance = framework.glance((arrays | {"B": weights._view} if weights else arrays).values())
         if glance is None or not _are_ordinary(alpha, beta):
             return None
         device, stream, layouts, addresses = glance
-        if not driver.gpu(device).is_ordinary(stream):
+        if not (gpu := driver.gpu(device)).is_ordinary(stream):
             return None
         if weights and weights._stream not in (None, stream):
             return None
         key = key_of(device, arrays, scalars, layouts, addresses, beta != 0, weights)
         planned = self._programs.find(key, addresses)
         if planned is None:
-            return None
+            if addresses[0] == addresses[1]:  # the caller must say whether it is symmetric
+                return None
+            views = {
+                name: View(address, device, Layout(tuple(shape), strides, dtype), None)
+                for name, address, shape, strides, dtype in zip(
+                    arrays, addresses, layouts[::3], layouts[1::3], layouts[2::3], strict=True
+                )
+            }
+            request = Request(framework, views, alpha, beta, scalars, stream, weights, False)
+            planned = self._programs.add(key, gpu, request, addresses)
         lifetimes.sweep()
         made = framework.allocate(planned.results, planned.workspace_bytes, addresses)
         if made is None:
@@ -139,42 +146,35 @@ class Cuda:
         if workspace is not None and not framework.pools_by_stream:
             driver.synchronize(stream)
         report = planned.reported and self._report(gpu, planned.reported, allocated[-1], stream)
-        is_new = "out" not in views and self._options.epilogue.result is not None
-        return results.pop(0) if is_new else None, results, report
+        return results.pop(0) if self._makes_result(request) else None, results, report
+
+    def _makes_result(self, request: Request) -> bool:
+        return "out" not in request.views and self._options.epilogue.result is not None
 
     def _report(self, gpu: driver.Gpu, reported: Reported, workspace: int, stream: int) -> Report:
         problem, route, program = reported
-        shape = (*problem.batch, *problem.grid)
         computed = routes.computed(route, problem, self._options)
+        shape = (*computed.batch, *computed.grid)
 
-        def download(offset: int, dtype: type, of: Problem) -> np.ndarray:
-            return memory.download(
-                np.empty((*of.batch, *of.grid), dtype), workspace + offset, stream
-            )
-
-        def per_matrix(tiles: np.ndarray, of: Problem) -> np.ndarray:
-            return tiles if of is problem else stacking.per_matrix(tiles, problem)
-
-        def fetch(name: str, dtype: type, of: Problem = computed) -> np.ndarray | None:
-            offset = program.offset_of(name)
-            return None if offset is None else per_matrix(download(offset, dtype, of), of)
+        def fetch(name: str, dtype: type, shape: Shape = shape) -> np.ndarray | None:
+            if (offset := program.offset_of(name)) is None:
+                return None
+            return memory.download(np.empty(shape, dtype), workspace + offset, stream)
 
         driver.synchronize(stream)
         scores, codes = fetch("scores", np.float64), fetch("engines", np.uint8)
-        if isinstance(route, Direct):
-            scores, codes = np.full(shape, np.nan), np.full(shape, recovery.code_of(route.engine))
-            if (
-                isinstance(route, FusedDirect)
-                and (offset := program.offset_of("strips")) is not None
-            ):
-                strips = download(offset, np.int32, computed)
-                codes = per_matrix(route.codes(strips), computed)
-        elif isinstance(route, Split):  # only the tiles that the split engine rejected have a code
-            assert codes is not None
-            scores = np.full(shape, np.nan)
+        if isinstance(route, FusedDirect) and (strips := fetch("strips", np.int32)) is not None:
+            codes = route.codes(strips)
+        elif isinstance(route, Direct):
+            codes = np.full(shape, recovery.code_of(route.engine))
+        assert codes is not None
+        if isinstance(route, Split):  # only the tiles that the split engine rejected have a code
             codes = np.where(codes, codes, recovery.code_of(route.engines[0]))
-        assert scores is not None and codes is not None
-        if (unmet := fetch("unmet", np.bool_, problem)) is None:  # there is no tolerance to meet
+        if scores is None:
+            scores = np.full(shape, np.nan)
+        if computed is not problem:
+            scores, codes = (stacking.per_matrix(x, problem) for x in (scores, codes))
+        if (unmet := fetch("unmet", np.bool_, codes.shape)) is None:  # no tolerance is to be met
             unmet = codes != recovery.ACCEPTED
         return make_report(route, problem, self._programs.target(gpu).family, scores, codes, unmet)
 
@@ -187,8 +187,7 @@ class Cuda:
         input_bytes = sum(view.layout.nbytes for view in inputs.values())
         with gpu.current():
             _refuse_capture(stream)
-            result_bytes = _result_bytes(request, problem, self._options.epilogue)
-            with needing(gpu.number, result_bytes, input_bytes):
+            with needing(gpu.number, problem.out.nbytes * self._makes_result(request), input_bytes):
                 for name, view in inputs.items():
                     if name == "B" and request.symmetric:
                         inputs[name] = _transposed(inputs["A"], len(view.layout.shape))
@@ -252,7 +251,3 @@ def _transposed(view: View, rank: int) -> View:
 def _refuse_capture(stream: int) -> None:
     if driver.is_capturing(stream):
         raise ValueError("a call on host arrays waits for the GPU, so it cannot be captured")
-
-
-def _result_bytes(request: Request, problem: Problem, epilogue: Graph) -> int:
-    return 0 if "out" in request.views or epilogue.result is None else problem.out.nbytes

@@ -1,5 +1,6 @@
 """The programs that one plan has run on GPUs, kept by the shapes of their calls."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _NONE: frozenset[str] = frozenset()
 # An input's name and slot, out's slot, and the range of distances from out at which they overlap.
 Overlap = tuple[str, int, int, int, int]
 Key = tuple[Any, ...]  # the call's traits, and then each array's shape, strides and type
+Reported = tuple[Problem, routes.Route, Program]  # to read a report out of the workspace
 
 
 def key_of(
@@ -40,14 +42,6 @@ def key_of(
     aligned_a, aligned_b = not a % VECTOR_BYTES, not b % VECTOR_BYTES
     kinds = map(type, scalars.values()) if scalars else ()
     return (device, aligned_a, aligned_b, a == b, reads_c, cast, unusual, *names, *kinds), *layouts
-
-
-class Reported(NamedTuple):
-    """What is needed to read a report out of the workspace."""
-
-    problem: Problem
-    route: routes.Route
-    program: Program
 
 
 class Planned(NamedTuple):
@@ -82,7 +76,7 @@ class Programs:
     def __init__(self, options: Options, tuned: Config | None = None) -> None:
         """`tuned` takes the place of the tuning file's entry, while the tuner measures it."""
         self._options, self._tuned = options, tuned
-        self._winners: dict[Target, Mapping[tuple[int, ...], Config]] = {}
+        self._winners = functools.cache(tuning.winners)  # a plan reads the file once
         self._routes = defaultdict[Graph, routes.Known](dict)  # by the typed epilogue
         self._kept = RandomCache[Planned]()
 
@@ -112,19 +106,14 @@ class Programs:
             layouts["out"] = problem.out
             results = layouts["out"], *results
 
-        tuned, known = self._first_pass(target, problem), self._routes[options.epilogue]
-        route = routes.choose(problem, options, target, tuned, known)
+        tuned = self._tuned or self._winners(target).get((*problem.extents, problem.count))
+        route = routes.choose(problem, options, target, tuned, self._routes[options.epilogue])
         program = assembly.assemble(route, problem, options, target, layouts, traits)
         slots = len(layouts) + len(outputs) + 1, 2 + len(request.scalars)
         executable = Executable(gpu, program, *slots)
-        reported = Reported(problem, route, program) if traits.wants_report else None
+        reported = (problem, route, program) if traits.wants_report else None
         size = program.workspace_bytes
         planned = Planned(executable, results, size, overlaps, aliasing_out, reported)
         if self._kept.setdefault(key, planned).aliasing_out != aliasing_out:
             self._kept.setdefault((key, aliasing_out), planned)
         return planned
-
-    def _first_pass(self, target: Target, problem: Problem) -> Config | None:
-        if target not in self._winners:
-            self._winners[target] = tuning.winners(target)
-        return self._tuned or self._winners[target].get((*problem.extents, problem.count))

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._arrays import Framework, View
 from ..._prepared import Prepared
-from ..._runtime.layout import HOST, VECTOR_BYTES, Layout, Shape
+from ..._runtime.layout import HOST, VECTOR_BYTES, Layout
 from ...epilogues._graph import Graph, with_operand_types
 from ...report import Report
 from .. import stacking
@@ -29,14 +29,6 @@ class Request:
     def layouts(self) -> dict[str, Layout]:
         return {name: view.layout for name, view in self.views.items()}
 
-    def aligned(self) -> tuple[bool, bool]:
-        """Of A and B. A host array counts as aligned, since no kernel reads it where it is."""
-        a, b = self.views["A"], self.views["B"]
-        return (
-            not a.pointer % VECTOR_BYTES or a.device == HOST,
-            not b.pointer % VECTOR_BYTES or b.device == HOST,
-        )
-
     def folded(self) -> tuple[complex, complex]:
         """alpha and beta where they are not real, so go into their matrices' copies. Or else 1."""
         return self.alpha if self.alpha.imag else 1, self.beta if self.beta.imag else 1
@@ -57,28 +49,29 @@ class Request:
         problem = analyse(layouts, options.out_dtype, options.epilogue)
         options.check(problem, self.alpha, self.beta)
         # FP64 folds a complex factor into its matrix with no rounding that matters.
-        widens = self.alpha.imag or (self.beta.imag and options.recovery == "fp64")
-        found: dict[str, Any] = {
-            "arithmetic": "float64" if widens else problem.real,
-            "prepared": self.weights._cast if self.weights else None,
-            "symmetric": self.symmetric,
-            "aligned": self.aligned(),
-            "stack": 1 if self.symmetric else stacking.height(problem, options, layouts),
-        }
-        return problem if found.items() <= vars(problem).items() else replace(problem, **found)
+        if self.alpha.imag or (self.beta.imag and options.recovery == "fp64"):
+            problem.arithmetic = "float64"
+        problem.prepared = self.weights._cast if self.weights else None
+        problem.symmetric = self.symmetric
+        problem.stack = 1 if self.symmetric else stacking.height(problem, options, layouts)
+        a, b = self.views["A"], self.views["B"]
+        problem.aligned = (  # no kernel reads a host array where it is
+            not a.pointer % VECTOR_BYTES or a.device == HOST,
+            not b.pointer % VECTOR_BYTES or b.device == HOST,
+        )
+        return problem
 
-    def empty(self, shape: Shape, dtype: str) -> View:
+    def _empty(self, layout: Layout) -> View:
         like = self.views["A"]
-        array, pointer = self.framework.empty(shape, dtype, like, self.stream)
-        return View(pointer, like.device, Layout.dense(shape, dtype), array)
+        array, pointer = self.framework.empty(layout.shape, layout.dtype, like, self.stream)
+        return View(pointer, like.device, layout, array)
 
     def results(self, problem: Problem, epilogue: Graph) -> tuple[View | None, list[View]]:
         """Where the result goes, if it is stored, and new arrays for the extra outputs."""
         out = self.views.get("out")
         if not out and epilogue.result is not None:
-            out = self.empty(problem.out.shape, problem.result)
-        layouts = map(problem.layout_of, epilogue.outputs)
-        return out, [self.empty(x.shape, x.dtype) for x in layouts]
+            out = self._empty(problem.out)
+        return out, [self._empty(problem.layout_of(x)) for x in epilogue.outputs]
 
 
 # The result (None if it went into out, or is not stored), the extra outputs in order, and a report.

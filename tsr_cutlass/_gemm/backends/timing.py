@@ -21,13 +21,11 @@ _SAMPLE_SECONDS = 0.01
 class _Pooled(transfer.Staged):
     """Keeps one workspace, as a framework's pool would."""
 
-    def __init__(self) -> None:
-        self._memory: Memory | None = None
-        self._size = -1
+    _memory: Memory | None = None
 
     def workspace(self, nbytes: int, like: View, stream: int | None) -> tuple[None, int]:
-        if self._memory is None or nbytes > self._size:
-            self._memory, self._size = Memory(driver.gpu(like.device), nbytes), nbytes
+        if self._memory is None or nbytes > self._memory.nbytes:
+            self._memory = Memory(driver.gpu(like.device), nbytes)
         return None, self._memory.pointer
 
 

@@ -50,6 +50,12 @@ class Copier:
     def __init__(self, target: Target, workspace: Workspace) -> None:
         self._target, self._workspace = target, workspace
         self.launches: list[Launch] = []
+        self.deferred: list[Launch] = []  # for `when`
+
+    def defer(self, first: int) -> None:
+        """The launches from that one on."""
+        self.deferred += self.launches[first:]
+        del self.launches[first:]
 
     def convert(
         self, source: Matrices, to: Matrices, form: int = PLAIN, factor: complex = 1

@@ -157,7 +157,8 @@ def params(
     divided = [
         _divided(target, x, k, rows, target.capability == HOPPER and not x.marks) for x in sides
     ]
-    divided.sort(key=lambda x: -x.log_groups)  # the longer blocks first
+    if divided and divided[0].log_groups < divided[-1].log_groups:  # the longer blocks first
+        divided.reverse()
     return PartsParams(
         batch, tuple(divided), flags, k, log_stretch(k), LIFT if lifted else 1, *thresholds(lifted)
     )
@@ -183,6 +184,7 @@ def _cluster(target: Target, own: PartsParams) -> int:
 
 
 def launch(target: Target, own: PartsParams) -> Launch:
-    any_type = any(x.source.dtype != dtypes.CODES["float32"] for x in own.sides)
+    types = own.sides[0].source.dtype, own.sides[-1].source.dtype
+    any_type = types != (dtypes.CODES["float32"],) * 2
     cluster = _cluster(target, own)
-    return Launch(kernel(target, any_type), (own.items * cluster, 1), own, cluster=cluster)
+    return Launch(kernel(target, any_type), (own.items * cluster, 1), own, (), cluster)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -113,8 +114,9 @@ class Schedule(NamedTuple):
     clusters: int  # that share the slices of the cluster tiles
 
     @property
-    def _blocks_in_cluster(self) -> int:
-        return self.config.cluster[0] * self.config.cluster[1]
+    def blocks(self) -> int:
+        """Of the result."""
+        return self.cluster_tiles * math.prod(self.config.cluster)
 
     @property
     def slot_bytes(self) -> int:
@@ -123,13 +125,7 @@ class Schedule(NamedTuple):
         if order.pieces == 1:
             return 0
         slots = self.cluster_tiles * order.slices if order.slices > 1 else self.clusters
-        return slots * self._blocks_in_cluster * slot_bytes(self.config.width)
-
-    @property
-    def counters(self) -> int:
-        """The words that it needs, which start at zero."""
-        blocks = self.cluster_tiles * self._blocks_in_cluster
-        return blocks * split_k.WARPS if self.summation.slices > 1 else 0
+        return slots * math.prod(self.config.cluster) * slot_bytes(self.config.width)
 
 
 def slot_bytes(width: int) -> int:
@@ -180,11 +176,8 @@ def candidates(target: Target) -> list[Config]:
 
 @builds.cached
 def kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
-    return _kernel(target, epilogue, dataclasses.replace(config, raster=0))  # that is an argument
-
-
-@builds.cached
-def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
+    if config.raster:  # that is an argument, so it needs no build of its own
+        return kernel(target, epilogue, dataclasses.replace(config, raster=0))
     threads, shared = config.threads(target), config.shared_bytes(target)
     bounds, block = f"{threads}, 1", [TILE, config.width, config.depth(target)]
     recipe = {"name": "emitted", "family": target.family, "block": block, "stages": config.stages}
@@ -212,19 +205,18 @@ def _kernel(target: Target, epilogue: Epilogue, config: Config) -> Kernel:
     return Kernel(build, "first_pass", threads, shared)
 
 
-def tensor_map(x: Panels, box_rows: int) -> TiledMap:
+def tensor_map(x: Panels, box_rows: int, depth: int = _STAGE_DEPTH["sm90"]) -> TiledMap:
     extents, strides = (x.pitch, x.rows, x.matrices), (2 * x.pitch, 2 * x.pitch * x.rows)
-    return TiledMap(x.data, "float16", extents, strides, (_STAGE_DEPTH["sm90"], box_rows, 1))
+    return TiledMap(x.data, "float16", extents, strides, (depth, box_rows, 1), 2 * depth)
 
 
 def launch(
     work: Work,
     chosen: Schedule,
     summing: sums.SumsParams,
+    slices: split_k.SplitKParams,
     skip_pass: int,
     cleared: int,
-    slots: int,
-    counters: int,
 ) -> Launch:
     """The sums are left out if their address is null."""
     config, width, order, cluster_tiles, clusters = chosen
@@ -233,7 +225,7 @@ def launch(
     params = FirstPassParams(
         TensorCall(work.call, a, b),
         summing,
-        split_k.SplitKParams(order.slices, order.slice_depth, slots, counters),
+        slices,
         skip_pass,
         cleared,
         order.piece,

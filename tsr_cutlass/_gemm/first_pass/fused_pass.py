@@ -6,7 +6,7 @@ from ..._runtime import abi
 from ..._runtime.abi import Float, Int
 from ..._runtime.jit.source import Source, entry, fits
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Kernel, Launch, TiledMap
+from ..._runtime.program import Kernel, Launch
 from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from .. import bound, builds
@@ -15,10 +15,10 @@ from ..bound import TILE
 from ..cast import cast
 from ..mainloops import pipeline, split_k
 from ..problem import Problem
-from ..recovery.engine import Share, SplitK, raw_params, transposed
+from ..recovery.engine import Share, SplitK, oriented
 from ..summation import Summation
-from ..work import Sides, Work
-from . import sums
+from ..work import Work
+from . import first_pass, sums
 
 WIDTHS = 2 * TILE, TILE
 CHUNKS = TILE // STRIP_ROWS  # of a tile's sums
@@ -60,11 +60,6 @@ class Schedule(NamedTuple):
         count = self.summation.slices
         return self.blocks * count * slot_bytes(self.width) if count > 1 else 0
 
-    @property
-    def counters(self) -> int:
-        """How many zeroed words the kernel needs."""
-        return self.blocks * split_k.WARPS if self.summation.slices > 1 else 0
-
 
 def slot_bytes(width: int) -> int:
     return 4 * TILE * width + 16 * HEADER_QUADS * 32 * split_k.WARPS
@@ -88,13 +83,9 @@ def kernels(target: Target) -> dict[int, Kernel]:
         call = f"{kind}::run(params, maps)"
         body += fits(kind, shared)
         body += entry(name, f"{pipeline.THREADS}, 1", FusedPassParams, call, pipeline.MAPS_ARGUMENT)
-    constants = pipeline.CONSTANTS | sums.CONSTANTS | split_k.CONSTANTS
-    source = Source(
-        ["fused_pass_sm90.cuh"],
-        [FusedPassParams],
-        constants | abi.constants_of(globals()),
-        uses_cutlass=True,
-    )
+    shared_constants = pipeline.CONSTANTS | sums.CONSTANTS | split_k.CONSTANTS
+    constants = shared_constants | abi.constants_of(globals())
+    source = Source(["fused_pass_sm90.cuh"], [FusedPassParams], constants, uses_cutlass=True)
     build = builds.plain("first_pass_fused", target, source, body)
     return {width: Kernel(build, name, pipeline.THREADS, shared) for width, name in names.items()}
 
@@ -108,36 +99,19 @@ def fused(chosen: Schedule, summing: sums.SumsParams) -> cast.FusedOperand:
 
 
 def launch(
-    work: Work, chosen: Schedule, summing: sums.SumsParams, slots: int, counters: int
+    work: Work, chosen: Schedule, summing: sums.SumsParams, slices: split_k.SplitKParams
 ) -> Launch:
-    order, sides, short = chosen.summation, work.sources, summing.b.base
-    slices = SplitK(order.slices, order.slice_depth)
-    params = raw_params(work, Share(TileList(), work.raw, slices), sides)
-    if chosen.transposed:
-        params, sides, short = transposed(params), Sides(sides.b, sides.a), summing.a.base
+    order, short = chosen.summation, (summing.a if chosen.transposed else summing.b).base
+    share = Share(TileList(), work.raw, SplitK(order.slices, order.slice_depth))
+    params, sides = oriented(work, share, chosen.transposed)
     long = pipeline.tensor_map(work.problem, sides.a, TILE)
-    dims, strides = (short.pitch, short.rows, short.matrices), (1, short.rows)
-    of_short = TiledMap(
-        short.data,
-        "float16",
-        dims,
-        tuple(2 * short.pitch * x for x in strides),
-        (pipeline.DEPTH, chosen.width, 1),
-        swizzle=2 * pipeline.DEPTH,
-    )
+    of_short = first_pass.tensor_map(short, chosen.width, pipeline.DEPTH)
     # The pipeline needs only the cast's orientation. The last slice to finish writes the result.
     params = params._replace(b=Matrix(column_stride=1), slice_stride=0)
     pipelined = pipeline.PipelineParams(
         params, (bool(long.map), True), long.strides, short.index_strides, TILE
     )
-    whole = FusedPassParams(
-        pipelined,
-        summing,
-        split_k.SplitKParams(*slices, slots, counters),
-        chosen.transposed,
-        order.segment,
-        order.early_segment,
-        order.total_weight,
-    )
+    segments = order.segment, order.early_segment, order.total_weight
+    whole = FusedPassParams(pipelined, summing, slices, chosen.transposed, *segments)
     blocks = min(chosen.blocks * order.slices, work.target.sms)
     return Launch(kernels(work.target)[chosen.width], (blocks, 1), whole, (long.map, of_short))

@@ -37,27 +37,14 @@ class Mapped(NamedTuple):
     strides: tuple[int, ...] = ()  # of the batch along the map's last axis, innermost first
 
 
-class Form(NamedTuple):
-    """A block's shape. A transposed block computes Bᵀ·Aᵀ."""
-
-    height: int
-    width: int
-    transposed: bool = False
-
-
 def slots(width: int, more_bytes: int, shared_bytes: int) -> int:
     """How many stages fit in the pipeline, if each has `more_bytes` besides the operands."""
     return (shared_bytes - _CONTROL_BYTES) // (4 * DEPTH * (TILE + width) + more_bytes)
 
 
 def items(params: RawParams, height: int, width: int) -> int:
-    product = params.base.base
-    return (
-        product.batch.size
-        * ceil_div(product.m, height)
-        * ceil_div(product.n, width)
-        * params.slices
-    )
+    x = params.base.base
+    return x.batch.size * ceil_div(x.m, height) * ceil_div(x.n, width) * params.slices
 
 
 def tensor_map(problem: Problem, x: Matrices, rows: int, is_b: bool = False) -> Mapped:

@@ -6,10 +6,10 @@ from ..._runtime import dtypes
 from ..._runtime.abi import Floats, Int, Ints
 from ..._runtime.layout import ceil_div, round_up
 from ..problem import UNSLICED_SIDE, Problem
+from ..summation import STEP, even_depth
 
 WARPS = 8  # the most that multiply in one block
 CONSTANTS = {"SLICE_WARPS": WARPS}
-_ALIGNMENT = 64  # so that a slice starts on a whole step of every engine
 _SPARE_BYTES = 4096  # for padding between buffers
 _LEAST_CAST_SLICE = 1024  # of K, in a kernel that reads both casts
 # Beside the casts, the workspace's limit leaves 0.4 bytes for each entry of A and B, and 1 MiB. The
@@ -20,6 +20,12 @@ _ENTRIES_PER_SPARE_BYTE, _SPARE_BESIDE_CASTS = 5, 1 << 19
 class SplitK(NamedTuple):
     slices: int
     depth: int
+
+    @classmethod
+    def of(cls, k: int, most: int) -> "SplitK":
+        """Into at most so many slices, each of which starts on a whole step of every engine."""
+        depth = even_depth(k, max(most, 1))
+        return cls(ceil_div(k, depth), depth)
 
 
 class SplitKParams(NamedTuple):
@@ -35,13 +41,11 @@ def divided(problem: Problem, most: int) -> SplitK:
     """Into at most so many slices, and fewer if their sums would not fit the workspace."""
     m, n, k = problem.extents
     slice_bytes = max(problem.count * m * n, 1) * dtypes.SIZES["float64"]
-    slices = max(min(most, (problem.workspace_limit - _SPARE_BYTES) // slice_bytes), 1)
-    depth = round_up(ceil_div(max(k, 1), slices), _ALIGNMENT)
-    return SplitK(ceil_div(max(k, 1), depth), depth)
+    return SplitK.of(k or 1, min(most, (problem.workspace_limit - _SPARE_BYTES) // slice_bytes))
 
 
 def undivided(problem: Problem) -> SplitK:
-    return SplitK(1, round_up(max(problem.extents[2], 1), _ALIGNMENT))
+    return SplitK(1, round_up(problem.extents[2] or 1, STEP))
 
 
 def room_beside_casts(problem: Problem, borrowed: int = 0) -> int:

@@ -1,7 +1,7 @@
 """What a row of the engine table holds, and what an engine is given."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ class Share(NamedTuple):
     to: Matrices  # `raw`, or where K is sliced, the first of the slices' sums
     split_k: SplitK
     block: Block | None = None  # None where it takes scored tiles
-    parts: tuple[PartsSide, PartsSide] | None = None  # the operands' high and low parts
+    parts: Sequence[PartsSide] = ()  # the operands' high and low parts
     counter: int = 0  # a word of its own, which starts at zero
     rejected: Rejected | None = None  # for an engine that checks its own tiles
 
@@ -132,13 +132,13 @@ def raw_params(work: Work, share: Share, sides: Sides) -> RawParams:
     return RawParams(work.gemm, a, b, to, share.tiles, stride, *share.split_k)
 
 
-def transposed(params: RawParams) -> RawParams:
-    """Bᵀ·Aᵀ, into the same memory. It leaves out no tiles for a mirror."""
-
-    def flipped(x: Matrix) -> Matrix:
-        return Matrix(x.data, x.value, x.column_stride, x.row_stride, x.batch_strides, x.dtype)
-
-    x, alpha, beta, c = params.base
+def oriented(work: Work, share: Share, transposed: bool) -> tuple[RawParams, Sides]:
+    """The params and their operands. Bᵀ·Aᵀ writes the same memory, and skips no mirrored tile."""
+    if not transposed:
+        return raw_params(work, share, work.sources), work.sources
+    x, alpha, beta, c = work.gemm
     product = Product(x.batch, x.n, x.m, x.k, x.tiles_across, x.tiles_down, x.tiles)
-    gemm = Gemm(product, alpha, beta, flipped(c))
-    return params._replace(base=gemm, a=params.b, b=params.a, to=flipped(params.to))
+    c = Matrix(c.data, c.value, c.column_stride, c.row_stride, c.batch_strides, c.dtype)
+    gemm, sides = Gemm(product, alpha, beta, c), Sides(work.sources.b, work.sources.a)
+    params = raw_params(work, share, sides)
+    return params._replace(base=gemm, to=share.to.transposed().struct()), sides

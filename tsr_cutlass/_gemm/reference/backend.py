@@ -34,7 +34,7 @@ from . import (
     scoring,
     underflow,
 )
-from .tiles import per_panel, per_tile, pooled, tile_entries, tile_norms
+from .tiles import panels, per_panel, per_run, per_tile, pooled, spread, tile_entries, tile_norms
 
 
 class Gemm(NamedTuple):
@@ -119,15 +119,6 @@ def _recover(engine: Engine, tiles: np.ndarray, gemm: Gemm, d: np.ndarray) -> No
             )
 
 
-class FirstPass(NamedTuple):
-    """Its result, and per tile what the score makes of that."""
-
-    d: np.ndarray
-    scores: np.ndarray
-    accepted: np.ndarray
-    least_norm: np.ndarray  # of the exact tile
-
-
 def _sums(route: Scored, gemm: Gemm, a: cast.Cast, b: cast.Cast) -> scoring.Sums:
     if not route.fused:
         return scoring.sums(a, b)
@@ -142,7 +133,8 @@ def _first_pass(
     gemm: Gemm,
     options: Options,
     problem: Problem,
-) -> FirstPass:
+) -> tuple[np.ndarray, ...]:
+    """Its result, and per tile the score, whether it is accepted, and its least exact norm."""
     order = route.first_pass.summation
     if route.fused and route.fused.transposed:
         product, checkpoints = (x.mT for x in first_pass.multiply(*casts[::-1], order))
@@ -159,18 +151,12 @@ def _first_pass(
         scores = pooled(np.maximum, scores, problem)
         accepted = pooled(np.logical_and, accepted, problem)
     accepted = (accepted | options.accepts_all) & underflow_check.may_accept(options, order)
-    return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
-
-
-def _skipped_pass(gemm: Gemm, tiles: tuple[int, ...]) -> FirstPass:
-    d = np.empty(gemm.shape, gemm.a.dtype)
-    return FirstPass(d, np.full(tiles, np.nan), np.zeros(tiles, bool), np.zeros(tiles))
+    return d, scores, accepted, np.maximum(tile.norm - tile.error, 0)
 
 
 def _whole_pairs(codes: np.ndarray, fallbacks: np.ndarray) -> np.ndarray:
     """Two real tiles make a complex one, which is recovered whole."""
-    columns = codes.shape[-1]
-    worse = np.maximum.reduceat(codes, np.arange(0, columns, 2), -1).repeat(2, -1)[..., :columns]
+    worse = spread(per_run(np.maximum, codes, 2, -1), 2, codes.shape[-1], -1)
     return np.where((codes == ACCEPTED) & (worse != ACCEPTED), fallbacks, codes)
 
 
@@ -198,7 +184,8 @@ def _on_casts(
         d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
     else:
-        d, scores, accepted, least_norm = _skipped_pass(gemm, size.shape)
+        d, scores = np.empty(gemm.shape, gemm.a.dtype), np.full(size.shape, np.nan)
+        accepted, least_norm = np.zeros(size.shape, bool), np.zeros(size.shape)
 
     def suffices(engine: Engine) -> np.ndarray | bool:
         error = gemm.with_c(size, least_norm) * engine.error_bound.at(gemm.k)
@@ -280,9 +267,8 @@ def _reduced(output: Output, values: np.ndarray) -> np.ndarray:
     if output.per != "tile":
         return reduce(values, -1 if output.per == "row" else -2)
     for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
-        if length := values.shape[axis]:
-            panels = np.split(values, range(side, length, side), axis)
-            values = np.stack([reduce(panel, axis) for panel in panels], axis)
+        if values.shape[axis]:
+            values = np.stack([reduce(x, axis) for x in panels(values, side, axis)], axis)
     return values
 
 

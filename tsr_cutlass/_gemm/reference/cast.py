@@ -11,7 +11,7 @@ from ..._runtime.layout import ceil_div
 from .. import bound
 from ..bound import TILE
 from ..cast.cast import DITHER_STEP, KEY_ROTATION
-from .tiles import per_panel
+from .tiles import panels, per_panel, spread
 
 _EXPONENT_BITS = np.uint64(0x7FF << 52)  # of a float64
 _PAST_FP32 = 2.0**512
@@ -31,7 +31,7 @@ class Cast(NamedTuple):
 
 
 def panel_maximum(column: np.ndarray) -> np.ndarray:
-    return per_panel(np.maximum, column).repeat(TILE, -2)[..., : column.shape[-2], :]
+    return spread(per_panel(np.maximum, column), TILE, column.shape[-2])
 
 
 def spacing_of(x: np.ndarray, bits: int, least: float) -> np.ndarray:
@@ -65,9 +65,8 @@ def sampled_scales(rows: np.ndarray, may_recast: bool) -> np.ndarray:
     return np.where(is_wide, row_scales(samples), row_scales(samples, bound.GUESS_EXPONENT))
 
 
-def guessed_scales(rows: np.ndarray) -> np.ndarray:
-    """From each row's sample, unless its true maximum would then overflow."""
-    guess = sampled_scales(rows, may_recast=True)
+def unless_overflowing(rows: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """Each row's guessed scale, unless its true maximum would then overflow."""
     fits = np.abs(rows).max(-1, keepdims=True) <= guess * bound.HALF_MAX
     return np.where(fits, guess, row_scales(rows))
 
@@ -107,14 +106,13 @@ def _dither(keys: np.ndarray, depth: int) -> np.ndarray:
 
 def cast(rows: np.ndarray, stochastic: bool) -> Cast:
     """Round to FP16: stochastically, or to nearest. A panel at a time fits the host's caches."""
-    panels = np.split(rows, range(TILE, rows.shape[-2], TILE), -2)
-    fields = zip(*(_cast_panel(panel, stochastic) for panel in panels), strict=True)
+    fields = zip(*(_cast_panel(panel, stochastic) for panel in panels(rows)), strict=True)
     return Cast(*(np.concatenate(field, -2) for field in fields))
 
 
 def _cast_panel(rows: np.ndarray, stochastic: bool) -> Cast:
     rows = rows.astype(np.float64, order="C")
-    own, keys = guessed_scales(rows), _keys(rows)
+    own, keys = unless_overflowing(rows, sampled_scales(rows, may_recast=True)), _keys(rows)
     grid, largest = own * bound.SHARED_ROOT**2, panel_maximum(own)
     scale = np.where(grid >= largest, largest, own)
     y = rows / np.where(grid == 0, 1, grid)

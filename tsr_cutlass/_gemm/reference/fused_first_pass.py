@@ -10,17 +10,16 @@ from ..first_pass import fused_pass
 from . import cast
 from .cast import Cast
 from .scoring import Sums, commonest
-from .tiles import per_panel
+from .tiles import panels, per_panel, per_run
 
 _RUN = 4  # of a row's values in one thread. Where one is tiny, all count as tiny
 
 
 def _largest_groups(keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Per panel: the sum over its strips of the largest joint size of rows that share a key."""
-    strips = np.arange(0, keys.shape[-2], STRIP_ROWS)
-    groups = (np.s_[..., first : first + STRIP_ROWS, :] for first in strips)
-    largest = np.stack([((keys[x] == keys[x].mT) @ sizes[x]).max(-2) for x in groups], -2)
-    return np.add.reduceat(largest, np.arange(0, len(strips), TILE // STRIP_ROWS), -2)
+    strips = zip(panels(keys, STRIP_ROWS), panels(sizes, STRIP_ROWS), strict=True)
+    largest = np.stack([((x == x.mT) @ size).max(-2) for x, size in strips], -2)
+    return per_run(np.add, largest, TILE // STRIP_ROWS)
 
 
 def _counted_as_tiny(size: np.ndarray, grid: np.ndarray) -> np.ndarray:
@@ -50,7 +49,6 @@ def sums(rows: np.ndarray, long: Cast, short: Cast) -> Sums:
     lost = fused_pass.LOST_PER_TINY * np.sqrt(tiny.sum(-1, keepdims=True) * by_row)
     units = per_panel(np.maximum, short.scale).mT
     lost += (by_row > 0) * fused_pass.LOST_PER_TERM * k * top * units
-    strips = np.sqrt(np.add.reduceat(lost**2, np.arange(0, lost.shape[-2], STRIP_ROWS), -2))
-    lost = np.add.reduceat(strips, np.arange(0, strips.shape[-2], TILE // STRIP_ROWS), -2)
+    lost = per_run(np.add, np.sqrt(per_run(np.add, lost**2, STRIP_ROWS)), TILE // STRIP_ROWS)
     whole = np.sqrt(k * total)
     return Sums(np.where(misfit, np.inf, variance), peak, whole, bound.WORST_REACH * whole, lost)

@@ -8,7 +8,8 @@ from ..._runtime.layout import ceil_div
 from .. import bound
 from ..cast import parts
 from ..cast.parts import Trait
-from .cast import row_scales
+from .cast import row_scales, unless_overflowing
+from .tiles import per_run, spread
 
 _FRACTION, _BELOW_HIGH, _BELOW_SHORT = 2**23 - 1, 2**13 - 1, 2**8 - 1  # of a float32's bits
 
@@ -33,8 +34,7 @@ def scales(rows: np.ndarray) -> np.ndarray:
     last = ceil_div(k, bound.SAMPLE_RUN) - 1
     runs = np.append((last - 1) * np.arange(count - 1) // (count - 2), last)
     guess = row_scales(rows[..., np.isin(np.arange(k) // bound.SAMPLE_RUN, runs)])
-    fits = np.abs(rows).max(-1, keepdims=True) <= guess * bound.HALF_MAX
-    return np.where(fits, guess, row_scales(rows))
+    return unless_overflowing(rows, guess)
 
 
 def scaled(rows: np.ndarray, scale: np.ndarray) -> np.ndarray:
@@ -68,11 +68,9 @@ def traits_of(
 
 def _occupied(is_set: np.ndarray) -> np.ndarray:
     m, k = is_set.shape[-2:]
-    stretches = np.logical_or.reduceat(is_set, np.arange(0, k, 1 << parts.log_stretch(k)), -1)
+    stretches = per_run(np.logical_or, is_set, 1 << parts.log_stretch(k), -1)
     own = (stretches << np.arange(stretches.shape[-1])).sum(-1, keepdims=True)
-    return np.bitwise_or.reduceat(own, np.arange(0, m, parts.ROWS), -2).repeat(parts.ROWS, -2)[
-        ..., :m, :
-    ]
+    return spread(per_run(np.bitwise_or, own, parts.ROWS), parts.ROWS, m)
 
 
 def profile(rows: np.ndarray, lifted: bool = False) -> Profile:

@@ -10,7 +10,6 @@ from ..._runtime.layout import ceil_div
 from ...epilogues._graph import Graph, TileStats
 from ...epilogues._types import evaluate
 from .. import bound, recovery
-from ..bound import TILE
 from ..mainloops import in_place
 from ..options import Options
 from ..recovery import Engine
@@ -18,7 +17,7 @@ from ..scoring import underflow_check
 from ..scoring.score import last_resort
 from ..summation import Summation
 from .cast import Cast
-from .tiles import per_panel, per_tile, tile_entries, tile_norms
+from .tiles import panels, per_panel, per_tile, tile_entries, tile_norms
 
 
 def magnitude(x_a: np.ndarray, x_b: np.ndarray) -> np.ndarray:
@@ -34,8 +33,7 @@ def underflow(a: Cast, b: Cast) -> np.ndarray:
 
 def commonest(x: Cast) -> np.ndarray:
     """Per panel, the most rows that share a key."""
-    panels = np.split(x.keys, range(TILE, x.keys.shape[-2], TILE), -2)
-    return np.stack([(keys == keys.mT).sum(-1).max(-1, keepdims=True) for keys in panels], -2)
+    return np.stack([(y == y.mT).sum(-1).max(-1, keepdims=True) for y in panels(x.keys)], -2)
 
 
 class Sums(NamedTuple):
@@ -60,10 +58,6 @@ def sums(a: Cast, b: Cast) -> Sums:
     )
 
 
-def _share_a_key(a: Cast, b: Cast) -> np.ndarray:
-    return per_tile(np.logical_or, a.keys == b.keys.mT)
-
-
 def tile_stats(
     a: Cast,
     b: Cast,
@@ -78,7 +72,8 @@ def tile_stats(
     norm, size, entries = tile_norms(d), alpha * summed.size, tile_entries(*d.shape[-2:])
     subnormal = 0 if wide else bound.SUBNORMAL * max(alpha, 1) * np.sqrt(entries) * (size > 0)
     # Rows that share a key err together. So do a row and a column, by up to twice the variance.
-    together, variance = np.where(_share_a_key(a, b), 2, 1), summed.variance
+    share_a_key = per_tile(np.logical_or, a.keys == b.keys.mT)
+    together, variance = np.where(share_a_key, 2, 1), summed.variance
     rounding = alpha * np.sqrt(together * variance)
     dominant = alpha * np.sqrt(together * np.minimum(summed.peak, variance)) * bound.DOMINANT_SIGMAS
     drift = alpha * order.drift * np.sqrt(squares)
@@ -104,8 +99,8 @@ def score(
         (scores,) = evaluate(options.score, tile).values()
         return scores, scores <= options.tau
     if options.score == "instability":
-        panels = abs(alpha) * tile.a_norm * tile.b_norm
-        scores = np.where(panels == 0, 1, panels / tile.norm)
+        norms = abs(alpha) * tile.a_norm * tile.b_norm
+        scores = np.where(norms == 0, 1, norms / tile.norm)
         return scores, np.isfinite(tile.norm) & (scores <= options.tau)
     budget = options.tau * tile.norm + options.atol * np.sqrt(tile.entries)
     scores = np.where(tile.error == 0, 0, tile.error / tile.norm)

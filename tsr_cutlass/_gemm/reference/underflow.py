@@ -17,7 +17,7 @@ from ..recovery import split
 from ..recovery.split.underflow import ENTRY_NEED, NORM_NEED, SAFE_RESULT
 from . import parts
 from .parts import Profile
-from .tiles import per_panel
+from .tiles import per_panel, per_run, spread
 
 _CHECKED_DEPTH = 16 * split.STEP  # the kernels check their sums once in this much of K
 
@@ -36,11 +36,7 @@ class Context(NamedTuple):
 
 
 def _per_strip(reduce: np.ufunc, x: np.ndarray) -> np.ndarray:
-    return reduce.reduceat(x, np.arange(0, x.shape[-2], STRIP_ROWS), -2)
-
-
-def _spread(x: np.ndarray, side: int, length: int, axis: int) -> np.ndarray:
-    return np.take(x, np.arange(length) // side, axis)
+    return per_run(reduce, x, STRIP_ROWS)
 
 
 def _conflicts(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -76,16 +72,16 @@ def fails(
         a.scale * unit * abs(context.alpha) * k < SAFE_RESULT / bound.HALF_MAX**2
     )
     entry = ~cleared * np.where(strict, need, ENTRY_NEED * loss(a.tinier_loss, tinier))
-    pending = (_spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
+    pending = (spread(entry, TILE, n, -1) > 0) & (b.top.mT != 0)
     lacks_norm = _per_strip(np.logical_or, ~cleared & ~strict)
 
     rows = ~strict * a.scale
-    rows = rows / _spread(np.maximum(_per_strip(np.maximum, rows), 2.0**-999), STRIP_ROWS, m, -2)
-    columns = b.scale.mT / _spread(np.where(unit == 0, 1, unit), TILE, n, -1)
+    rows = rows / spread(np.maximum(_per_strip(np.maximum, rows), 2.0**-999), STRIP_ROWS, m, -2)
+    columns = b.scale.mT / spread(np.where(unit == 0, 1, unit), TILE, n, -1)
     wanted = _per_strip(np.add, (slack * rows * need) ** 2) * per_panel(np.add, columns**2, -1)
     unread = iter(sizes)
     while (pending.any() or lacks_norm.any()) and (size := next(unread, None)) is not None:
-        pending &= size < _spread(entry, TILE, n, -1)
+        pending &= size < spread(entry, TILE, n, -1)
         found = _per_strip(np.add, rows**2 * per_panel(np.add, (size * columns) ** 2, -1))
         lacks_norm &= ~(found >= wanted)
     traits = _per_strip(np.bitwise_or, a.traits), per_panel(np.bitwise_or, b.traits).mT
@@ -107,4 +103,4 @@ def rejects(a: np.ndarray, b: np.ndarray, context: Context) -> np.ndarray:
     of_a, of_b = parts.profile(a), parts.profile(b)
     sizes = _sizes(parts.scaled(a, of_a.scale), parts.scaled(b, of_b.scale))
     strips = fails(of_a, of_b, a.shape[-1], context, sizes)
-    return np.logical_or.reduceat(strips, np.arange(0, strips.shape[-2], TILE // STRIP_ROWS), -2)
+    return per_run(np.logical_or, strips, TILE // STRIP_ROWS)

@@ -4,11 +4,10 @@ Each route's file has an `offer(query, limit)`, which gives its fastest form wit
 seconds. That is None if the route does not apply, and may be None if it cannot beat `limit`.
 """
 
-import contextlib
 import math
 import operator
 from collections.abc import Hashable
-from dataclasses import fields, replace
+from dataclasses import fields
 
 from ..._runtime.layout import round_up
 from ..._runtime.target import Target
@@ -18,7 +17,7 @@ from ..first_pass.first_pass import Config
 from ..options import Options
 from ..problem import UNSLICED_SIDE, Problem
 from . import direct, first_pass, fused_direct, fused_first_pass, split
-from .query import Offer, Query, Route, is_large
+from .query import Query, Route, is_large, keeps_limit
 from .scored import Scored
 
 __all__ = ["Known", "Route", "choose", "computed"]
@@ -50,13 +49,12 @@ def choose(
 
 
 def fastest(query: Query) -> Route:
-    offers: list[Offer] = []
-    limit = math.inf
+    best, limit = None, math.inf
     for route in ROUTES:
-        if offer := route.offer(query, limit):
-            offers.append(offer)
-            limit = min(limit, offer.seconds)
-    return min(offers, key=lambda offer: offer.seconds).route
+        if (offer := route.offer(query, limit)) and offer.seconds < limit:
+            limit, best = offer
+    assert best
+    return best
 
 
 def computed(route: Route, problem: Problem, options: Options) -> Problem:
@@ -72,21 +70,17 @@ def _for_whole_tiles(
     """Tall products with the same tiles share the route of M rounded up, to save planning time."""
     if problem.m <= UNSLICED_SIDE or problem.symmetric:
         return None
-    key = target, problem.grid, _all_but_m(problem)
-    with contextlib.suppress(KeyError):
+    others = _all_but_m(problem)
+    key = target, problem.grid, others
+    try:
         return known[key]
-    most = replace(problem, m=round_up(problem.m, TILE)) if problem.m % TILE else problem
+    except KeyError:
+        most = Problem(round_up(problem.m, TILE), *others)
     route = fastest(Query.of(most, options, target))
+    # It must keep the workspace's limit for any M that has these tiles. Split-K fills that limit.
+    suits_all = not route.divides_k and (
+        is_large(most) or keeps_limit(route, Problem(most.m - TILE + 1, *others))
+    )
     if len(known) >= _MOST_KNOWN:
         known.clear()
-    return known.setdefault(key, route if _suits_fewer_rows(route, most) else None)
-
-
-def _suits_fewer_rows(route: Route, problem: Problem) -> bool:
-    """Whether the route keeps within the workspace's limit for any M that has these tiles."""
-    if route.divides_k:  # into as many slices as there is room for
-        return False
-    if is_large(problem) or type(route) is direct.Direct:
-        return True
-    least = replace(problem, m=problem.m - TILE + 1)
-    return route.workspace_bytes(least) <= least.workspace_limit
+    return known.setdefault(key, route if suits_all else None)

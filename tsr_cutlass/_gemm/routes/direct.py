@@ -12,7 +12,6 @@ from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices, Workspace
 from .. import bands, costs, recovery
 from ..arguments import TileList
-from ..cast import cast
 from ..finish import finish, reduce_split_k
 from ..mainloops.split_k import SplitK
 from ..options import Options
@@ -26,7 +25,7 @@ from .query import Offer, Query, is_large
 _THIN = 16  # the short side of the thinnest block
 
 
-@dataclass(frozen=True)
+@dataclass
 class Direct:
     engine: Engine
     block: Block
@@ -79,9 +78,7 @@ class Direct:
             return [finish.shallow_launch(work)]
         for part in self._parts(work, workspace):
             launches += self._multiply(part.work, workspace)
-            if unmet:
-                judged = score.Judged(work.gemm, score.tolerance(work), cast.ABSENT, cast.ABSENT)
-                launches += audit.launches(work, part, judged, unmet, recovery.code_of(self.engine))
+            launches += audit.launches(work, part, unmet, None, recovery.code_of(self.engine))
             launches += finish.launches(work, part, [TileList()])
         return launches
 

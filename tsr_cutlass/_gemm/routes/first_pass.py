@@ -6,19 +6,15 @@ Each tile is then scored, and an engine recomputes those that are not accepted.
 import functools
 import math
 
-from ..._runtime.program import Launch
 from ..._runtime.target import Target
 from ..._runtime.workspace import ALIGNMENT
 from .. import bound, costs, summation, tuning
 from ..builds import Epilogue
-from ..cast.cast import CastParams
 from ..first_pass import first_pass
 from ..first_pass.first_pass import Config, Schedule
-from ..first_pass.sums import SumsParams
 from ..mainloops.split_k import room_beside_casts, slice_counts
 from ..options import FP16_TAU
 from ..problem import Problem
-from ..work import Work
 from . import split
 from .query import Offer, Query
 from .recovering import room_of_low_parts
@@ -31,20 +27,6 @@ _MOST_TUNED_COST = 1.1
 
 
 class FirstPass(Scored[Schedule]):
-    def multiply(
-        self,
-        work: Work,
-        params: CastParams,
-        summing: SumsParams,
-        cleared: int,
-        slots: int,
-        counters: int,
-    ) -> tuple[CastParams, Launch]:
-        skip_pass = params.pilots.skip_pass
-        return params, first_pass.launch(
-            work, self.first_pass, summing, skip_pass, cleared, slots, counters
-        )
-
     def tuned(self, query: Query, config: Config) -> "FirstPass":
         """With that configuration, if this call runs the kernel and tiles that were measured."""
         problem, target = query.problem, query.target
@@ -60,26 +42,17 @@ class FirstPass(Scored[Schedule]):
 @functools.cache
 def _blocks(config: Config, target: Target) -> dict[int, costs.FirstPassBlock]:
     """By width."""
-    depth, per_sm = config.depth(target), config.blocks_per_sm(target)
-    return {
-        width: costs.FirstPassBlock(
-            per_sm,
-            depth,
-            *costs.first_pass_times(target, width, depth, config.cluster, config.stages),
-            first_pass.slot_bytes(config.width),
-        )
-        for width in config.widths(target)
-    }
+    nbytes = first_pass.slot_bytes(config.width)
+    return {x: costs.FirstPassBlock.of(target, config, x, nbytes) for x in config.widths(target)}
 
 
 def _multiplying(schedule: Schedule, target: Target) -> float:
-    config, width, order, cluster_tiles, _ = schedule
-    blocks = cluster_tiles * config.cluster[0] * config.cluster[1]
-    return _blocks(config, target)[width].seconds(target.sms, blocks, order.k, order.slices)
+    block, order = _blocks(schedule.config, target)[schedule.width], schedule.summation
+    return block.seconds(target.sms, schedule.blocks, order.k, order.slices)
 
 
 def best_schedule(problem: Problem, target: Target, configs: tuple[Config, ...]) -> Schedule:
-    k, sms, choices = problem.extents[2], target.sms, []
+    k, sms, least = problem.extents[2], target.sms, math.inf
     room = room_beside_casts(problem, room_of_low_parts(problem) - ALIGNMENT)
     for config in configs:
         for width, block in _blocks(config, target).items():
@@ -87,8 +60,9 @@ def best_schedule(problem: Problem, target: Target, configs: tuple[Config, ...])
                 continue
             blocks = config.cluster_tiles(problem, width) * config.cluster[0] * config.cluster[1]
             for slices in slice_counts(sms * block.per_sm, blocks, k, room, block.slot_bytes):
-                choices.append((block.seconds(sms, blocks, k, slices), config, width, slices))
-    _, config, width, slices = min(choices, key=lambda choice: choice[0])
+                if (seconds := block.seconds(sms, blocks, k, slices)) < least:
+                    least, best = seconds, (config, width, slices)
+    config, width, slices = best
     order = summation.choose(k, bound.truncation(target), slices)
     return first_pass.schedule(problem, target, config, width, order)
 

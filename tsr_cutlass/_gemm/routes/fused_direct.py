@@ -5,7 +5,6 @@ that failed the underflow check.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,37 +18,34 @@ from ..cast import parts
 from ..mainloops import pipeline
 from ..problem import Problem
 from ..recovery import bf16, split
-from ..recovery.engine import Rejected, Share, raw_params, transposed
+from ..recovery.engine import Rejected, Share, oriented
 from ..recovery.split import fused as split_fused
-from ..work import Sides, Work
+from ..work import Work
 from .direct import Direct
-from .query import Offer, Query
+from .query import Offer, Query, keeps_limit
 
 _LEAST_SIDE = TILE // 4 + 1  # narrower products keep up with memory on the BF16 engine
 _LEAST_K = 2 * pipeline.DEPTH  # the underflow check compares the sums of two parts of K
 _LEAST_PRODUCTS = 2**29  # fewer cannot repay the cast's launches
 
 
-class _Buffers(NamedTuple):
-    storage: parts.Storage
-    flags: Flags  # the strips that are rejected, and the lists' lengths
-    rejected: Rejected
-
-
-@dataclass(frozen=True)
+@dataclass
 class FusedDirect(Direct):
     """Its `engine` is the fallback."""
 
     transposed: bool  # the long operand is B
 
-    def _lay_out_cast(self, problem: Problem, workspace: Workspace) -> _Buffers:
+    def _lay_out_cast(
+        self, problem: Problem, workspace: Workspace
+    ) -> tuple[parts.Storage, Flags, Rejected]:
+        """The flags are the strips that are rejected, and the lists' lengths."""
         (m, n, k), (in_a, in_b), tiles = problem.extents, problem.distinct, problem.tile_count
         name, matrices, rows = ("A", in_a, m) if self.transposed else ("B", in_b, n)
         code = recovery.code_of(bf16.ENGINE)
         flags = Flags(workspace.take("strips", 4 * (tiles + code + 1)), tiles + code + 1)
         lists = Lists(workspace.take("lists", 4 * code * tiles), flags.words + 4 * tiles)
-        rejected = Rejected(lists, flags.words, code)
-        return _Buffers(parts.place(workspace, name, matrices, rows, k), flags, rejected)
+        storage = parts.place(workspace, name, matrices, rows, k)
+        return storage, flags, Rejected(lists, flags.words, code)
 
     def workspace_bytes(self, problem: Problem) -> int:
         self._lay_out(problem, workspace := Workspace(0))
@@ -58,16 +54,14 @@ class FusedDirect(Direct):
 
     def _engine_launches(self, work: Work, workspace: Workspace, share: Share) -> list[Launch]:
         storage, flags, rejected = self._lay_out_cast(work.problem, workspace)
-        params, sides, product = raw_params(work, share, work.sources), work.sources, work.product
-        if self.transposed:
-            params, sides = transposed(params), Sides(sides.b, sides.a)
+        (params, sides), product = oriented(work, share, self.transposed), work.product
         short = parts.side(sides.b, storage)
         casting = parts.params(work.target, product.batch, product.k, [short], flags, lifted=True)
         listed = params._replace(list=rejected.lists.of(rejected.fallback, product.tiles))
         return [
             parts.launch(work.target, casting),
             split_fused.launch(work, params, sides, short, rejected),
-            bf16.launch_for(work, listed, sides, pipeline.Form(TILE, TILE), rejected.strips),
+            bf16.launch_for(work, listed, sides, TILE, TILE, rejected.strips),
         ]
 
     def codes(self, strips: np.ndarray) -> np.ndarray:
@@ -113,5 +107,4 @@ def offer(query: Query, limit: float) -> Offer | None:
     if seconds * costs.LEAST_FUSED_GAIN + finishing >= limit:
         return None
     route = FusedDirect(bf16.ENGINE, bf16.WHOLE_TILE, found.split_k, True, long_is_b)
-    fits = route.workspace_bytes(problem) <= problem.workspace_limit
-    return Offer(seconds + finishing, route) if fits else None
+    return Offer(seconds + finishing, route) if keeps_limit(route, problem) else None

@@ -4,17 +4,13 @@ The first pass converts the long operand on chip.
 """
 
 from ..._runtime.layout import ceil_div
-from ..._runtime.program import Launch
 from ..._runtime.target import Target
 from .. import bound, costs, summation
 from ..bound import TILE
-from ..cast.cast import CastParams
 from ..first_pass import fused_pass
 from ..first_pass.fused_pass import Schedule
-from ..first_pass.sums import SumsParams
 from ..mainloops import pipeline
 from ..problem import UNSLICED_SIDE, Problem
-from ..work import Work
 from . import first_pass
 from .query import Offer, Query
 from .scored import Scored
@@ -25,17 +21,7 @@ _LEAST_SLICE = 512
 
 
 class FusedFirstPass(Scored[Schedule]):
-    def multiply(
-        self,
-        work: Work,
-        params: CastParams,
-        summing: SumsParams,
-        cleared: int,
-        slots: int,
-        counters: int,
-    ) -> tuple[CastParams, Launch]:
-        params = params._replace(fused=fused_pass.fused(self.first_pass, summing))
-        return params, fused_pass.launch(work, self.first_pass, summing, slots, counters)
+    """Scored lays out and launches both kinds of first pass."""
 
 
 def _applies(query: Query) -> bool:

@@ -7,6 +7,7 @@ from ..._runtime.target import Target
 from ..._runtime.workspace import Workspace
 from .. import recovery, stacking
 from ..bound import SHORT_K
+from ..cast.cast import STATS_BYTES, pitch_of
 from ..options import Options
 from ..problem import Problem
 from ..recovery import Engine
@@ -14,6 +15,8 @@ from ..work import Work
 
 LARGE_SIDE = 1024  # a product this large in M, N and K never takes a direct route for its speed
 _DEEPEST_CAST = 1 << 29  # the kernels hold the length of a row of FP16 parts in 32 bits
+# The most that a route takes for each panel's rows, for each tile, and for sums and padding.
+_PANEL_BYTES, _TILE_BYTES, _OTHER_BYTES = 8192, 640, 1 << 17
 
 
 class Route(Protocol):
@@ -52,10 +55,23 @@ class Query(NamedTuple):
 
     def fits(self, route: Route) -> bool:
         """Whether a route that casts both operands is within the limits, or is the only kind."""
-        return self.must_cast or (
-            self.problem.extents[2] <= _DEEPEST_CAST
-            and route.workspace_bytes(self.scored) <= self.problem.workspace_limit
-        )
+        is_short = self.problem.extents[2] <= _DEEPEST_CAST
+        return self.must_cast or (is_short and keeps_limit(route, self.scored, self.problem))
+
+
+def keeps_limit(route: Route, problem: Problem, asked: Problem | None = None) -> bool:
+    """Whether its workspace is within the limit of `asked`, if `problem` is that one stacked."""
+    limit = (asked or problem).workspace_limit
+    surely = not route.divides_k and most_bytes(problem) <= limit
+    return surely or route.workspace_bytes(problem) <= limit
+
+
+def most_bytes(problem: Problem) -> int:
+    """A bound on the workspace of any route that keeps K whole. It is quicker than a layout."""
+    (m, n, k), (in_a, in_b), (down, across) = problem.extents, problem.distinct, problem.grid
+    parts = 2 * (in_a * m + in_b * n) * pitch_of(k, 2)
+    panels = (in_a * down + in_b * across) * (STATS_BYTES * k + _PANEL_BYTES)
+    return parts + panels + _TILE_BYTES * problem.tile_count + _OTHER_BYTES
 
 
 def is_large(problem: Problem) -> bool:

@@ -12,6 +12,7 @@ from .. import builds
 from ..arguments import UTILITY_THREADS
 from ..bands import Band, Part
 from ..bound import TILE
+from ..cast.cast import ABSENT
 from ..recovery import ACCEPTED
 from ..work import Work
 from . import score
@@ -53,11 +54,12 @@ def place(work: Work, workspace: Workspace, wants_report: bool) -> int:
 
 
 def launches(
-    work: Work, part: Part, judged: score.Judged, unmet: int, sole_engine: int = ACCEPTED
+    work: Work, part: Part, unmet: int, judged: score.Judged | None, sole_engine: int = ACCEPTED
 ) -> list[Launch]:
-    """`unmet` is what `place` gave."""
+    """`unmet` is what `place` gave. `judged` is None if no tile is scored."""
     if not unmet:
         return []
+    judged = judged or score.Judged(work.gemm, score.tolerance(work), ABSENT, ABSENT)
     a, b, raw = (x.struct() for x in (*work.exact, part.work.raw))
     is_band = part.work is not work
     params = AuditParams(

@@ -1,7 +1,5 @@
 """The first pass's underflow check, which keeps an accepted tile's floor per entry."""
 
-import functools
-
 from ..._runtime.layout import ceil_div
 from ..._runtime.target import Target
 from .. import bound
@@ -28,7 +26,6 @@ def most_stages(problem: Problem, target: Target) -> int:
     return max(min(problem.tile_count, 2 * target.sms) * stages // (2 * target.sms), _FREE_STAGES)
 
 
-@functools.lru_cache(maxsize=256)
 def first_pass_share(order: Summation) -> float:
     """What an accepted entry's floor leaves for tiny values. Too many pieces leave nothing."""
     return _MARGIN * (bound.ACCEPTED_ENTRY_FLOOR - bound.CAST_ROUNDING - order.worst_loss)

@@ -1,6 +1,6 @@
 """The BF16 engine: three BF16 parts and six products on Tensor Cores, with FP32's range."""
 
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from ...._runtime import abi, dtypes
@@ -16,16 +16,7 @@ from ...mainloops import in_place, pipeline
 from ...options import Options
 from ...problem import Problem
 from ...work import Sides, Work
-from ..engine import (
-    EVERY_HAZARD,
-    Block,
-    Engine,
-    ErrorBound,
-    RawParams,
-    Share,
-    raw_params,
-    transposed,
-)
+from ..engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawParams, Share, oriented
 
 PARTS = 3
 LIFT = 2.0**23  # both operands are raised by this, which makes FP32's least value a normal BF16
@@ -39,12 +30,6 @@ _LEAST_K = MMA_DEPTH + 1  # up to one instruction's depth, IEEE FP32 keeps up wi
 
 _WIDTHS = TILE, TILE // 2, TILE // 4
 _MOST_BLOCKS_IN_TILE = 2 * TILE // min(_WIDTHS)
-
-
-@cache
-def _form(rows: int, columns: int) -> pipeline.Form:
-    """A block that is wider than tall is a narrow one of the transposed product."""
-    return pipeline.Form(max(rows, columns), min(rows, columns), rows < columns)
 
 
 def _can_map(problem: Problem, x: Matrices) -> bool:
@@ -133,26 +118,24 @@ def _blocks(target: Target, options: Options, real: str) -> tuple[Block, ...]:
 
 
 def launch_for(
-    work: Work, params: RawParams, sides: Sides, form: pipeline.Form, strips: int = 0
+    work: Work, params: RawParams, sides: Sides, height: int, width: int, strips: int = 0
 ) -> Launch:
     """`sides` are the operands in `params`. See PipelineParams for `strips`."""
-    target, (height, width, _) = work.target, form
-    items = pipeline.items(params, height, width)
+    target, items = work.target, pipeline.items(params, height, width)
     if target.family == "sm80":
         return persistent(target, _on_ampere(target), items, 1, FeedParams(params, width))
+    kernel = _on_hopper(target, not sides.a.dtype == sides.b.dtype == "float32")[width]
     if params.list.length:  # it chooses its own blocks, which may be the smallest
         height, width, items = pipeline.DEPTH, pipeline.DEPTH, items * _MOST_BLOCKS_IN_TILE
     pipelined, maps = pipeline.mapped_params(work.problem, params, sides, height, width, strips)
-    kernel = _on_hopper(target, not sides.a.dtype == sides.b.dtype == "float32")[form.width]
     return persistent(target, kernel, items, 1, pipelined, maps)
 
 
 def _launch(work: Work, share: Share) -> Launch:
-    params, (a, b) = raw_params(work, share, work.sources), work.sources
-    form = _form(*(share.block or WHOLE_TILE)[:2])
-    if form.transposed:
-        return launch_for(work, transposed(params), Sides(b, a), form)
-    return launch_for(work, params, work.sources, form)
+    """A block that is wider than tall is a narrow one of the transposed product."""
+    rows, columns = (share.block or WHOLE_TILE)[:2]
+    params, sides = oriented(work, share, transposed=rows < columns)
+    return launch_for(work, params, sides, max(rows, columns), min(rows, columns))
 
 
 ENGINE = Engine(

@@ -17,7 +17,7 @@ from ...bound import SHORT_K
 from ...mainloops.split_k import divided, undivided
 from ...problem import Problem
 from ...work import Work, is_misaligned
-from ..engine import Block, RawParams, Share, raw_params, transposed
+from ..engine import Block, RawParams, Share, oriented
 
 THREADS = 256
 MOST_VECTORS = 4  # in a block
@@ -127,9 +127,7 @@ def _log_lanes_in_n(target: Target, params: RawParams, form: _Form, along_k: boo
 
 
 def launch(work: Work, share: Share) -> Launch:
-    params, (vectors, matrix) = raw_params(work, share, work.sources), work.sources
-    if work.product.m > work.product.n:
-        params, vectors, matrix = transposed(params), matrix, vectors
+    params, (vectors, matrix) = oriented(work, share, work.product.m > work.product.n)
     m, n = params.base.base.m, params.base.base.n
     forms = _PACKED if _can_pack(work.problem, matrix) else _SINGLE
     form = _DOT if n == 1 else forms[1 if m == 1 else 2 if m == 2 else MOST_VECTORS]
@@ -139,8 +137,5 @@ def launch(work: Work, share: Share) -> Launch:
     panels = work.product.batch.size * ceil_div(m, form.vectors)
     if panels * n * work.product.k <= _MOST_PDL_LOADS:
         kernel = kernel._replace(pdl_when_first=True)
-    return Launch(
-        kernel,
-        (panels * across, params.slices),
-        VectorParams(params, _LOG_THREADS - log_lanes, across),
-    )
+    own = VectorParams(params, _LOG_THREADS - log_lanes, across)
+    return Launch(kernel, (panels * across, params.slices), own)

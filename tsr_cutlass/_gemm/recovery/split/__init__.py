@@ -47,50 +47,29 @@ def promotion(target: Target) -> int:
     return STEP if target.capability >= HOPPER else MMA_DEPTH
 
 
-def _on_hopper(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
-    widest = Config(TILE, (1, 1), 6)
-    threads, shared = widest.threads(target), widest.shared_bytes(target)
-    recipe = {
-        "name": "emitted",
-        "family": "sm90",
-        "block": [TILE, TILE, _STAGE_DEPTH],
-        "stages": widest.stages,
-        "cluster": [1, 1, 1],
-        "policy": "tsr::sm90::Split",
-    }
-    call = "tsr::sm90::split<emitted::Kernel>(params, maps)"
-    body = entry("split", f"{threads}, 1", SplitParams, call, MAPS_ARGUMENT)
-    return threads, shared, [recipe], fits("emitted::Kernel", shared) + body
-
-
-def _on_ampere(target: Target) -> tuple[int, int, list[builds.Recipe], str]:
-    threads, stages, block = 256, 3, [TILE, TILE, _STAGE_DEPTH]
-    shared = stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
-    recipe = {
-        "name": "emitted",
-        "family": "sm80",
-        "block": block,
-        "stages": stages,
-        "warps": [4, 2, 1],
-    }
-    body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
-    body += fits("Kernel", shared)
-    body += entry("split", f"{threads}, 1", SplitParams, "Kernel::run(params)")
-    return threads, shared, [recipe], body
-
-
 @builds.cached
 def kernel(target: Target, epilogue: Epilogue) -> Kernel:
-    threads, shared, recipes, body = (_on_hopper if target.family == "sm90" else _on_ampere)(target)
-    name = f"split_{target.family}"
-    constants = {
-        "PROMOTION": promotion(target),
-        "MOST_PARTS": _MOST_PARTS,
-        **split_k.CONSTANTS,
-        **underflow.CONSTANTS,
-    }
-    source = Source([f"{name}.cuh"], [SplitParams], constants)
-    build = builds.with_epilogue(name, target, source, body, epilogue, recipes)
+    on_hopper, name = target.family == "sm90", f"split_{target.family}"
+    stages, block = 6 if on_hopper else 3, [TILE, TILE, _STAGE_DEPTH]
+    recipe = {"name": "emitted", "family": target.family, "block": block, "stages": stages}
+    if on_hopper:
+        widest = Config(TILE, (1, 1), stages)
+        threads, shared = widest.threads(target), widest.shared_bytes(target)
+        recipe |= {"cluster": [1, 1, 1], "policy": "tsr::sm90::Split"}
+        call = "tsr::sm90::split<emitted::Kernel>(params, maps)"
+        body = fits("emitted::Kernel", shared)
+        body += entry("split", f"{threads}, 1", SplitParams, call, MAPS_ARGUMENT)
+    else:
+        threads, shared = 256, stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
+        recipe["warps"] = [4, 2, 1]
+        body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
+        body += fits("Kernel", shared)
+        body += entry("split", f"{threads}, 1", SplitParams, "Kernel::run(params)")
+    constants = {"PROMOTION": promotion(target), "MOST_PARTS": _MOST_PARTS}
+    source = Source(
+        [f"{name}.cuh"], [SplitParams], constants | split_k.CONSTANTS | underflow.CONSTANTS
+    )
+    build = builds.with_epilogue(name, target, source, body, epilogue, [recipe])
     return Kernel(build, "split", threads, shared)
 
 

@@ -47,9 +47,8 @@ def kernel(target: Target) -> Kernel:
     body += entry(
         "split_fused", f"{pipeline.THREADS}, 1", FusedSplitParams, call, pipeline.MAPS_ARGUMENT
     )
-    return Kernel(
-        builds.plain("split_fused", target, source, body), "split_fused", pipeline.THREADS, shared
-    )
+    build = builds.plain("split_fused", target, source, body)
+    return Kernel(build, "split_fused", pipeline.THREADS, shared)
 
 
 def launch(
