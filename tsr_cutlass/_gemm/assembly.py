@@ -14,7 +14,8 @@ from .._runtime.layout import Layout, Shape, round_up
 from .._runtime.program import Launch, Program
 from .._runtime.structs import Matrix
 from .._runtime.target import Target
-from .._runtime.workspace import ALIGNMENT, Matrices, Workspace, merge_batch, merged, symbol
+from .._runtime.workspace import ALIGNMENT, Matrices, Workspace, in_slots, symbol
+from ..epilogues._graph import Graph
 from . import routes, stacking
 from .arguments import Call, Gemm, Product
 from .builds import Epilogue
@@ -47,8 +48,7 @@ def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -
     for number, output in enumerate(options.epilogue.outputs):
         per_entry = Layout.dense(problem.shape_of(output.paired), problem.real)
         stacks[number] = problem.as_matrices(per_entry, output.paired)
-    runs = merge_batch(problem.batch, stacks.values())
-    return {name: merged(symbol(slot), x, runs) for slot, (name, x) in enumerate(stacks.items())}
+    return dict(zip(stacks, in_slots(problem.batch, stacks.values()), strict=True))
 
 
 def _as_real(out: Matrices) -> Matrices:
@@ -92,23 +92,17 @@ def _addend(problem: Problem, traits: Traits, arrays: Arrays, copier: Copier) ->
 
 
 def _operands(
-    options: Options,
-    real: str,
-    traits: Traits,
-    arrays: Arrays,
-    copier: Copier,
-    numbers: Iterator[int],
-) -> tuple[Matrix, ...]:
+    graph: Graph, real: str, traits: Traits, arrays: Arrays, copier: Copier, numbers: Iterator[int]
+) -> Iterator[Matrix]:
     """The epilogue's operands."""
-    own_types = lowering.unconverted_operands(options.epilogue, real)
-    return tuple(
-        copier.elementwise(
-            name, arrays[name], own_types.get(name, real), name in traits.aliasing_out
-        ).struct()
-        if name in arrays
-        else Matrix(value=next(numbers))
-        for name in options.epilogue.operands
-    )
+    for name in graph.operands:
+        if name in arrays:
+            dtype = lowering.unconverted_operands(graph, real).get(name, real)
+            yield copier.elementwise(
+                name, arrays[name], dtype, name in traits.aliasing_out
+            ).struct()
+        else:
+            yield Matrix(value=next(numbers))
 
 
 def _outputs(
@@ -172,7 +166,7 @@ def assemble(
     if not problem.halved:  # or else B is A
         b = _forms("B", arrays["B"].transposed(), route, problem, traits, copier)
     originals, sources, exact = map(Sides, a, b)
-    operands = _operands(options, real, traits, arrays, copier, slots) if graph.operands else ()
+    operands = tuple(_operands(graph, real, traits, arrays, copier, slots))
     c, batch = _addend(problem, traits, arrays, copier), arrays["A"].batch
     whole_out, c_copy = out if graph.stores_whole else None, None if c is arrays.get("C") else c
     raw = _raw((*batch, *problem.extents[:2]), real, whole_out, c_copy, workspace)
@@ -195,8 +189,9 @@ def assemble(
         originals,
         copier.deferred,
         stacked_rows,
+        traits.wants_report,
     )
-    launches = copier.launches + route.launches(work, workspace, traits.wants_report) + launches
+    launches = copier.launches + route.launches(work, workspace) + launches
     if problem.symmetric:
         launches.append(mirror.launch(target, arrays["out"]))
     return Program(launches, workspace.buffers, workspace.size)

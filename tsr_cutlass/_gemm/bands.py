@@ -46,11 +46,6 @@ class Cut(NamedTuple):
     shape: Shape
     box: Shape  # of every band, but those at the end of an axis
 
-    def starts(self) -> Iterator[Shape]:
-        counts = map(ceil_div, self.shape, self.box)
-        for places in itertools.product(*map(range, counts)):
-            yield tuple(i * length for i, length in zip(places, self.box, strict=True))
-
 
 def tile_shape(shape: Shape) -> Shape:
     return (*shape[:-2], ceil_div(shape[-2], TILE), ceil_div(shape[-1], TILE))
@@ -113,7 +108,7 @@ def parts(work: Work, chosen: Cut, workspace: Workspace) -> Iterator[Part]:
     """What the caller takes from the workspace for one part is free again for the next."""
     buffer = workspace.take("band", Layout.dense(chosen.box, work.raw.dtype).nbytes)
     mark = workspace.mark
-    for starts in chosen.starts():
+    for starts in itertools.product(*map(range, itertools.repeat(0), chosen.shape, chosen.box)):
         ends = zip(starts, chosen.box, chosen.shape, strict=True)
         workspace.rewind(mark)
         yield _part(work, starts, tuple(min(x, end - i) for i, x, end in ends), buffer)

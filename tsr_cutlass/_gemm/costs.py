@@ -272,9 +272,9 @@ class Tiled(NamedTuple):
     def estimate(self, problem: Problem, target: Target, limit: float) -> Estimate | None:
         (m, n, k), count, sms = problem.extents, problem.count, target.sms
         rate = self.rate * (target.speed.fp64 if self.is_fp64 else target.speed.fp32)
-        if 2 * count * m * n * k > limit * sms * rate:
-            return None
         blocks = count * ceil_div(m, self.rows) * ceil_div(n, self.columns)
+        if _TILED_LATENCY + 2 * blocks * self.rows * self.columns * k / (sms * rate) > limit:
+            return None
 
         def seconds(slices: int, depth: int) -> float:
             working = ceil_div(blocks * slices, sms) * 2 * self.rows * self.columns * depth / rate
@@ -283,10 +283,10 @@ class Tiled(NamedTuple):
             setup = self.setup * ceil_div(blocks, sms) + (_SMALL_LAUNCH if slices > 1 else 0)
             return _TILED_LATENCY + max(working, _MEMORY_LOSS * moving) + setup
 
-        slicings = [undivided(problem)]
+        best = undivided(problem)
         if blocks and (most := min(sms * self.per_sm // blocks, k // _LEAST_TILED_SLICE)) > 1:
-            slicings.append(divided(problem, most))
-        return min([Estimate(seconds(*x), x) for x in slicings], key=lambda x: x.seconds)
+            best = min(best, divided(problem, most), key=lambda x: seconds(*x))
+        return Estimate(seconds(*best), best)
 
 
 _FP32_RATE = 0.3e12

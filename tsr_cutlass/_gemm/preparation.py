@@ -7,15 +7,7 @@ from .._runtime.layout import VECTOR_BYTES, Layout, round_up
 from .._runtime.program import Launch, Program
 from .._runtime.structs import Flags
 from .._runtime.target import Target
-from .._runtime.workspace import (
-    ALIGNMENT,
-    Matrices,
-    Workspace,
-    batch_struct,
-    merge_batch,
-    merged,
-    symbol,
-)
+from .._runtime.workspace import ALIGNMENT, Matrices, Workspace, batch_struct, in_slots, symbol
 from . import bound, recovery
 from .arguments import Gemm, Product
 from .cast import cast, parts
@@ -72,8 +64,7 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     if len(b.shape) > 1 and _is_kept_along_k(b):
         layout = layout._replace(strides=(*layout.strides[:-2], 1, b.shape[-2]))
     both = [x if len(x.shape) > 1 else x.with_axis(-1) for x in (b, layout)]
-    runs = merge_batch(b.shape[:-2], both)
-    source, copy = (merged(symbol(slot), x, runs) for slot, x in enumerate(both))
+    source, copy = in_slots(b.shape[:-2], both)
     workspace = Workspace(symbol(2))
     copier = Copier(target, workspace)
     copier.convert(source, copy)

@@ -50,7 +50,7 @@ def height(problem: Problem, options: Options, layouts: Mapping[str, Layout]) ->
     even = m == 1 or all(x.strides[inner] == m * x.strides[-2] for x in stacks.values())
     if not (shares_b and even) or _tells_matrices_apart(options.epilogue, m):
         return 1
-    for axis in reversed(axes):  # as far as `merge_batch` would go
+    for axis in reversed(axes):  # as far as `in_slots` would go
         if any(x.strides[axis] != count * x.strides[inner] for x in (b, *stacks.values())):
             break
         count *= problem.batch[axis]

@@ -95,8 +95,6 @@ def _longest_piece(k: int, truncation: float, segment: int) -> int:
 def choose(k: int, truncation: float, slices: int = 1) -> Summation:
     """The cheapest order in which Gaussian data is accepted, or else the most accurate."""
     depth = even_depth(k, slices)
-    if _longest_piece(k, truncation, bound.SEGMENT) >= depth:
-        return Summation(k, truncation, depth, depth, bound.SEGMENT)
     # Only a K this long leaves room in the workspace for pieces.
     least = _LEAST_PIECE if k > LONGEST_PIECE else depth
     longest = {x: _longest_piece(k, truncation, x) for x in _SEGMENTS}

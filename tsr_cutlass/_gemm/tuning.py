@@ -42,10 +42,6 @@ class _NewerError(ValueError):
     pass
 
 
-def _key(m: int, n: int, k: int, batch: int) -> str:
-    return f"{batch}x{m}x{n}x{k}"
-
-
 def _parse(text: bytes, target: Target) -> dict[str, Config]:
     data: Any = json.loads(text)
     if data["version"] != VERSION:
@@ -89,7 +85,7 @@ def store(target: Target, m: int, n: int, k: int, batch: int, winner: Config | N
 
     A damaged file is set aside, and a newer one refused.
     """
-    path, shape = path_for(target), _key(m, n, k, batch)
+    path, shape = path_for(target), f"{batch}x{m}x{n}x{k}"
     if not winner and shape not in _stored(target):
         return path
     try:

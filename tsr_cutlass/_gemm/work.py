@@ -35,6 +35,7 @@ class Work:
     originals: Sides  # what the cast reads, in any real type
     widening: list[Launch]  # copy `originals` to `sources` and `exact`, if a tile is flagged
     stacked_rows: int  # of each matrix, if `problem` has short ones stacked. Or else zero
+    wants_report: bool
 
     @property
     def is_banded(self) -> bool:

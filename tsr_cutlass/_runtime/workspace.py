@@ -5,7 +5,7 @@ offset. Each call supplies a value for every slot: an array's address, or the bi
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from . import dtypes
@@ -101,14 +101,15 @@ def batch_struct(shape: Shape) -> Batch:
     return Batch(len(shape), math.prod(shape), shape[::-1])
 
 
-def merge_batch(batch: Shape, layouts: Iterable[Layout]) -> list[tuple[int, int]]:
-    """(length, innermost axis) of each run of batch dimensions that all layouts walk as one."""
-    strides = [layout.strides for layout in layouts]
-    runs: list[tuple[int, int]] = []
+def in_slots(batch: Shape, layouts: Collection[Layout]) -> list[Matrices]:
+    """Stacks at the first slots. Batch dimensions that all of them walk as one are merged."""
+    if not batch:
+        return [Matrices(symbol(slot), x) for slot, x in enumerate(layouts)]
+    runs: list[tuple[int, int]] = []  # each one's length and innermost axis
     for axis, n in enumerate(batch):
         if n == 1:
             continue
-        if runs and all(s[runs[-1][1]] == s[axis] * n for s in strides):
+        if runs and all(x.strides[runs[-1][1]] == x.strides[axis] * n for x in layouts):
             runs[-1] = runs[-1][0] * n, axis
         else:
             runs.append((n, axis))
@@ -117,12 +118,8 @@ def merge_batch(batch: Shape, layouts: Iterable[Layout]) -> list[tuple[int, int]
             f"the batch has {len(runs)} dimensions that cannot be merged, past the limit of "
             f"{MAX_BATCH_RANK}: make the arrays contiguous, or expand their broadcasts"
         )
-    return runs
-
-
-def merged(address: int, layout: Layout, runs: list[tuple[int, int]]) -> Matrices:
-    if len(layout.shape) == 2:
-        return Matrices(address, layout)
-    shape = (*(n for n, _ in runs), *layout.shape[-2:])
-    strides = (*(layout.strides[axis] for _, axis in runs), *layout.strides[-2:])
-    return Matrices(address, Layout(shape, strides, layout.dtype))
+    lengths, axes = [n for n, _ in runs], [axis for _, axis in runs] + [-2, -1]
+    return [
+        Matrices(symbol(slot), Layout((*lengths, *shape[-2:]), tuple(own[i] for i in axes), dtype))
+        for slot, (shape, own, dtype) in enumerate(layouts)
+    ]

@@ -53,7 +53,7 @@ class Copier:
         self.deferred: list[Launch] = []  # for `when`
 
     def defer(self, first: int) -> None:
-        """The launches from that one on."""
+        """Sets aside the launches from that one on, since only flagged tiles need their copies."""
         self.deferred += self.launches[first:]
         del self.launches[first:]
 

@@ -83,8 +83,8 @@ def kernels(target: Target) -> dict[int, Kernel]:
         call = f"{kind}::run(params, maps)"
         body += fits(kind, shared)
         body += entry(name, f"{pipeline.THREADS}, 1", FusedPassParams, call, pipeline.MAPS_ARGUMENT)
-    shared_constants = pipeline.CONSTANTS | sums.CONSTANTS | split_k.CONSTANTS
-    constants = shared_constants | abi.constants_of(globals())
+    common = pipeline.CONSTANTS | sums.CONSTANTS | split_k.CONSTANTS
+    constants = common | abi.constants_of(globals())
     source = Source(["fused_pass_sm90.cuh"], [FusedPassParams], constants, uses_cutlass=True)
     build = builds.plain("first_pass_fused", target, source, body)
     return {width: Kernel(build, name, pipeline.THREADS, shared) for width, name in names.items()}

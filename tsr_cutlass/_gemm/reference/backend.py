@@ -14,7 +14,6 @@ from .. import bound, recovery, routes, stacking
 from ..backends.reports import make_report, mirrored
 from ..backends.request import Outcome, Request
 from ..bound import TILE
-from ..cast.pilot import Truncation
 from ..options import Options
 from ..problem import Problem
 from ..recovery import ACCEPTED, Engine, Hazard, bf16, split
@@ -72,25 +71,19 @@ class Tiled(NamedTuple):
     size: np.ndarray  # a bound on the norm of |alpha|*|A|*|B|
 
 
-def _direct_product(
-    route: Direct, a: np.ndarray, b: np.ndarray, context: underflow.Context
-) -> tuple[np.ndarray, np.ndarray | int]:
-    """With the codes of the tiles' engines."""
-    count, depth = route.split_k
-    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
-    if not isinstance(route, FusedDirect):
-        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
-        return sum(sums, np.zeros(())), recovery.code_of(route.engine)
-    long, short = (b, a) if route.transposed else (a, b)
-    product, kept = fused_split.multiply(long, short, slices, context)
-    if not kept.all():
-        product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
-    codes = engine_codes(per_tile(np.logical_or, ~kept))
-    return (product.mT, codes.mT) if route.transposed else (product, codes)
-
-
 def _direct(route: Direct, gemm: Gemm, context: underflow.Context) -> Tiled:
-    product, codes = _direct_product(route, gemm.a, gemm.b, context)
+    (a, b), (count, depth) = gemm[:2], route.split_k
+    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
+    if isinstance(route, FusedDirect):
+        long, short = (b, a) if route.transposed else (a, b)
+        product, kept = fused_split.multiply(long, short, slices, context)
+        if not kept.all():
+            product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
+        codes = engine_codes(per_tile(np.logical_or, ~kept))
+        product, codes = (product.mT, codes.mT) if route.transposed else (product, codes)
+    else:
+        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
+        product, codes = sum(sums, np.zeros(())), np.array(recovery.code_of(route.engine))
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
@@ -174,11 +167,8 @@ def _on_casts(
     casts, scored = (cast_a, cast_b), route if isinstance(route, Scored) else None
     insists = options.may_use_fp64(problem.arithmetic)
     if scored and scored.piloted:
-        tolerance = options.tau, options.atol
-        truncation = Truncation.of(scored.first_pass.summation)
-        if pilot.skips_first_pass(
-            (a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation
-        ):
+        factors, order = (a, b, gemm.c, gemm.alpha), scored.first_pass.summation
+        if pilot.skips_first_pass(factors, casts, not_finite, options, order):
             scored = None
     if scored:
         d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
@@ -197,7 +187,8 @@ def _on_casts(
 
     if scored and scored.checks_accepted and accepted.any():
         most = underflow_check.most_stages(problem, planner.TARGET)
-        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), scored.need_per_tiny, most)
+        need = underflow_check.need_per_tiny(scored.first_pass.summation)
+        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), need, most)
         codes = np.where(accepted & lost, fallbacks, codes)
     if (on_parts := codes == recovery.code_of(split.ENGINE)).any():
         codes = np.where(on_parts & underflow.rejects(a, b, context), fallbacks, codes)

@@ -10,16 +10,12 @@ from . import parts
 from .cast import spacing_of
 
 
-def _fp16_parts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    scale = parts.scales(rows)
-    return *parts.split(parts.scaled(rows, scale)), scale
-
-
 def _split(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The kernels' compensated sum is as good as the FP64 one here."""
-    (high_a, low_a, scale_a), (high_b, low_b, scale_b) = (
-        _fp16_parts(x.astype(np.float32)) for x in (a, b)
-    )
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    scale_a, scale_b = parts.scales(a), parts.scales(b)
+    high_a, low_a = parts.split(parts.scaled(a, scale_a))
+    high_b, low_b = parts.split(parts.scaled(b, scale_b))
     total = np.zeros((len(a), len(b)))
     for row, start in itertools.product(range(0, len(a), TILE), range(0, a.shape[1], split.STEP)):
         rows, k = slice(row, row + TILE), slice(start, start + split.STEP)

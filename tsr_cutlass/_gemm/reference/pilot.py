@@ -7,6 +7,8 @@ import numpy as np
 from .. import bound
 from ..bound import TILE
 from ..cast.pilot import COLUMNS, COUNT, MISSES_TO_SKIP, SIDE, SIZE_BIAS, Truncation
+from ..options import Options
+from ..summation import Summation
 from .cast import Cast, hashed
 
 _DROPPED_BITS = 13  # of FP32's, by FP16
@@ -47,11 +49,11 @@ def skips_first_pass(
     gemm: tuple[np.ndarray, np.ndarray, np.ndarray | None, float],
     casts: tuple[Cast, Cast],
     not_finite: np.ndarray,
-    tolerance: tuple[float, float],
-    truncation: Truncation,
+    options: Options,
+    order: Summation,
 ) -> bool:
-    """`gemm` is A, B transposed, beta*C and alpha. `tolerance` is tau and atol."""
-    (a, b, c, alpha), (tau, atol) = gemm, tolerance
+    """`gemm` is A, B transposed, beta*C and alpha."""
+    (a, b, c, alpha), truncation = gemm, Truncation.of(order)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     misses, dice = 0, hashed(np.arange(COUNT, dtype=np.uint32) + np.uint32(bound.SEED))
     for down, across, deep in np.stack([dice, hashed(dice), hashed(~dice)], 1).tolist():
@@ -59,7 +61,6 @@ def skips_first_pass(
         x, y = _Rows(a, casts[0], matrix, down), _Rows(b, casts[1], matrix, across)
         values = alpha * (x.values @ y.values.T) + (0 if c is None else c[matrix][x.place, y.place])
         error = abs(alpha) * _bound(x, y, truncation)
-        misses += bool(
-            np.isfinite(error) and error > tau * np.linalg.norm(values.astype(float)) + atol * SIDE
-        )
+        budget = options.tau * np.linalg.norm(values.astype(float)) + options.atol * SIDE
+        misses += bool(np.isfinite(error) and error > budget)
     return bool(max(misses, COUNT * not_finite.mean()) >= MISSES_TO_SKIP)

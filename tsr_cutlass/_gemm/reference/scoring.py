@@ -25,12 +25,6 @@ def magnitude(x_a: np.ndarray, x_b: np.ndarray) -> np.ndarray:
     return np.sqrt(x_a) @ np.sqrt(x_b).mT
 
 
-def underflow(a: Cast, b: Cast) -> np.ndarray:
-    """Per tile, the most that is lost below the dither's last bit."""
-    root_a, root_b = np.sqrt(a.x), np.sqrt(b.x)
-    return np.minimum(root_a, a.underflow) @ root_b.mT + root_a @ np.minimum(root_b, b.underflow).mT
-
-
 def commonest(x: Cast) -> np.ndarray:
     """Per panel, the most rows that share a key."""
     return np.stack([(y == y.mT).sum(-1).max(-1, keepdims=True) for y in panels(x.keys)], -2)
@@ -43,18 +37,18 @@ class Sums(NamedTuple):
     peak: np.ndarray  # its largest part that errs as one
     size: np.ndarray  # Z
     reach: np.ndarray  # `products`, over the loss of a segment
-    underflow: np.ndarray
+    underflow: np.ndarray  # the most that is lost below the dither's last bit
 
 
 def sums(a: Cast, b: Cast) -> Sums:
-    size = magnitude(a.x, b.x)
+    size, root_a, root_b = magnitude(a.x, b.x), np.sqrt(a.x), np.sqrt(b.x)
     spread = np.sqrt(np.fmax(a.half.shape[-1] * a.x @ b.x.mT - size**2, 0))
     return Sums(
         a.v @ b.x.mT + a.x @ b.v.mT,
         (commonest(a) * a.w) @ b.x.mT + a.x @ (commonest(b) * b.w).mT,
         size,
         np.fmin(size / 2, bound.MEAN_REACH * size + bound.REACH_DEVIATION * spread),
-        underflow(a, b),
+        np.minimum(root_a, a.underflow) @ root_b.mT + root_a @ np.minimum(root_b, b.underflow).mT,
     )
 
 

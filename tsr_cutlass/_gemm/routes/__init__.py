@@ -77,10 +77,9 @@ def _for_whole_tiles(
     except KeyError:
         most = Problem(round_up(problem.m, TILE), *others)
     route = fastest(Query.of(most, options, target))
-    # It must keep the workspace's limit for any M that has these tiles. Split-K fills that limit.
-    suits_all = not route.divides_k and (
-        is_large(most) or keeps_limit(route, Problem(most.m - TILE + 1, *others))
-    )
+    # It must keep the workspace's limit for any M that has these tiles, and split-K fills that.
+    least = Problem(most.m - TILE + 1, *others)
+    fits = is_large(most) or keeps_limit(route, least, least.workspace_limit)
     if len(known) >= _MOST_KNOWN:
         known.clear()
-    return known.setdefault(key, route if suits_all else None)
+    return known.setdefault(key, route if fits and not route.divides_k else None)

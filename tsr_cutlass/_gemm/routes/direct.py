@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..._runtime import dtypes
@@ -71,8 +71,8 @@ class Direct:
         own = ceil_div(self.workspace_bytes(work.problem), entries)
         return bands.parts(work, bands.cut(work, audit.nbytes(work), own), workspace)
 
-    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
-        launches, unmet = [], audit.place(work, workspace, wants_report)
+    def launches(self, work: Work, workspace: Workspace) -> list[Launch]:
+        launches, unmet = [], audit.place(work, workspace)
         is_shallow = fp32.is_one_chain(self.block, work.product.k)
         if is_shallow and finish.has_shallow(work.epilogue) and not unmet:
             return [finish.shallow_launch(work)]
@@ -83,23 +83,18 @@ class Direct:
         return launches
 
 
-def _blocks(engine: Engine, real: str, options: Options, target: Target) -> Sequence[Block]:
-    """Empty unless the engine is safe for tiles that nothing has scored."""
-    too_coarse = options.may_use_fp64(real) and engine.sums != "float64"
-    if too_coarse or engine.copes_with != EVERY_HAZARD:
-        return ()
-    return engine.blocks(target, options, real)
-
-
 @functools.lru_cache(maxsize=256)
-def _every_block(
+def _blocks(
     engines: tuple[Engine, ...], real: str, options: Options, target: Target
 ) -> list[tuple[Engine, Block]]:
+    """Of those engines that are safe for tiles that nothing has scored."""
     recovering = recovery.serving(options, real, target.peaks)
     return [
         (engine, block)
         for engine in engines
-        for block in _blocks(engine, real, options, target)
+        if engine.copes_with == EVERY_HAZARD
+        if engine.sums == "float64" or not options.may_use_fp64(real)
+        for block in engine.blocks(target, options, real)
         if not block.if_recovering or engine in recovering
     ]
 
@@ -118,9 +113,9 @@ def _keeps_whole_tiles(query: Query) -> bool:
 def whole_tiles(query: Query) -> Direct:
     """The most accurate engine's largest blocks, as it would take flagged tiles."""
     problem, options, target = query.stacked, query.options, query.target
-    real, k = problem.arithmetic, problem.extents[2]
-    engine = score.last_resort([x for x in query.engines if _blocks(x, real, options, target)])
-    block = max(_blocks(engine, real, options, target), key=lambda x: x.rows * x.columns)
+    k, blocks = problem.extents[2], _blocks(query.engines, problem.arithmetic, options, target)
+    engine = score.last_resort([x for x, _ in blocks])
+    block = max((x for own, x in blocks if own is engine), key=lambda x: x.rows * x.columns)
     may_slice = min(problem.m, problem.n) < UNSLICED_SIDE and k >= block.least_k
     found = block.estimate(problem, target, math.inf) if may_slice else None
     return Direct(engine, block, found.split_k if found else SplitK(1, k), is_short=False)
@@ -132,11 +127,9 @@ def offer(query: Query, limit: float) -> Offer | None:
     if _keeps_whole_tiles(query):  # then no other route applies
         return Offer(0.0, whole_tiles(query))
     problem, options, target = query.stacked, query.options, query.target
-    best = None
-    for engine, block in _every_block(recovery.TABLE, problem.arithmetic, options, target):
-        if problem.extents[2] >= block.least_k and (
-            found := block.estimate(problem, target, limit)
-        ):
+    k, best = problem.extents[2], None
+    for engine, block in _blocks(recovery.TABLE, problem.arithmetic, options, target):
+        if k >= block.least_k and (found := block.estimate(problem, target, limit)):
             seconds = found.seconds + costs.widening(problem, target, block.types)
             if seconds < limit:
                 limit, best = seconds, (engine, block, found.split_k)

@@ -107,4 +107,5 @@ def offer(query: Query, limit: float) -> Offer | None:
     if seconds * costs.LEAST_FUSED_GAIN + finishing >= limit:
         return None
     route = FusedDirect(bf16.ENGINE, bf16.WHOLE_TILE, found.split_k, True, long_is_b)
-    return Offer(seconds + finishing, route) if keeps_limit(route, problem) else None
+    fits = keeps_limit(route, problem, problem.workspace_limit)
+    return Offer(seconds + finishing, route) if fits else None

@@ -25,7 +25,7 @@ class Route(Protocol):
 
     def workspace_bytes(self, problem: Problem) -> int: ...
 
-    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]: ...
+    def launches(self, work: Work, workspace: Workspace) -> list[Launch]: ...
 
 
 class Offer(NamedTuple):
@@ -55,13 +55,13 @@ class Query(NamedTuple):
 
     def fits(self, route: Route) -> bool:
         """Whether a route that casts both operands is within the limits, or is the only kind."""
-        is_short = self.problem.extents[2] <= _DEEPEST_CAST
-        return self.must_cast or (is_short and keeps_limit(route, self.scored, self.problem))
+        return self.must_cast or (
+            self.problem.extents[2] <= _DEEPEST_CAST
+            and keeps_limit(route, self.scored, self.problem.workspace_limit)
+        )
 
 
-def keeps_limit(route: Route, problem: Problem, asked: Problem | None = None) -> bool:
-    """Whether its workspace is within the limit of `asked`, if `problem` is that one stacked."""
-    limit = (asked or problem).workspace_limit
+def keeps_limit(route: Route, problem: Problem, limit: int) -> bool:
     surely = not route.divides_k and most_bytes(problem) <= limit
     return surely or route.workspace_bytes(problem) <= limit
 

@@ -60,31 +60,26 @@ class Scored(Generic[S]):
     def divides_k(self) -> bool:
         return self.first_pass.summation.pieces > 1 or self.engine_split_k.slices > 1
 
-    @property
-    def need_per_tiny(self) -> float:
-        return underflow_check.need_per_tiny(self.first_pass.summation)
-
     def workspace_bytes(self, problem: Problem) -> int:
         _Buffers(self, problem, workspace := Workspace(0), 0)
         return workspace.size
 
-    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
-        unmet, scores = audit.place(work, workspace, wants_report), self.recovers or wants_report
+    def launches(self, work: Work, workspace: Workspace) -> list[Launch]:
+        unmet, scores = audit.place(work, workspace), self.recovers or work.wants_report
         own = _Buffers(self, work.problem, workspace, work.prepared)
         work.call = work.call._replace(norms=own.norms)
-        a = cast.operand(work.sources.a, own.a.cast, own.a.redo, own.a.prepared)
-        b = cast.operand(work.sources.b, own.b.cast, own.b.redo, own.b.prepared)
+        a = cast.operand(work.sources.a, own.a.cast, own.redo_a, own.a.prepared)
+        b = cast.operand(work.sources.b, own.b.cast, own.redo_b, own.b.prepared or own.b is own.a)
         launches = _first_launches(self, work, own, a, b, scores)
         if not scores:
             return launches
 
-        a, b = a._replace(marks=own.a.needed), b._replace(marks=own.b.needed)
+        a, b = a._replace(marks=own.needed_a), b._replace(marks=own.needed_b)
         judged = score.Judged(work.gemm, score.tolerance(work), a, b, own.norms, own.engines)
-        sides = [
-            parts.side(x, side.parts, side.needed)
-            for x, side in zip(work.sources, (own.a, own.b), strict=True)
-            if side.parts
-        ]
+        sides = []
+        if own.a.parts and own.b.parts:
+            sides.append(parts.side(work.sources.a, own.a.parts, own.needed_a))
+            sides.append(parts.side(work.sources.b, own.b.parts, own.needed_b))
         launches += _score_launches(self, work, own, judged, sides)
         if sides:
             tiles = own.lists.of(recovery.code_of(split.ENGINE), work.product.tiles)
@@ -93,28 +88,21 @@ class Scored(Generic[S]):
         return launches + recovering.raw_launches(work, own, workspace, engines, judged, unmet)
 
 
-@dataclass(slots=True)
 class _Side:
-    """One operand's buffers."""
+    """One operand's cast, and where its high and low parts go if they are ever made."""
 
-    cast: cast.Storage
-    parts: parts.Storage | None  # where the high and low parts are, once they have been made
-    redo: int  # per panel: a guessed scale was wrong
-    needed: int  # per panel: the split engine reads its parts
-    prepared: bool = False
-
-
-def _storage(
-    route: Scored, name: str, sizes: tuple[int, int, int], workspace: Workspace, home: Workspace
-) -> tuple[cast.Storage, parts.Storage | None]:
-    """The cast goes into `home`. The parts overwrite it, unless it belongs to prepared weights."""
-    if not route.makes_parts:
-        return cast.place(home, name, *sizes), None
-    first = cast.place(home, name, *sizes, room_for_parts=home is workspace)
-    if home is not workspace:
-        return first, parts.place(workspace, name, *sizes)._replace(units=first.units)
-    profiles = parts.take_profiles(workspace, name, *sizes[:2])
-    return first, parts.Storage(first.data, first.roots, profiles, first.units)
+    def __init__(
+        self, route: Scored, name: str, sizes: tuple[int, int, int], own: Workspace, home: Workspace
+    ) -> None:
+        """The cast goes into `home`. The parts overwrite it, unless prepared weights own it."""
+        self.prepared, self.parts = home is not own, None
+        overwritten = route.makes_parts and not self.prepared
+        self.cast = first = cast.place(home, name, *sizes, room_for_parts=overwritten)
+        if overwritten:
+            profiles = parts.take_profiles(own, name, *sizes[:2])
+            self.parts = parts.Storage(first.data, first.roots, profiles, first.units)
+        elif route.makes_parts:
+            self.parts = parts.place(own, name, *sizes)._replace(units=first.units)
 
 
 class _Buffers(recovering.Buffers):
@@ -127,31 +115,25 @@ class _Buffers(recovering.Buffers):
         slices, checks = route.engine_split_k.slices, route.checks_accepted
 
         # The flags: the scoring's progress and the cast's, and then marks, counts and counters.
-        arrivals = route.first_pass.blocks * WARPS  # see SplitKParams
-        lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles]
-        lengths += (
-            arrivals if route.first_pass.summation.slices > 1 else 0,
-            split.counters(tiles, slices),
-        )
-        lengths += len(recovery.TABLE) + 1, tiles, 1, 1, 1
+        # A panel is marked `redo` if a guessed scale was wrong, and `needed` if its parts are.
+        arrivals = WARPS * route.first_pass.blocks if route.first_pass.summation.slices > 1 else 0
+        lengths = [2 * cast.PROGRESS_WORDS, panels_a, panels_a, panels_b, panels_b, tiles, arrivals]
+        lengths += split.counters(tiles, slices), len(recovery.TABLE) + 1, tiles, 1, 1, 1
         self.flags = words, _ = Flags(take("flags", 4 * sum(lengths)), sum(lengths))
         starts = [words + 4 * end for end in itertools.accumulate(lengths)]
-        redo_a, needed_a, redo_b, needed_b, self.strips, self.pass_counters = starts[:6]
+        self.redo_a, needed_a, self.redo_b, needed_b, self.strips, self.pass_counters = starts[:6]
         self.split_counters, listed, cleared, skip_pass, self.finished, self.flagged = starts[6:-1]
+        self.needed_a, self.needed_b = needed_a, needed_a if problem.halved else needed_b
         self.cleared, self.skip_pass = cleared if checks else 0, skip_pass if route.piloted else 0
         self.lists = Lists(take("lists", 4 * len(recovery.TABLE) * tiles), listed)
         self.scores, self.engines = take("scores", 8 * tiles), take("engines", tiles)
         self.spent, self.held_bytes = workspace.mark, workspace.mark - start
 
-        a = _Side(*_storage(route, "A", (in_a, m, k), workspace, workspace), redo_a, needed_a)
-        if problem.halved:  # B is A, which is cast once
-            b = _Side(a.cast, a.parts, redo_b, needed_a, prepared=True)
-        else:
+        a = b = _Side(route, "A", (in_a, m, k), workspace, workspace)
+        if not problem.halved:  # or else B is A, which is cast once
             prepared = problem.prepared == route.cast_mode and not problem.is_complex
             home = Workspace(weights) if prepared else workspace
-            b = _Side(
-                *_storage(route, "B", (in_b, n, k), workspace, home), redo_b, needed_b, prepared
-            )
+            b = _Side(route, "B", (in_b, n, k), workspace, home)
         self.a, self.b, self.spent_cast = a, b, a.cast.data
 
         # The first pass borrows room for its partial sums, or else shares the split engine's.
@@ -178,20 +160,19 @@ def _first_launches(
     route: Scored, work: Work, own: _Buffers, a: cast.Operand, b: cast.Operand, scores: bool
 ) -> list[Launch]:
     """The cast and the first pass."""
-    options, schedule, k, pilots = work.options, route.first_pass, work.product.k, pilot.Pilots()
+    options, schedule, order = work.options, route.first_pass, route.first_pass.summation
+    k, pilots = work.product.k, pilot.Pilots()
     if route.piloted:
         tolerance = options.tau, options.atol_for(work.problem)
-        truncation = pilot.Truncation.of(schedule.summation)
+        truncation = pilot.Truncation.of(order)
         pilots = pilot.Pilots(pilot.COUNT, own.skip_pass, own.missed, *tolerance, truncation)
     progress = own.flags.words + 4 * cast.PROGRESS_WORDS
     params = cast.CastParams(
         work.gemm, a, b, cast.pitch_of(k, 1), progress, own.flags, pilots, work.stacked_rows
     )
     summed, squares = own.sums if scores else sums.TileSums(), sums.squares(work.problem)
-    summing = sums.SumsParams(
-        work.product, a, b, summed, squares, even_depth(k, own.sums.chunks), route.need_per_tiny
-    )
-    order = schedule.summation
+    depth, need = even_depth(k, own.sums.chunks), underflow_check.need_per_tiny(order)
+    summing = sums.SumsParams(work.product, a, b, summed, squares, depth, need)
     split_k = SplitKParams(order.slices, order.slice_depth, own.pass_slots, own.pass_counters)
     if route.fused:
         params = params._replace(fused=fused_pass.fused(schedule, summing))
@@ -225,7 +206,7 @@ def _score_launches(
         order.drift,
         order.pieces,
         underflow_check.may_accept(work.options, order),
-        route.need_per_tiny,
+        underflow_check.need_per_tiny(order),
         underflow_check.most_stages(work.problem, work.target),
         work.problem.is_complex,
         work.stacked_rows,

@@ -55,7 +55,7 @@ class Split:
         _Buffers(problem, self.split_k.slices, workspace := Workspace(0), 0)
         return workspace.size
 
-    def launches(self, work: Work, workspace: Workspace, wants_report: bool) -> list[Launch]:
+    def launches(self, work: Work, workspace: Workspace) -> list[Launch]:
         problem, product, target = work.problem, work.product, work.target
         own = _Buffers(problem, self.split_k.slices, workspace, work.prepared)
         work.call = work.call._replace(norms=own.norms)
@@ -96,6 +96,6 @@ def offer(query: Query, limit: float) -> Offer | None:
         return None
     problem, target = query.stacked, query.target
     slices = best_slices(problem, target)
-    own = 0.0 if query.must_cast else seconds(problem, target, slices)  # then it has no rival
+    own = 0.0 if query.must_cast else seconds(problem, target, slices)  # then no other applies
     route = Split(split_k_of(problem, slices), query.engines)
     return Offer(own, route) if own < limit and query.fits(route) else None

@@ -47,9 +47,9 @@ def nbytes(work: Work) -> int:
     return _tiles(work, Band(work.product))
 
 
-def place(work: Work, workspace: Workspace, wants_report: bool) -> int:
+def place(work: Work, workspace: Workspace) -> int:
     """Room for its verdicts. Null if there is no report, or no tolerance to meet."""
-    wanted = wants_report and work.options.has_tolerance
+    wanted = work.wants_report and work.options.has_tolerance
     return workspace.take("unmet", nbytes(work)) if wanted else 0
 
 
