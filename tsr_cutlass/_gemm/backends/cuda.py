@@ -4,13 +4,14 @@ Nothing here waits for the GPU, except to return a report or a host array.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..._arrays import Framework, Launched, View, transfer
 from ..._arrays.allocation import allocate, needing
+from ..._arrays.base import Glance
 from ..._prepared import Prepared
 from ..._runtime import driver, lifetimes, memory
 from ..._runtime.executable import Executable
@@ -65,12 +66,7 @@ class Cuda:
         if planned is None:
             if addresses[0] == addresses[1]:  # the caller must say whether it is symmetric
                 return None
-            views = {
-                name: View(address, device, Layout(tuple(shape), strides, dtype), None)
-                for name, address, shape, strides, dtype in zip(
-                    arrays, addresses, layouts[::3], layouts[1::3], layouts[2::3], strict=True
-                )
-            }
+            views = _views(arrays, glance)
             request = Request(framework, views, alpha, beta, scalars, stream, weights, False)
             planned = self._programs.add(key, gpu, request, addresses)
         lifetimes.sweep()
@@ -231,6 +227,15 @@ class Cuda:
         copy = View(allocated[0], gpu.number, layout, owner)
         pool = None if from_host else stream if framework.pools_by_stream else _NO_STREAM
         return Prepared(copy, nbytes, cast, from_host, pool)
+
+
+def _views(names: Iterable[str], glance: Glance) -> dict[str, View]:
+    device, _, layouts, addresses = glance
+    each = zip(names, addresses, layouts[::3], layouts[1::3], layouts[2::3], strict=True)
+    return {
+        name: View(address, device, Layout(tuple(shape), strides, dtype), None)
+        for name, address, shape, strides, dtype in each
+    }
 
 
 def _are_ordinary(alpha: complex, beta: complex) -> bool:
