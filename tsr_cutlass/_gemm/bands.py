@@ -14,7 +14,7 @@ from .._runtime import dtypes
 from .._runtime.abi import Int
 from .._runtime.layout import Layout, Shape, ceil_div, dense_strides
 from .._runtime.structs import Matrix
-from .._runtime.workspace import Matrices, Workspace, batch_struct
+from .._runtime.workspace import Matrices, Workspace
 from .arguments import Gemm, Product
 from .bound import TILE
 from .work import Sides, Work
@@ -45,11 +45,6 @@ class Cut(NamedTuple):
 
     shape: Shape
     box: Shape  # of every band, but those at the end of an axis
-
-    def starts(self) -> Iterator[Shape]:
-        counts = map(ceil_div, self.shape, self.box)
-        for places in itertools.product(*map(range, counts)):
-            yield tuple(i * length for i, length in zip(places, self.box, strict=True))
 
 
 def tile_shape(shape: Shape) -> Shape:
@@ -99,16 +94,11 @@ def _part(work: Work, starts: Shape, lengths: Shape, buffer: int) -> Part:
     sources, exact = _sides(work.sources, starts, lengths), _sides(work.exact, starts, lengths)
     distinct = exact.a.layout.matrices, exact.b.layout.matrices
     problem = dataclasses.replace(work.problem, batch=tuple(batch), m=m, n=n, distinct=distinct)
-    product = Product(
-        batch_struct(problem.batch), *problem.extents, *problem.grid, problem.tile_count
-    )
+    product = Product.of(problem, problem.batch)
     gemm = Gemm(product, work.gemm.alpha, work.gemm.beta, _addend(work.gemm.c, starts, dtype))
-    own = work._replace(
-        problem=problem,
-        call=work.call._replace(base=gemm),
-        sources=sources,
-        exact=exact,
-        raw=Matrices(buffer, Layout.dense(lengths, dtype)),
+    raw = Matrices(buffer, Layout.dense(lengths, dtype))
+    own = dataclasses.replace(
+        work, problem=problem, product=product, gemm=gemm, sources=sources, exact=exact, raw=raw
     )
     first_matrix = _offset(starts[:-2], dense_strides(work.raw.batch))
     return Part(Band(product, first_matrix, *starts[-2:]), own)
@@ -118,7 +108,7 @@ def parts(work: Work, chosen: Cut, workspace: Workspace) -> Iterator[Part]:
     """What the caller takes from the workspace for one part is free again for the next."""
     buffer = workspace.take("band", Layout.dense(chosen.box, work.raw.dtype).nbytes)
     mark = workspace.mark
-    for starts in chosen.starts():
+    for starts in itertools.product(*map(range, itertools.repeat(0), chosen.shape, chosen.box)):
         ends = zip(starts, chosen.box, chosen.shape, strict=True)
         workspace.rewind(mark)
         yield _part(work, starts, tuple(min(x, end - i) for i, x, end in ends), buffer)

@@ -7,15 +7,7 @@ from .._runtime.layout import VECTOR_BYTES, Layout, round_up
 from .._runtime.program import Launch, Program
 from .._runtime.structs import Flags
 from .._runtime.target import Target
-from .._runtime.workspace import (
-    ALIGNMENT,
-    Matrices,
-    Workspace,
-    batch_struct,
-    merge_batch,
-    merged,
-    symbol,
-)
+from .._runtime.workspace import ALIGNMENT, Matrices, Workspace, batch_struct, in_slots, symbol
 from . import bound, recovery
 from .arguments import Gemm, Product
 from .cast import cast, parts
@@ -56,11 +48,8 @@ def _cast_launches(
 ) -> list[Launch]:
     (n, k), batch = rows.layout.shape[-2:], batch_struct(rows.batch)
     if isinstance(storage, parts.Storage):
-        return [
-            parts.launch(
-                target, parts.params(target, batch, k, [parts.side(rows, storage)], Flags())
-            )
-        ]
+        sides = [parts.side(rows, storage)]
+        return [parts.launch(target, parts.params(target, batch, k, sides, Flags()))]
     operand = cast.operand(rows, storage, 0)
     words = cast.PROGRESS_WORDS + operand.all_panels  # the last are the marks
     flags = Flags(workspace.take("flags", 4 * words), words)
@@ -75,8 +64,7 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     if len(b.shape) > 1 and _is_kept_along_k(b):
         layout = layout._replace(strides=(*layout.strides[:-2], 1, b.shape[-2]))
     both = [x if len(x.shape) > 1 else x.with_axis(-1) for x in (b, layout)]
-    runs = merge_batch(b.shape[:-2], both)
-    source, copy = (merged(symbol(slot), x, runs) for slot, x in enumerate(both))
+    source, copy = in_slots(b.shape[:-2], both)
     workspace = Workspace(symbol(2))
     copier = Copier(target, workspace)
     copier.convert(source, copy)
@@ -86,9 +74,9 @@ def plan(target: Target, options: Options, b: Layout) -> Preparation:
     place = parts.place if options.recovers_all else cast.place
     storage = place(behind, "B", copy.layout.matrices, n, k)
     if not _is_ever_cast(target, options, b, k) or start + behind.size > MOST_MEMORY * b.nbytes:
-        return Preparation(Program(tuple(copier.launches), (), 0), layout, b.nbytes, None)
+        return Preparation(Program(copier.launches, (), 0), layout, b.nbytes, None)
 
     rows = copier.readable("B", copy.transposed(), b.dtype)
-    launches = (*copier.launches, *_cast_launches(target, mode, rows, storage, workspace))
-    program = Program(launches, tuple(workspace.buffers), workspace.size)
+    launches = copier.launches + _cast_launches(target, mode, rows, storage, workspace)
+    program = Program(launches, workspace.buffers, workspace.size)
     return Preparation(program, layout, start + behind.size, mode)

@@ -14,7 +14,6 @@ from .. import bound, recovery, routes, stacking
 from ..backends.reports import make_report, mirrored
 from ..backends.request import Outcome, Request
 from ..bound import TILE
-from ..cast.pilot import Truncation
 from ..options import Options
 from ..problem import Problem
 from ..recovery import ACCEPTED, Engine, Hazard, bf16, split
@@ -34,7 +33,7 @@ from . import (
     scoring,
     underflow,
 )
-from .tiles import per_panel, per_tile, pooled, tile_entries, tile_norms
+from .tiles import panels, per_panel, per_run, per_tile, pooled, spread, tile_entries, tile_norms
 
 
 class Gemm(NamedTuple):
@@ -72,25 +71,19 @@ class Tiled(NamedTuple):
     size: np.ndarray  # a bound on the norm of |alpha|*|A|*|B|
 
 
-def _direct_product(
-    route: Direct, a: np.ndarray, b: np.ndarray, context: underflow.Context
-) -> tuple[np.ndarray, np.ndarray | int]:
-    """With the codes of the tiles' engines."""
-    count, depth = route.split_k
-    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
-    if not isinstance(route, FusedDirect):
-        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
-        return sum(sums, np.zeros(())), recovery.code_of(route.engine)
-    long, short = (b, a) if route.transposed else (a, b)
-    product, kept = fused_split.multiply(long, short, slices, context)
-    if not kept.all():
-        product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
-    codes = engine_codes(per_tile(np.logical_or, ~kept))
-    return (product.mT, codes.mT) if route.transposed else (product, codes)
-
-
 def _direct(route: Direct, gemm: Gemm, context: underflow.Context) -> Tiled:
-    product, codes = _direct_product(route, gemm.a, gemm.b, context)
+    (a, b), (count, depth) = gemm[:2], route.split_k
+    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
+    if isinstance(route, FusedDirect):
+        long, short = (b, a) if route.transposed else (a, b)
+        product, kept = fused_split.multiply(long, short, slices, context)
+        if not kept.all():
+            product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
+        codes = engine_codes(per_tile(np.logical_or, ~kept))
+        product, codes = (product.mT, codes.mT) if route.transposed else (product, codes)
+    else:
+        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
+        product, codes = sum(sums, np.zeros(())), np.array(recovery.code_of(route.engine))
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
@@ -119,15 +112,6 @@ def _recover(engine: Engine, tiles: np.ndarray, gemm: Gemm, d: np.ndarray) -> No
             )
 
 
-class FirstPass(NamedTuple):
-    """Its result, and per tile what the score makes of that."""
-
-    d: np.ndarray
-    scores: np.ndarray
-    accepted: np.ndarray
-    least_norm: np.ndarray  # of the exact tile
-
-
 def _sums(route: Scored, gemm: Gemm, a: cast.Cast, b: cast.Cast) -> scoring.Sums:
     if not route.fused:
         return scoring.sums(a, b)
@@ -142,7 +126,8 @@ def _first_pass(
     gemm: Gemm,
     options: Options,
     problem: Problem,
-) -> FirstPass:
+) -> tuple[np.ndarray, ...]:
+    """Its result, and per tile the score, whether it is accepted, and its least exact norm."""
     order = route.first_pass.summation
     if route.fused and route.fused.transposed:
         product, checkpoints = (x.mT for x in first_pass.multiply(*casts[::-1], order))
@@ -159,18 +144,12 @@ def _first_pass(
         scores = pooled(np.maximum, scores, problem)
         accepted = pooled(np.logical_and, accepted, problem)
     accepted = (accepted | options.accepts_all) & underflow_check.may_accept(options, order)
-    return FirstPass(d, scores, accepted, np.maximum(tile.norm - tile.error, 0))
-
-
-def _skipped_pass(gemm: Gemm, tiles: tuple[int, ...]) -> FirstPass:
-    d = np.empty(gemm.shape, gemm.a.dtype)
-    return FirstPass(d, np.full(tiles, np.nan), np.zeros(tiles, bool), np.zeros(tiles))
+    return d, scores, accepted, np.maximum(tile.norm - tile.error, 0)
 
 
 def _whole_pairs(codes: np.ndarray, fallbacks: np.ndarray) -> np.ndarray:
     """Two real tiles make a complex one, which is recovered whole."""
-    columns = codes.shape[-1]
-    worse = np.maximum.reduceat(codes, np.arange(0, columns, 2), -1).repeat(2, -1)[..., :columns]
+    worse = spread(per_run(np.maximum, codes, 2, -1), 2, codes.shape[-1], -1)
     return np.where((codes == ACCEPTED) & (worse != ACCEPTED), fallbacks, codes)
 
 
@@ -188,17 +167,15 @@ def _on_casts(
     casts, scored = (cast_a, cast_b), route if isinstance(route, Scored) else None
     insists = options.may_use_fp64(problem.arithmetic)
     if scored and scored.piloted:
-        tolerance = options.tau, options.atol
-        truncation = Truncation.of(scored.first_pass.summation)
-        if pilot.skips_first_pass(
-            (a, b, gemm.c, gemm.alpha), casts, not_finite, tolerance, truncation
-        ):
+        factors, order = (a, b, gemm.c, gemm.alpha), scored.first_pass.summation
+        if pilot.skips_first_pass(factors, casts, not_finite, options, order):
             scored = None
     if scored:
         d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
     else:
-        d, scores, accepted, least_norm = _skipped_pass(gemm, size.shape)
+        d, scores = np.empty(gemm.shape, gemm.a.dtype), np.full(size.shape, np.nan)
+        accepted, least_norm = np.zeros(size.shape, bool), np.zeros(size.shape)
 
     def suffices(engine: Engine) -> np.ndarray | bool:
         error = gemm.with_c(size, least_norm) * engine.error_bound.at(gemm.k)
@@ -210,7 +187,8 @@ def _on_casts(
 
     if scored and scored.checks_accepted and accepted.any():
         most = underflow_check.most_stages(problem, planner.TARGET)
-        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), scored.need_per_tiny, most)
+        need = underflow_check.need_per_tiny(scored.first_pass.summation)
+        lost = scoring.too_wide((a, b), (cast_a.grid, cast_b.grid), need, most)
         codes = np.where(accepted & lost, fallbacks, codes)
     if (on_parts := codes == recovery.code_of(split.ENGINE)).any():
         codes = np.where(on_parts & underflow.rejects(a, b, context), fallbacks, codes)
@@ -280,9 +258,8 @@ def _reduced(output: Output, values: np.ndarray) -> np.ndarray:
     if output.per != "tile":
         return reduce(values, -1 if output.per == "row" else -2)
     for axis, side in (-1, TILE // 2 if output.paired else TILE), (-2, TILE):
-        if length := values.shape[axis]:
-            panels = np.split(values, range(side, length, side), axis)
-            values = np.stack([reduce(panel, axis) for panel in panels], axis)
+        if values.shape[axis]:
+            values = np.stack([reduce(x, axis) for x in panels(values, side, axis)], axis)
     return values
 
 
