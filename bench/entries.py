@@ -40,7 +40,7 @@ class EntryReference(Reference):
             ..., :m, :n
         ]
         if broken := int((~(self._errors(d) <= error_bound * self.sizes + k * 2.0**-149)).sum()):
-            raise AssertionError(f"{broken} entries of a timed result miss their floor")
+            raise AssertionError(f"{broken} entries of a timed result exceed their error bound")
 
 
 def ours(reference: EntryReference, plan: Plan, report: Report) -> Candidate:

@@ -37,7 +37,7 @@ def broken_tiles(d: np.ndarray, a: np.ndarray, b: np.ndarray, tau: float) -> np.
 def broken_entries(
     d: np.ndarray, a: np.ndarray, b: np.ndarray, recovered: np.ndarray
 ) -> np.ndarray:
-    """Mask of the entries that miss their floor. `recovered` is the report's. Finite data only."""
+    """Mask of the entries that exceed their error bound. `recovered` is the report's. Finite data only."""
     a64, b64, k = a.astype(np.float64), b.astype(np.float64), a.shape[1]
     error_bound = np.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
     error_bound = error_bound.repeat(TILE, 0).repeat(TILE, 1)[: len(d), : d.shape[1]]
@@ -208,7 +208,7 @@ def range_along_k(rng, n=1024):
     return graded_k(rng, n, decades=8)
 
 
-# Every tile keeps its norm, yet the small entries are lost: they miss the floor per entry.
+# Every tile keeps its norm, yet the small entries are lost: they miss the bound per entry.
 SMALL_ENTRIES = (
     "opposed_decays",
     "small_column_selected",

@@ -139,7 +139,7 @@ class Reference:
             return self._norms(np.reshape(d, self.exact.shape) - self.exact)
 
     def check_entries(self, d, report, atol=0.0, accepted_too=True):
-        """Assert the floor per entry."""
+        """Assert the bound per entry."""
         d, recovered = (
             np.reshape(d, self.exact.shape),
             per_entry(report.recovered, self.exact.shape),
@@ -152,13 +152,13 @@ class Reference:
         if (broken := self.finite & (recovered | accepted_too) & ~(excess <= 1)).any():
             at = tuple(map(int, np.unravel_index(np.where(broken, excess, 0).argmax(), d.shape)))
             raise AssertionError(
-                f"{broken.sum()} entries miss their floor: {at}, made by "
+                f"{broken.sum()} entries exceed their error bound: {at}, made by "
                 f"{per_entry(report.engine, d.shape)[at]}, is {d[at]} for {self.exact[at]}, which "
                 f"is {excess[at]:.3g} times the error allowed\n{report}"
             )
 
     def check(self, d, report=None, tau=TAU, atol=0.0, score="error"):
-        """Assert the promise. With a report, also the floor per entry and the report's claims."""
+        """Assert the promise. With a report, also the bound per entry and the report's claims."""
         assert (d.shape, d.dtype) == (self.shape, self.dtype)
         d = d.reshape(self.exact.shape)
         assert np.array_equal(np.isfinite(d), self.finite), "inf or NaN is misplaced"

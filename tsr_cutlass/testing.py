@@ -6,7 +6,7 @@ import numpy as np
 
 from ._arrays import framework_of
 from ._gemm import bound
-from ._gemm.bound import FLOOR, FP64_FLOOR, TILE
+from ._gemm.bound import USUAL_BOUND, FP64_BOUND, TILE
 from ._gemm.options import FP16_TAU, check_addend, tolerance
 from ._gemm.problem import Problem, analyse
 from ._gemm.reference import tiles
@@ -42,8 +42,8 @@ def _entry_bounds(per_entry: bool | Report, problem: Problem, recovers_all: bool
             f"per_entry reports tiles of shape {recovered.shape} but the product's have shape "
             f"{shape}: pass the report of the call that made D"
         )
-    growth = max(1, problem.k / bound.ENTRY_FLOOR_DEPTH)
-    return np.where(recovered, bound.RECOVERED_ENTRY_FLOOR * growth, bound.ACCEPTED_ENTRY_FLOOR)
+    growth = max(1, problem.k / bound.ENTRY_BOUND_DEPTH)
+    return np.where(recovered, bound.RECOVERED_ENTRY_BOUND * growth, bound.ACCEPTED_ENTRY_BOUND)
 
 
 def _assert_entries(
@@ -54,7 +54,7 @@ def _assert_entries(
         worst = np.unravel_index(np.where(broken, error / allowed, 0).argmax(), error.shape)
         *matrix, row, column = at = tuple(map(int, worst))
         raise AssertionError(
-            f"{broken.sum()} of {broken.size} entries miss their floor. The worst is entry {at}, "
+            f"{broken.sum()} of {broken.size} entries exceed their error bound. The worst is entry {at}, "
             f"in tile {(*matrix, row // TILE, column // TILE)}: it is {d[at]:.9g} for "
             f"{exact[at]:.9g}, an error of {error[at]:.3g} where {allowed[at]:.3g} is allowed"
         )
@@ -138,7 +138,7 @@ def assert_close(
         def norms(x: np.ndarray) -> np.ndarray:
             return _norms(np.where(special | overflows, 0, x))
 
-        error_bound = FP64_FLOOR if wide else FLOOR
+        error_bound = FP64_BOUND if wide else USUAL_BOUND
         plain_error = np.where(np.isfinite(plain), plain - exact, 0)
         floor = floor_factor * np.maximum(error_bound * norms(size), 2 * norms(plain_error))
         error, norm = norms(d - exact), norms(exact)
@@ -158,5 +158,5 @@ def assert_close(
             # Each real product may round to a subnormal step before alpha scales it, and so may D.
             steps = (problem.k * max(abs(alpha), 1) + 1) * (2 if problem.is_complex else 1)
             underflow = steps * float(np.finfo(plain_type).smallest_subnormal)
-            floors = tiles.per_entry(entry_bounds, problem.m, problem.n) * size + underflow
-            _assert_entries(d, exact, np.maximum(floors, atol), ~special & ~overflows)
+            bounds = tiles.per_entry(entry_bounds, problem.m, problem.n) * size + underflow
+            _assert_entries(d, exact, np.maximum(bounds, atol), ~special & ~overflows)

@@ -77,7 +77,7 @@ def _nearest(offset: float) -> _Fusion:
     squares, size = exact_squares.float(), queries.norm(dim=1) * points.norm(dim=1).max()
 
     def check(index: Tensor, accuracy: _Accuracy) -> float:
-        """A wrong neighbour must be so near that the floor per entry explains it. With an
+        """A wrong neighbour must be so near that the bound per entry explains it. With an
         offset that floor admits any point, so their sum is held too."""
         found, best = ((queries.double() - points[i]).square().sum(1) for i in (index, exact))
         is_near = (found - best <= 4 * accuracy.entry_floor * size).all()

@@ -46,13 +46,13 @@ OUTPUT_ROUNDING = 2.0**-22  # rounding alpha, beta and alpha*P + beta*C, relativ
 SUBNORMAL = 2.0**-149  # FP32's smallest step, which no relative term covers
 NARROWING = 2.0**-23  # float64 operands reach the Tensor Cores through FP32
 
-# The promised error bounds, relative to |alpha|*|A|*|B| + |beta*C|. Each engine has its own too.
-FLOOR = 2.0**-20
-FP64_FLOOR = 2.0**-46  # for float64 results
+# Error bounds, relative to |alpha|*|A|*|B| + |beta*C|. Each engine has its own too.
+USUAL_BOUND = 2.0**-20  # of a tile, which assert_close judges by. The worst case is twice this
+FP64_BOUND = 2.0**-46  # for float64 results
 FP32_ROUNDING = 2.0**-24  # storing an FP64 sum as float32
-ACCEPTED_ENTRY_FLOOR = 2.0**-8
-RECOVERED_ENTRY_FLOOR = 2.0**-15
-ENTRY_FLOOR_DEPTH = 32768  # past this K, a recovered entry's floor grows in proportion
+ACCEPTED_ENTRY_BOUND = 2.0**-8
+RECOVERED_ENTRY_BOUND = 2.0**-15
+ENTRY_BOUND_DEPTH = 32768  # past this K, a recovered entry's bound grows in proportion
 
 # The first pass's underflow check. A scaled value is tiny if its error is no longer relative.
 CAST_ROUNDING = 2.0**-9  # of a product of two other values, each rounded by less than 2^-10

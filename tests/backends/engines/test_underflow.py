@@ -134,7 +134,7 @@ def test_both_floors_hold_at_every_depth_below_a_rows_largest_value(backend, fp3
 def test_without_the_check_a_floor_would_be_missed(scored, monkeypatch, make):
     fails = underflow.fails
     monkeypatch.setattr(underflow, "fails", lambda *arguments: fails(*arguments) & False)
-    with pytest.raises(AssertionError, match=r"break the promise|miss their floor"):
+    with pytest.raises(AssertionError, match=r"break the promise|exceed their error bound"):
         run_checked("numpy", *sweep(make), tau=0)
 
 

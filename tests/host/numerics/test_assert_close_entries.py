@@ -1,4 +1,4 @@
-"""The floor per entry is sharp, in `testing.assert_close` and in the tests' own oracle."""
+"""The bound per entry is sharp, in `testing.assert_close` and in the tests' own oracle."""
 
 import cases
 import numpy as np
@@ -61,7 +61,7 @@ def test_true_takes_the_floor_from_the_tolerance(tau, atol, error_bound):
     reference, how = Reference(a, b), {"tau": tau, "atol": atol, "per_entry": True}
     limit = error_bound * reference.sizes[AT]
     assert_close(spoilt(reference.exact, AT, 0.95 * limit), a, b, **how)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         assert_close(spoilt(reference.exact, AT, 1.05 * limit), a, b, **how)
 
 
@@ -72,9 +72,9 @@ def test_only_the_recovered_floor_grows_with_k(engine, error_bound):
     within, beyond = (np.array(len(a) * (1 + x * error_bound), np.float32) for x in (0.95, 1.05))
     assert_close(within, a, b, tau=0.1, per_entry=report)
     reference.check_entries(within, report)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         assert_close(beyond, a, b, tau=0.1, per_entry=report)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         reference.check_entries(beyond, report)
 
 
@@ -86,9 +86,9 @@ def test_what_is_exempt():
         assert_close(d, a, b, per_entry=report, **how)
         reference.check(d, report, **how)
     reference.check(d, report, score="instability")
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         assert_close(d, a, b, atol=0.9e-6, per_entry=report)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         reference.check(d, report, atol=0.9e-6)
 
 
@@ -98,9 +98,9 @@ def test_fp32s_own_underflow_is_exempt_but_not_for_float64(alpha):
     a[AT[0]], b = 2.0**-130, b * np.float32(2.0**-20)
     d = np.float32(alpha) * (a @ b)
     assert_close(d, a, b, alpha=alpha, tau=0, per_entry=True)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         assert_close(spoilt(d, AT, alpha * 2.0**-140), a, b, alpha=alpha, per_entry=True)
-    with pytest.raises(AssertionError, match="miss their floor"):
+    with pytest.raises(AssertionError, match="exceed their error bound"):
         assert_close(d.astype(float), a.astype(float), b, alpha=alpha, per_entry=True)
 
 

@@ -16,7 +16,7 @@ from tsr_cutlass._gemm import bound, summation
 from tsr_cutlass._gemm.recovery import bf16, split
 from tsr_cutlass._runtime.target import Target
 
-FLOOR, ACCEPTED_ENTRY_FLOOR, RECOVERED_ENTRY_FLOOR = 2.0**-20, 2.0**-8, 2.0**-15
+USUAL_BOUND, ACCEPTED_ENTRY_BOUND, RECOVERED_ENTRY_BOUND = 2.0**-20, 2.0**-8, 2.0**-15
 CORES = {"hopper": HOPPER, "ampere": AMPERE}
 ON_EACH_CORE = pytest.mark.parametrize("name", CORES)
 
@@ -116,7 +116,7 @@ def test_the_first_pass_keeps_the_entry_floor_over_a_long_chain(name):
     a[:, 0] = b[:, 0] = 1
     loss = worst_loss(lambda a, b: mma(a, b, 0.0, CORES[name]), (a, b))
     assert 0.8 < loss / (k / 16 * bound.truncation(target(name))) <= 1
-    assert loss + 3 * 2.0**-10 <= ACCEPTED_ENTRY_FLOOR
+    assert loss + 3 * 2.0**-10 <= ACCEPTED_ENTRY_BOUND
 
 
 @ON_EACH_CORE
@@ -143,7 +143,7 @@ SPIKES = pytest.mark.parametrize("spikes", [EXACT, INEXACT], ids=["exact", "inex
 @SPLITS
 @SPIKES
 def test_split_keeps_the_tile_floor_within_its_allowance(name, family, spikes):
-    assert 0.9 < splits_loss(name, family, spikes) / FLOOR <= SPLIT_ALLOWANCES[spikes]
+    assert 0.9 < splits_loss(name, family, spikes) / USUAL_BOUND <= SPLIT_ALLOWANCES[spikes]
 
 
 @SPLITS
@@ -152,15 +152,15 @@ def test_slices_keep_the_split_engine_within_its_allowance(name, family, spikes)
     order = {"promotion": split.promotion(target(name)), "family": family}
     sliced = functools.partial(tensor_cores.split, core=CORES[name], depth=64, **order)
     loss = worst_loss(sliced, after_a_spike(spikes, 11), drawn())
-    assert 0.9 < loss / FLOOR <= SPLIT_ALLOWANCES[spikes]
+    assert 0.9 < loss / USUAL_BOUND <= SPLIT_ALLOWANCES[spikes]
 
 
 @SPLITS
 def test_split_keeps_both_floors_with_room_for_underflow(name, family):
     loss = max(splits_loss(name, family, spikes) for spikes in (EXACT, INEXACT))
-    assert loss + bound.NORM_SHARE <= 2 * FLOOR
+    assert loss + bound.NORM_SHARE <= 2 * USUAL_BOUND
     of_tiny_values = 2 * bound.SPLIT_STEP / bound.SPLIT_TINIER
-    assert loss + of_tiny_values + bound.ENTRY_SHARE <= RECOVERED_ENTRY_FLOOR
+    assert loss + of_tiny_values + bound.ENTRY_SHARE <= RECOVERED_ENTRY_BOUND
 
 
 @SPLITS
@@ -171,33 +171,33 @@ def test_a_spike_in_a_raised_sum_or_in_another_keeps_the_allowance(name, family,
     a[:, -1] = b[:, -1] = 2.0**-15 * (1 + 2.0**-23)
     order = {"promotion": split.promotion(target(name)), "family": family}
     engine = functools.partial(tensor_cores.split, core=CORES[name], **order)
-    assert 0.9 < worst_loss(engine, (a, b)) / FLOOR <= SPLIT_ALLOWANCES[INEXACT]
+    assert 0.9 < worst_loss(engine, (a, b)) / USUAL_BOUND <= SPLIT_ALLOWANCES[INEXACT]
 
 
 @SPIKES
 def test_the_fused_split_has_the_same_allowance(spikes):
     loss = worst_loss(tensor_cores.split_fused, after_a_spike(spikes, 11), drawn())
-    assert 0.9 < loss / FLOOR <= SPLIT_ALLOWANCES[spikes]
+    assert 0.9 < loss / USUAL_BOUND <= SPLIT_ALLOWANCES[spikes]
 
 
 @SPIKES
 def test_amperes_split_would_lose_far_more_in_hoppers_order(spikes):
     hoppers = splits_loss("hopper", "sm90", spikes)
-    assert splits_loss("ampere", "sm80", spikes) <= SPLIT_ALLOWANCES[spikes] * FLOOR
+    assert splits_loss("ampere", "sm80", spikes) <= SPLIT_ALLOWANCES[spikes] * USUAL_BOUND
     assert splits_loss("ampere", "sm80", spikes, split.promotion(target("hopper"))) > 1.4 * hoppers
 
 
 @ON_EACH_CORE
 def test_bf16_keeps_the_tile_floor_with_no_allowance(name):
     loss = worst_loss(bf16_on(name), after_a_spike(EXACT + INEXACT, 8), drawn())
-    assert 0.5 < loss / FLOOR <= 1
+    assert 0.5 < loss / USUAL_BOUND <= 1
 
 
 def test_bf16_would_miss_the_floor_on_ampere_in_hoppers_order():
     engine = functools.partial(
         tensor_cores.bf16, core=AMPERE, run_depth=bf16.depth(target("hopper"))
     )
-    assert worst_loss(engine, after_a_spike(EXACT, 8)) > FLOOR
+    assert worst_loss(engine, after_a_spike(EXACT, 8)) > USUAL_BOUND
 
 
 @ON_EACH_CORE
@@ -205,7 +205,7 @@ def test_bf16_would_miss_the_floor_on_ampere_in_hoppers_order():
 def test_bf16_keeps_the_floor_over_fp32s_range(name, power):
     a, b = drawn(32)
     pair = np.maximum(a * 2.0**power, 2.0**-149) / 2**13, b * 2.0 ** (max(-power - 80, -60) - 13)
-    assert worst_loss(bf16_on(name), pair, pair[::-1]) <= FLOOR
+    assert worst_loss(bf16_on(name), pair, pair[::-1]) <= USUAL_BOUND
 
 
 @ON_EACH_CORE
@@ -213,6 +213,7 @@ def test_long_sums_of_equal_terms_do_not_drift(name):
     pair = np.random.default_rng(0).uniform(1, 2, (2, 20, 1)).repeat(4096, -1)
     order = {"promotion": split.promotion(target(name)), "family": target(name).family}
     assert (
-        worst_loss(functools.partial(tensor_cores.split, core=CORES[name], **order), pair) <= FLOOR
+        worst_loss(functools.partial(tensor_cores.split, core=CORES[name], **order), pair)
+        <= USUAL_BOUND
     )
-    assert worst_loss(bf16_on(name), pair) <= FLOOR
+    assert worst_loss(bf16_on(name), pair) <= USUAL_BOUND

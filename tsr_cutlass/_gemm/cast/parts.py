@@ -37,7 +37,7 @@ _ENOUGH_CLUSTERED = 0.7
 class Trait(enum.IntFlag):
     """Of a row that is not all zero."""
 
-    SHORT = 1  # no value has more than 16 significant bits, so its sums may be exact
+    FEW_BITS = 1  # no value has more than 16 significant bits, so its sums may be exact
     INEXACT = 2  # its parts may not add up to its values
     SELECTS = 4  # its only non-zero value is a power of two
     WHOLE = 8  # it has only whole numbers, some of them below 2^24

@@ -24,8 +24,8 @@ constexpr unsigned kLastByte = 0xff;
 // other value is non-zero.
 TSR_DEVICE unsigned traits_of(unsigned fractions, bool has_tiny, bool has_one, bool is_whole) {
   constexpr unsigned kFraction = (1 << 23) - 1, kBelowHigh = (1 << 13) - 1;
-  bool const is_short = !(fractions & kLastByte), is_inexact = fractions & 1 || has_tiny;
-  unsigned const own = (is_short ? kShort : 0) | (is_inexact ? kInexact : 0) |
+  bool const has_few_bits = !(fractions & kLastByte), is_inexact = fractions & 1 || has_tiny;
+  unsigned const own = (has_few_bits ? kFewBits : 0) | (is_inexact ? kInexact : 0) |
                        (has_one && !(fractions & kFraction) ? kSelects : 0);
   if (!is_whole) return own;
   return own | kWhole | (is_inexact ? kWholeInexact : 0) |

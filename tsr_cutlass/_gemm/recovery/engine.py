@@ -13,7 +13,7 @@ from ..._runtime.structs import Matrix
 from ..._runtime.target import Target
 from ..._runtime.workspace import Matrices
 from ..arguments import Gemm, Lists, Product, TileList
-from ..bound import ENTRY_FLOOR_DEPTH, RECOVERED_ENTRY_FLOOR
+from ..bound import ENTRY_BOUND_DEPTH, RECOVERED_ENTRY_BOUND
 from ..builds import Epilogue
 from ..cast.parts import PartsSide
 from ..costs import Estimate
@@ -108,8 +108,8 @@ class Engine:
 
     def __post_init__(self) -> None:
         # Any engine may take a tile at tau=0, so each must keep the bound that the docs promise.
-        keeps_floor = self.error_bound.at(ENTRY_FLOOR_DEPTH) <= RECOVERED_ENTRY_FLOOR
-        if not (self.error_bound.base <= LOOSEST_BOUND and keeps_floor):
+        keeps_bound = self.error_bound.at(ENTRY_BOUND_DEPTH) <= RECOVERED_ENTRY_BOUND
+        if not (self.error_bound.base <= LOOSEST_BOUND and keeps_bound):
             raise ValueError(f"the {self.name} engine's {self.error_bound} is looser than FP32's")
 
 

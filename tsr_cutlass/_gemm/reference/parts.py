@@ -11,7 +11,7 @@ from ..cast.parts import Trait
 from .cast import row_scales, unless_overflowing
 from .tiles import per_run, spread
 
-_FRACTION, _BELOW_HIGH, _BELOW_SHORT = 2**23 - 1, 2**13 - 1, 2**8 - 1  # of a float32's bits
+_FRACTION, _BELOW_HIGH, _LAST_BYTE = 2**23 - 1, 2**13 - 1, 2**8 - 1  # of a float32's bits
 
 
 class Profile(NamedTuple):
@@ -57,7 +57,7 @@ def traits_of(
     bits, count = fractions(values), np.count_nonzero(values, -1, keepdims=True)
     is_inexact = (bits % 2 == 1) | has_tiny
     return (count > 0) * (
-        (bits & _BELOW_SHORT == 0) * Trait.SHORT
+        (bits & _LAST_BYTE == 0) * Trait.FEW_BITS
         | is_inexact * Trait.INEXACT
         | (has_one & (bits == 0)) * Trait.SELECTS
         | is_whole * Trait.WHOLE

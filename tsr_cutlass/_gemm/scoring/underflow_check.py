@@ -1,4 +1,4 @@
-"""The first pass's underflow check, which keeps an accepted tile's floor per entry."""
+"""The first pass's underflow check, which keeps an accepted tile's bound per entry."""
 
 from ..._runtime.layout import ceil_div
 from ..._runtime.target import Target
@@ -27,8 +27,8 @@ def most_stages(problem: Problem, target: Target) -> int:
 
 
 def first_pass_share(order: Summation) -> float:
-    """What an accepted entry's floor leaves for tiny values. Too many pieces leave nothing."""
-    return _MARGIN * (bound.ACCEPTED_ENTRY_FLOOR - bound.CAST_ROUNDING - order.worst_loss)
+    """What an accepted entry's bound leaves for tiny values. Too many pieces leave nothing."""
+    return _MARGIN * (bound.ACCEPTED_ENTRY_BOUND - bound.CAST_ROUNDING - order.worst_loss)
 
 
 def may_accept(options: Options, order: Summation) -> bool:

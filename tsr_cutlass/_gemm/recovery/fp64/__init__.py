@@ -9,7 +9,7 @@ from ...._runtime.program import Kernel, Launch, persistent
 from ...._runtime.target import Target
 from ... import builds, costs
 from ...arguments import UTILITY_THREADS
-from ...bound import FP64_FLOOR, TILE
+from ...bound import FP64_BOUND, TILE
 from ...work import Work
 from ..engine import EVERY_HAZARD, Block, Engine, ErrorBound, RawParams, Share, raw_params
 
@@ -84,7 +84,7 @@ def _launch(work: Work, share: Share) -> Launch:
 
 ENGINE = Engine(
     name="fp64",
-    error_bound=ErrorBound(FP64_FLOOR),
+    error_bound=ErrorBound(FP64_BOUND),
     peak=lambda peaks: peaks.fp64,
     copes_with=EVERY_HAZARD,
     on_fp16_parts=False,

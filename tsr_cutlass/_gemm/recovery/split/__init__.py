@@ -19,9 +19,9 @@ from . import underflow
 
 STEP = 2 * MMA_DEPTH  # of K in one stage
 WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several blocks share each
-_MOST_PARTS = TILE // min(WIDTHS)
+_MOST_CUTS = TILE // min(WIDTHS)
 # Per tile and slice: sums, and pending.
-SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_PARTS * 32 * split_k.WARPS
+SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_CUTS * 32 * split_k.WARPS
 _NOTES_BYTES = 2048  # see TileNotes, in split.cuh
 _STAGE_DEPTH = 2 * STEP
 
@@ -33,13 +33,13 @@ class SplitParams(NamedTuple):
     begun: Ints  # how many work tiles have been started
     profiles: Annotated[tuple[Profiles, ...], Length(2)]
     rejected: Rejected
-    unlisted: Int  # the tiles that it takes if it has no list
+    all_tiles: Int  # the tiles that it takes if it has no list
     stacked: Int  # its rows are those of several short matrices
 
 
 def counters(tiles: int, slice_count: int) -> int:
     """How many zeroed words the kernel needs."""
-    return 1 + (tiles * _MOST_PARTS * split_k.WARPS if slice_count > 1 else 0)
+    return 1 + (tiles * _MOST_CUTS * split_k.WARPS if slice_count > 1 else 0)
 
 
 def promotion(target: Target) -> int:
@@ -65,7 +65,7 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
         body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
         body += fits("Kernel", shared)
         body += entry("split", f"{threads}, 1", SplitParams, "Kernel::run(params)")
-    constants = {"PROMOTION": promotion(target), "MOST_PARTS": _MOST_PARTS}
+    constants = {"PROMOTION": promotion(target), "MOST_CUTS": _MOST_CUTS}
     source = Source(
         [f"{name}.cuh"], [SplitParams], constants | split_k.CONSTANTS | underflow.CONSTANTS
     )
@@ -92,7 +92,7 @@ def _launch(work: Work, share: Share) -> Launch:
     if target.family == "sm80":
         return persistent(target, split, items, 1, params)
     maps = tensor_map(a.base, TILE), *[tensor_map(b.base, width) for width in WIDTHS]
-    return persistent(target, split, items * _MOST_PARTS, 1, params, maps)
+    return persistent(target, split, items * _MOST_CUTS, 1, params, maps)
 
 
 ENGINE = Engine(

@@ -9,7 +9,7 @@ namespace tsr {
 
 // Without a list, it takes every tile that is not mirrored.
 TSR_DEVICE int count_tiles(SplitParams const& params) {
-  return params.list.length ? __ldca(params.list.length) : params.unlisted;
+  return params.list.length ? __ldca(params.list.length) : params.all_tiles;
 }
 
 // Enumerates the lower triangle in bands of kListBand rows: first a band's rectangle, column by
@@ -55,7 +55,7 @@ struct TileNeeds {
     for (int i = lane; i < kTile; i += 32)
       all |= params.profiles[0][of_a + i].traits | params.profiles[1][of_b + i].traits;
     all = __reduce_or_sync(kWholeWarp, all);
-    bool const is_plain = !(all & (kUneven | kShort | kWhole | kSelects | kNonFinite));
+    bool const is_plain = !(all & (kUneven | kFewBits | kWhole | kSelects | kNonFinite));
     if (lane == 0) plain = is_plain, needs_fallback = false;
     if (__builtin_expect(is_plain, true)) return;
 
@@ -74,7 +74,7 @@ struct TileNeeds {
           underflow::row_of(read_profile(params.profiles[0] + of_a + i), kSplitStep);
       auto const [entry, norm, root, cleared] =
           underflow::needs_of(params, is_strict, row, params.a.roots[of_a + i], columns);
-      bool const corrects = !((row.traits | columns.traits) & kShort);
+      bool const corrects = !((row.traits | columns.traits) & kFewBits);
       rows[i] = {rounded_up(entry), rounded_up(norm), rounded_down(root),
                  uint16_t(cleared * kCleared | corrects * kCorrects)};
       traits |= row.traits;
@@ -159,7 +159,7 @@ struct SliceSlots {
 
   TSR_DEVICE Slot<Threads> at(int slice, int quad) const {
     return {params.split_k,
-            (listed * params.split_k.slices + slice) * (kQuads + kMostParts / 2) + quad};
+            (listed * params.split_k.slices + slice) * (kQuads + kMostCuts / 2) + quad};
   }
   TSR_DEVICE unsigned long long* pending(int slice) const {
     return reinterpret_cast<unsigned long long*>(at(slice, kQuads + cut / 2).own) + cut % 2;
@@ -179,7 +179,7 @@ struct SliceSlots {
   TSR_DEVICE bool add(int slice, Sums& total, PendingEntries& own) const {
     at(slice, cut * quads).template store<kCount>(total, quads);
     __stcg(pending(slice), own.entries);
-    if (!arrives_last<Threads>(params.split_k, listed * kMostParts + cut)) return false;
+    if (!arrives_last<Threads>(params.split_k, listed * kMostCuts + cut)) return false;
     own.norm = own.needs_norm;  // so that nothing depends on which slice came last
 #pragma unroll 4
     for (int other = 0; other < params.split_k.slices; ++other)

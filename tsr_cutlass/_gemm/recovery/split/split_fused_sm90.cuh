@@ -136,7 +136,7 @@ template <bool AlongK>
 TSR_DEVICE void sum_item(PipelineParams const& params, SharedStorage& shared,
                          PipelineState<kFusedSlots>& at, int stages,
                          underflow::Columns const& columns, Summed& x) {
-  bool const corrects = !(columns.traits & kShort);
+  bool const corrects = !(columns.traits & kFewBits);
   unsigned const first = SharedStorage::first_of_a<AlongK>();
   Parts a[2];
   auto prepare = [&](int slot, Parts& parts, bool is_even) {

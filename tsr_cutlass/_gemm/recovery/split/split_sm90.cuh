@@ -40,7 +40,7 @@ struct Split {
     int shift;                  // the last wave's tiles are cut into 2^shift
 
     TSR_DEVICE explicit Waves(Params const& params) : tiles(warp_uniform(count_tiles(params))) {
-      static_assert(kMostParts == 4);
+      static_assert(kMostCuts == 4);
       int const items = tiles * params.split_k.slices;
       last_wave = unsigned(items) % gridDim.x, full_waves = items - last_wave;
       shift = full_waves && params.split_k.slices > 1
@@ -59,7 +59,7 @@ struct Split {
     return true;
   }
 
-  static TSR_DEVICE int least_width(Params const&) { return kTile / kMostParts; }
+  static TSR_DEVICE int least_width(Params const&) { return kTile / kMostCuts; }
 
   // The work tile's `number` is the tile's place in the list.
   static TSR_DEVICE WorkTile work_tile(Params const& params, int work_id) {
