@@ -37,7 +37,7 @@ def broken_tiles(d: np.ndarray, a: np.ndarray, b: np.ndarray, tau: float) -> np.
 def broken_entries(
     d: np.ndarray, a: np.ndarray, b: np.ndarray, recovered: np.ndarray
 ) -> np.ndarray:
-    """Mask of the entries that exceed their error bound. `recovered` is the report's. Finite data only."""
+    """Mask of the finite entries that exceed their bound. `recovered` is the report's."""
     a64, b64, k = a.astype(np.float64), b.astype(np.float64), a.shape[1]
     error_bound = np.where(recovered, 2.0**-15 * max(1, k / 32768), 2.0**-8)
     error_bound = error_bound.repeat(TILE, 0).repeat(TILE, 1)[: len(d), : d.shape[1]]

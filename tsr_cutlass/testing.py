@@ -6,7 +6,7 @@ import numpy as np
 
 from ._arrays import framework_of
 from ._gemm import bound
-from ._gemm.bound import USUAL_BOUND, FP64_BOUND, TILE
+from ._gemm.bound import FP64_BOUND, TILE, USUAL_BOUND
 from ._gemm.options import FP16_TAU, check_addend, tolerance
 from ._gemm.problem import Problem, analyse
 from ._gemm.reference import tiles
@@ -54,8 +54,8 @@ def _assert_entries(
         worst = np.unravel_index(np.where(broken, error / allowed, 0).argmax(), error.shape)
         *matrix, row, column = at = tuple(map(int, worst))
         raise AssertionError(
-            f"{broken.sum()} of {broken.size} entries exceed their error bound. The worst is entry {at}, "
-            f"in tile {(*matrix, row // TILE, column // TILE)}: it is {d[at]:.9g} for "
+            f"{broken.sum()} of {broken.size} entries exceed their error bound. The worst is entry "
+            f"{at}, in tile {(*matrix, row // TILE, column // TILE)}: it is {d[at]:.9g} for "
             f"{exact[at]:.9g}, an error of {error[at]:.3g} where {allowed[at]:.3g} is allowed"
         )
 
