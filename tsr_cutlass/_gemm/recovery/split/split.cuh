@@ -180,7 +180,8 @@ struct SliceSlots {
     at(slice, cut * quads).template store<kCount>(total, quads);
     __stcg(pending(slice), own.entries);
     if (!arrives_last<Threads>(params.split_k, listed * kMostCuts + cut)) return false;
-    own.norm = own.needs_norm;  // so that nothing depends on which slice came last
+    // The norm is tested again, so that nothing depends on which slice came last.
+    if (own.norm == own.kPassed) own.norm = own.kPending;
 #pragma unroll 4
     for (int other = 0; other < params.split_k.slices; ++other)
       own.entries &= __ldcg(pending(other));

@@ -122,11 +122,12 @@ struct PendingEntries {
   static constexpr int kBlocks = kSums / kInBlock;
   static constexpr TSR_DEVICE int row_of(int sum) { return sum % kInBlock / 2; }
 
-  uint64_t entries = 0;     // a bit for each sum
-  bool norm = false;        // the test on the norm is pending. The same in all lanes
-  bool needs_norm = false;  // its initial value
+  uint64_t entries = 0;                                      // a bit for each sum
+  enum { kNotNeeded, kPassed, kPending } norm = kNotNeeded;  // its test. The same in all lanes
 
-  TSR_DEVICE bool remain() const { return __any_sync(kWholeWarp, entries != 0 || norm); }
+  TSR_DEVICE bool remain() const {
+    return __any_sync(kWholeWarp, entries != 0 || norm == kPending);
+  }
 
   template <class NeedsOf, class Weights>
   TSR_DEVICE void begin(NeedsOf needs, Weights weights, int blocks) {
@@ -139,7 +140,7 @@ struct PendingEntries {
       rows |= own.entry != 0 ? 3 << 2 * r : 0;
       cleared &= own.cleared, has_norm |= !own.cleared && own.norm != 0;
     }
-    entries = norm = needs_norm = 0;
+    entries = 0, norm = kNotNeeded;
     if (__all_sync(kWholeWarp, cleared)) return;
     unsigned any_live = 0;  // a warp with only zero columns has nothing to check
 #pragma unroll
@@ -148,14 +149,15 @@ struct PendingEntries {
       unsigned const live = (w.x != 0 ? kEvenSums : 0) | (w.y != 0 ? 2 * kEvenSums : 0);
       entries |= uint64_t(rows & live) << block * kInBlock, any_live |= live;
     }
-    norm = needs_norm = __any_sync(kWholeWarp, has_norm) && __any_sync(kWholeWarp, any_live);
+    if (__any_sync(kWholeWarp, has_norm) && __any_sync(kWholeWarp, any_live)) norm = kPending;
   }
 
   // size(i) is at most the S of sum i, for each of the first Count.
   template <int Count, class Size, class NeedsOf, class Weights>
   TSR_DEVICE void clear(Size size, NeedsOf needs, Weights weights, int blocks = Count / kInBlock) {
     if (__any_sync(kWholeWarp, entries != 0)) clear_entries<Count>(size, needs);
-    if (__any_sync(kWholeWarp, norm)) norm = !norm_suffices<Count>(size, needs, weights, blocks);
+    if (__any_sync(kWholeWarp, norm == kPending))
+      norm = norm_suffices<Count>(size, needs, weights, blocks) ? kPassed : kPending;
   }
 
  private:
