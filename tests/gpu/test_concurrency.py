@@ -165,7 +165,7 @@ def in_a_green_context_of_small_clusters():
 
     torch.cuda.synchronize()  # which starts CUDA
     sms = check(cu.cuDeviceGetDevResource(0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    scattered = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
+    scattered = 1  # IGNORE_SM_COSCHEDULING, whose enum's name differs between the bindings
     groups = cu.cuDevSmResourceSplitByCount(1, sms, scattered, 16)[1]
     description = check(cu.cuDevResourceGenerateDesc(groups[:1], 1))
     green = check(
