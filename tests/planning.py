@@ -4,10 +4,12 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import gpu_models
+
 from tsr_cutlass._gemm import assembly, routes, stacking, tuning
 from tsr_cutlass._gemm.mainloops.split_k import SplitK
 from tsr_cutlass._gemm.problem import analyse
-from tsr_cutlass._gemm.reference import planner
+from tsr_cutlass._gemm.reference import backend, planner
 from tsr_cutlass._gemm.routes import direct, first_pass, split
 from tsr_cutlass._runtime.layout import Layout
 from tsr_cutlass._runtime.target import Target
@@ -119,4 +121,5 @@ class Forcing:
         self._patch(routes, "fastest", named.get(route, route))
         target = self._target or (None if route in ("auto", "scored") else H100)
         self._patch(planner, "choose", _planning_for(target) if target else _ON_NUMPY)
+        self._patch(backend, "follow", gpu_models.follow)
         _cached_plan.cache_clear()

@@ -5,12 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from fp32_routes import Route, on_whole_tiles
+from gpu_models import fused_split
 from helpers import Reference, engines_of, normal, operands, run_checked, wide_range
 from layouts import laid_out
 from planning import H100, launches, planned
 
 from tsr_cutlass import Plan, epilogues
-from tsr_cutlass._gemm.reference import fused_split, underflow
+from tsr_cutlass._gemm.reference import underflow
 from tsr_cutlass._runtime.target import Target
 
 

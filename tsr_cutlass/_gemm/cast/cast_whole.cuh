@@ -117,8 +117,10 @@ TSR_DEVICE void cast_whole(Shared& shared, CastParams const& params, int block) 
   auto own_panel = [&] { return panel_at(params, opaque(block) >> Cluster::log_size()); };
   init_mbarriers(inbox);
   pdl_wait();
-#pragma unroll 1
-  for (int attempt = 0;; ++attempt) {
+  // There are at most two attempts. On other GPUs, one copy of the code for both would spill.
+  constexpr bool kUnrolls = __CUDA_ARCH_LIST__ != 900;
+#pragma unroll(kUnrolls ? 2 : 1)
+  for (int attempt = 0; !kUnrolls || attempt < 2; ++attempt) {
     Panel const panel = own_panel();
     Round& round = inbox.rounds[attempt];
     bool const samples = attempt == 0 && threadIdx.x < owned_rows() * Sample::kLanesPerRow;

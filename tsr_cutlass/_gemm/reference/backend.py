@@ -16,24 +16,13 @@ from ..backends.request import Outcome, Request
 from ..bound import TILE
 from ..options import Options
 from ..problem import Problem
-from ..recovery import ACCEPTED, Engine, Hazard, bf16, split
+from ..recovery import ACCEPTED, Engine, Hazard, split
 from ..routes.direct import Direct
-from ..routes.fused_direct import FusedDirect, engine_codes
 from ..routes.scored import Scored
 from ..routes.split import Split
 from ..scoring import underflow_check
-from . import (
-    cast,
-    engines,
-    first_pass,
-    fused_first_pass,
-    fused_split,
-    pilot,
-    planner,
-    scoring,
-    underflow,
-)
-from .tiles import panels, per_panel, per_run, per_tile, pooled, spread, tile_entries, tile_norms
+from . import cast, engines, first_pass, planner, scoring, underflow
+from .tiles import panels, per_panel, per_run, pooled, spread, tile_entries, tile_norms
 
 
 class Gemm(NamedTuple):
@@ -71,19 +60,8 @@ class Tiled(NamedTuple):
     size: np.ndarray  # a bound on the norm of |alpha|*|A|*|B|
 
 
-def _direct(route: Direct, gemm: Gemm, context: underflow.Context) -> Tiled:
-    (a, b), (count, depth) = gemm[:2], route.split_k
-    slices = [slice(i * depth, (i + 1) * depth) for i in range(count)]
-    if isinstance(route, FusedDirect):
-        long, short = (b, a) if route.transposed else (a, b)
-        product, kept = fused_split.multiply(long, short, slices, context)
-        if not kept.all():
-            product = np.where(kept, product, engines.multiply(bf16.ENGINE, long, short))
-        codes = engine_codes(per_tile(np.logical_or, ~kept))
-        product, codes = (product.mT, codes.mT) if route.transposed else (product, codes)
-    else:
-        sums = (engines.multiply(route.engine, a[..., k], b[..., k]) for k in slices)
-        product, codes = sum(sums, np.zeros(())), np.array(recovery.code_of(route.engine))
+def unscored(gemm: Gemm, product: np.ndarray, codes: np.ndarray | int) -> Tiled:
+    """What a direct route makes of its product, and of its tiles' engines."""
     tiny = np.finfo(float).tiny  # so that underflow never looks like zero
     squares = (per_panel(np.add, np.square(x, dtype=float) + tiny * (x != 0)) for x in gemm[:2])
     size = abs(gemm.alpha) * scoring.magnitude(*squares)
@@ -112,14 +90,6 @@ def _recover(engine: Engine, tiles: np.ndarray, gemm: Gemm, d: np.ndarray) -> No
             )
 
 
-def _sums(route: Scored, gemm: Gemm, a: cast.Cast, b: cast.Cast) -> scoring.Sums:
-    if not route.fused:
-        return scoring.sums(a, b)
-    if route.fused.transposed:
-        return scoring.Sums(*(x.mT for x in fused_first_pass.sums(gemm.b, b, a)))
-    return fused_first_pass.sums(gemm.a, a, b)
-
-
 def _first_pass(
     route: Scored,
     casts: tuple[cast.Cast, cast.Cast],
@@ -129,16 +99,13 @@ def _first_pass(
 ) -> tuple[np.ndarray, ...]:
     """Its result, and per tile the score, whether it is accepted, and its least exact norm."""
     order = route.first_pass.summation
-    if route.fused and route.fused.transposed:
-        product, checkpoints = (x.mT for x in first_pass.multiply(*casts[::-1], order))
-    else:
-        product, checkpoints = first_pass.multiply(*casts, order)
+    product, checkpoints = first_pass.multiply(*casts, order)
     d = gemm.linear(product)
     stacks = stacking.for_scoring(problem, options) is not problem
     if stacks:
         x, v, w = (pooled(np.maximum, y, problem) for y in (casts[0].x, casts[0].v, casts[0].w))
         casts = casts[0]._replace(x=x, v=v, w=w), casts[1]
-    tile = scoring.tile_stats(*casts, _sums(route, gemm, *casts), d, checkpoints, gemm.alpha, order)
+    tile = scoring.tile_stats(*casts, scoring.sums(*casts), d, checkpoints, gemm.alpha, order)
     scores, accepted = scoring.score(tile, gemm.alpha, options, float(np.finfo(problem.real).max))
     if stacks:
         scores = pooled(np.maximum, scores, problem)
@@ -166,10 +133,6 @@ def _on_casts(
     size = abs(gemm.alpha) * scoring.magnitude(cast_a.x, cast_b.x)
     casts, scored = (cast_a, cast_b), route if isinstance(route, Scored) else None
     insists = options.may_use_fp64(problem.arithmetic)
-    if scored and scored.piloted:
-        factors, order = (a, b, gemm.c, gemm.alpha), scored.first_pass.summation
-        if pilot.skips_first_pass(factors, casts, not_finite, options, order):
-            scored = None
     if scored:
         d, scores, accepted, least_norm = _first_pass(scored, casts, gemm, options, problem)
         accepted = accepted & ~(not_finite & wide)
@@ -202,6 +165,18 @@ def _on_casts(
     for engine in route.engines:
         _recover(engine, codes == recovery.code_of(engine), gemm, d)
     return Tiled(d, scores, codes, size)
+
+
+def follow(
+    route: routes.Route, gemm: Gemm, options: Options, problem: Problem, context: underflow.Context
+) -> Tiled:
+    if isinstance(route, Scored | Split):
+        return _on_casts(route, gemm, options, problem, context)
+    assert isinstance(route, Direct)
+    count, depth = route.split_k
+    slices = (slice(i * depth, (i + 1) * depth) for i in range(count))
+    sums = (engines.multiply(route.engine, gemm.a[..., k], gemm.b[..., k]) for k in slices)
+    return unscored(gemm, sum(sums, np.zeros(())), recovery.code_of(route.engine))
 
 
 def _unmet(tiled: Tiled, gemm: Gemm, options: Options, problem: Problem) -> np.ndarray:
@@ -276,11 +251,7 @@ def _tiled(
     of_c = problem.as_matrices(request.views["C"].layout) if request.beta else None
     is_line = of_c is not None and 0 in of_c.strides[-2:]
     context = underflow.Context.of(gemm.alpha, gemm.c, is_line, stacks)
-    if isinstance(route, Direct):
-        tiled = _direct(route, gemm, context)
-    else:
-        assert isinstance(route, Scored | Split)
-        tiled = _on_casts(route, gemm, options, problem, context)
+    tiled = follow(route, gemm, options, problem, context)
     return tiled, _unmet(tiled, gemm, options, problem)
 
 

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from .. import bound
-from ..bound import TILE
-from ..cast.pilot import COLUMNS, COUNT, MISSES_TO_SKIP, SIDE, SIZE_BIAS, Truncation
-from ..options import Options
-from ..summation import Summation
-from .cast import Cast, hashed
+from tsr_cutlass._gemm import bound
+from tsr_cutlass._gemm.bound import TILE
+from tsr_cutlass._gemm.cast.pilot import COLUMNS, COUNT, MISSES_TO_SKIP, SIDE, SIZE_BIAS, Truncation
+from tsr_cutlass._gemm.options import Options
+from tsr_cutlass._gemm.reference.cast import Cast, hashed
+from tsr_cutlass._gemm.summation import Summation
 
 _DROPPED_BITS = 13  # of FP32's, by FP16
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._runtime.layout import ceil_div
-from .. import bound
-from ..arguments import STRIP_ROWS
-from ..bound import TILE
-from ..cast.parts import LIFT, Trait
-from ..mainloops import pipeline
-from ..recovery.split.fused import (
+from tsr_cutlass._gemm import bound
+from tsr_cutlass._gemm.arguments import STRIP_ROWS
+from tsr_cutlass._gemm.bound import TILE
+from tsr_cutlass._gemm.cast.parts import LIFT, Trait
+from tsr_cutlass._gemm.mainloops import pipeline
+from tsr_cutlass._gemm.recovery.split.fused import (
     FUSED_STEP,
     FUSED_TINIER,
     INNER_STAGES,
@@ -18,8 +17,9 @@ from ..recovery.split.fused import (
     LEAST_SCALE,
     STAGE_TOP,
 )
-from . import parts, underflow
-from .cast import row_scales
+from tsr_cutlass._gemm.reference import parts, underflow
+from tsr_cutlass._gemm.reference.cast import row_scales
+from tsr_cutlass._runtime.layout import ceil_div
 
 _OWN_VALUES = 8  # of a row's stage, in one thread. Where one is tiny, all count as tiny
 

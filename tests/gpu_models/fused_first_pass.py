@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from ..._runtime.layout import ceil_div
-from .. import bound
-from ..arguments import STRIP_ROWS
-from ..bound import TILE
-from ..first_pass import fused_pass
-from . import cast
-from .cast import Cast
-from .scoring import Sums, commonest
-from .tiles import panels, per_panel, per_run
+from tsr_cutlass._gemm import bound
+from tsr_cutlass._gemm.arguments import STRIP_ROWS
+from tsr_cutlass._gemm.bound import TILE
+from tsr_cutlass._gemm.first_pass import fused_pass
+from tsr_cutlass._gemm.reference import cast
+from tsr_cutlass._gemm.reference.cast import Cast
+from tsr_cutlass._gemm.reference.scoring import Sums, commonest
+from tsr_cutlass._gemm.reference.tiles import panels, per_panel, per_run
+from tsr_cutlass._runtime.layout import ceil_div
 
 _RUN = 4  # of a row's values in one thread. Where one is tiny, all count as tiny
 
