@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .means import MEANS
+from .means import DETAILS, MEANS
 from .migration import VERSION, upgraded
 from .tables import table
 
@@ -21,6 +21,7 @@ SECTIONS = {
     "data": ("sections.data.speed", "The data of real programs"),
     "drift": ("sections.drift.slopes", "Drift, at tau=0"),
     "programs": ("sections.programs.speed", "Whole PyTorch programs"),
+    "linalg": ("sections.linalg.speed", "Complex products, Cholesky factors and triangular solves"),
     "flax": ("sections.flax_mlp.speed", "A flax MLP under jit"),
     "special": ("sections.special.speed", "Vectors, tolerances, symmetry and types"),
     "deepbench": ("shapes.deepbench", "A sample of DeepBench's shapes"),
@@ -67,6 +68,11 @@ def _means(name: str, rows: list[dict[str, Any]]) -> str:
     return f"{table(MEANS[name](rows))}\n" if name in MEANS else ""
 
 
+def _tables(name: str, rows: list[dict[str, Any]]) -> str:
+    details = DETAILS[name](rows) if name in DETAILS else []
+    return "\n".join(table(x) for x in (rows, details) if x)
+
+
 def render(results: dict[str, Any], folder: Path) -> None:
     from .plots import PLOTS
 
@@ -86,7 +92,7 @@ def render(results: dict[str, Any], folder: Path) -> None:
             figure.suptitle(f"{SECTIONS[name][1]}: {machine['GPU']}")
             figure.savefig(folder / f"{name}.png", dpi=110)
             text += f"![{SECTIONS[name][1]}]({name}.png)\n\n"
-        text += table(rows)
+        text += _tables(name, rows)
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 
@@ -101,7 +107,7 @@ def _measure(names: list[str], path: Path, before: dict[str, Any]) -> dict[str, 
         started = time.perf_counter()
         rows = list(getattr(importlib.import_module(f"bench.{module}"), function)())
         print(f"\n{heading} ({time.perf_counter() - started:.0f} s)\n")
-        print(f"{_means(name, rows)}{table(rows)}", end="", flush=True)
+        print(f"{_means(name, rows)}{_tables(name, rows)}", end="", flush=True)
         sections[name] = rows
         earlier.pop(name, None)
         results["sections"] = {x: sections[x] for x in SECTIONS if x in sections}

@@ -6,7 +6,7 @@ from typing import Any
 
 from .workloads import MEMORY_BOUND
 
-__all__ = ["MEANS", "OVER_SGEMM", "OVER_TF32", "geometric_mean"]
+__all__ = ["DETAILS", "MEANS", "OVER_SGEMM", "OVER_TF32", "geometric_mean", "over_fp32"]
 
 Rows = list[dict[str, Any]]
 
@@ -67,6 +67,33 @@ def _data(rows: Rows) -> Rows:
     ]
 
 
+def over_fp32(rows: Rows) -> dict[str, dict[str, float]]:
+    """Each setting's speed in each whole program, over strict FP32's."""
+    times: dict[str, dict[str, float]] = {}
+    for row in rows:
+        for setting, column in (row["peer"], "peer ms"), (row["plan"], "ms"):
+            times.setdefault(setting, {})[row["program"]] = row[column]
+    strict = times.pop("FP32")
+    return {setting: {x: strict[x] / own[x] for x in own} for setting, own in times.items()}
+
+
+def _whole_programs(rows: Rows) -> Rows:
+    return [
+        _summary(f"{setting} over strict FP32", ratios, None, 0.95 if setting == "tau=0" else None)
+        for setting, ratios in over_fp32(rows).items()
+    ]
+
+
+def _work(rows: Rows) -> Rows:
+    return [
+        {"program": row["program"], "setting": row[setting]}
+        | {f"{kind}, GPU ms": ms for kind, ms in row[column]}
+        for row in rows
+        for setting, column in (("peer", "peer work"), ("plan", "work"))
+        if column in row
+    ]
+
+
 def untargeted(rows: Rows) -> Rows:
     return [
         _summary(OVER_TF32, _ratios(rows, "tau=2e-3", "TF32")),
@@ -79,4 +106,7 @@ MEANS: dict[str, Callable[[Rows], Rows]] = {
     "data": _data,
     "deepbench": _deepbench,
     "shapes_sm80": untargeted,
+    "programs": _whole_programs,
 }
+# Tables that follow a section's own.
+DETAILS: dict[str, Callable[[Rows], Rows]] = {"programs": _work}

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .means import OVER_SGEMM, OVER_TF32, geometric_mean
+from .means import OVER_SGEMM, OVER_TF32, geometric_mean, over_fp32
 
 Rows = list[dict[str, Any]]
 
@@ -120,10 +120,41 @@ def _shapes(rows: Rows) -> Figure:
     return figure
 
 
+_SETTINGS = {
+    "tau=0": ("enable(), as accurate as FP32", "C3"),
+    "TF32": ("TF32", "C0"),
+    "tau=2e-3": ("enable(2e-3)", "C1"),
+}
+
+
+def _programs(rows: Rows) -> Figure:
+    speeds = over_fp32(rows)
+    names = sorted(speeds["tau=0"], key=speeds["tau=0"].__getitem__, reverse=True)
+    figure = Figure((9, 1.6 + 0.42 * (len(names) + 1)), layout="constrained")
+    ax = figure.subplots()
+    places = [0.0, *(i + 1.3 for i in range(len(names)))]
+    for i, (setting, (label, color)) in enumerate(_SETTINGS.items()):
+        ratios = [geometric_mean(speeds[setting].values()), *(speeds[setting][x] for x in names)]
+        own = [y + 0.28 * (i - 1) for y in places]
+        bars = ax.barh(own, [x - 1 for x in ratios], 0.28, left=1, color=color, label=label)
+        ax.bar_label(bars, [f"{x:.2f}" for x in ratios], padding=3, fontsize=7)
+    ax.set_yticks(places, ["Geometric mean", *names])
+    ax.get_yticklabels()[0].set_fontweight("bold")
+    ax.axvline(1, color="black", lw=1)
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}×")
+    ax.set(xlabel="speed over strict FP32, in wall time", ylim=(places[-1] + 0.6, -0.6))
+    ax.set_xlim(left=min(1, *(min(x.values()) for x in speeds.values())) / 1.15)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(loc="lower right", frameon=False)
+    return figure
+
+
 PLOTS: dict[str, Callable[[Rows], Figure]] = {
     "shapes": _shapes,
     "deepbench": _shapes,
     "shapes_sm80": _shapes,
+    "programs": _programs,
     "sizes": _sizes,
     "stages": _stages,
     "taus": _taus,

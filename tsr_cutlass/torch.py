@@ -14,12 +14,15 @@ from ._torch import autograd, comparison, fusion, interception, operators, repla
 from ._torch.comparison import Comparison, Run
 from ._torch.log import Log, Tally
 from ._torch.policy import Policy
+from ._torch.summary import Count, Summary
 from .plan import Plan, _cached_plan
 
 __all__ = [
     "Comparison",
+    "Count",
     "Log",
     "Run",
+    "Summary",
     "Tally",
     "compare",
     "disable",
@@ -32,15 +35,17 @@ __all__ = [
 
 def enable(
     tau: float = 0.0, *, atol: float = 0.0, recovery: str = "auto", hand_back: bool = True
-) -> contextlib.AbstractContextManager[None]:
-    """Send the whole process's float32 matrix products on GPUs through the library.
+) -> replacement.Switched:
+    """Send the whole process's FP32 products, Cholesky factors and solves through the library.
 
-    It holds until `disable` or the next `enable`. In a `with` statement, it holds for the block.
+    It applies on GPUs, until `disable` or the next `enable`. In a `with` statement, it holds for
+    the block. The `summary()` of what it returns says which calls it took, and why not the others.
     It turns off PyTorch's TF32 flags, which makes cuDNN's convolutions and RNNs slower and more
     accurate. To undo that, set `torch.backends.cudnn.allow_tf32 = True` afterwards.
 
-    tau, atol, recovery: as for `Plan`. They apply to every product, gradients included.
-    hand_back: leave to cuBLAS, in true FP32, the products that it would finish sooner.
+    tau, atol, recovery: as for `Plan`. They apply to every product, gradients included. All
+        other operations have FP32's accuracy at any tau.
+    hand_back: leave to PyTorch, in true FP32, the calls that it would finish sooner.
     """
     plan = _plan(tau, atol, recovery)
     _check_flag("hand_back", hand_back)

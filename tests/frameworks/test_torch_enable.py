@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import threading
 import warnings
 
@@ -72,13 +73,13 @@ def test_it_holds_until_it_is_undone_and_blocks_nest(device):
         assert torch.equal(A @ B, own)
 
 
-def test_only_products_pay_for_it_and_only_while_it_holds(device, monkeypatch):
+def test_only_what_it_takes_pays_for_it_and_only_while_it_holds(device, monkeypatch):
     monkeypatch.setattr(internals, "is_only_thread", lambda: True)  # pytest may have idle ones
     tsr.disable()
     before = registered()
     with tsr.enable():
         added = registered() - before
-    assert added and all(("mm" in x or "mv" in x or "dot" in x) for x in added)
+    assert added and all(re.search("mm|mv|dot|cholesky|triangular", x) for x in added)
     assert registered() == before
 
 

@@ -46,6 +46,20 @@ def test_arguments_and_status_pass_through(device, replace_on, folder, options, 
     assert torch.equal(D, Plan(tau).run(A, A))
 
 
+def test_the_report_is_printed_at_exit_even_if_the_script_fails(
+    device, replace_on, folder, capsys, monkeypatch
+):
+    handlers = []
+    monkeypatch.setattr("atexit.register", lambda *call: handlers.append(call))
+    script = f"import torch; A = torch.eye(9, device={replace_on(device)!r}); A @ A; 1 / 0"
+    (folder / "fails.py").write_text(script)
+    with pytest.raises(ZeroDivisionError):
+        main(["exec", "--report", "fails.py"])
+    function, *args = handlers[0]
+    function(*args)
+    assert "100.0%  went back: PyTorch would finish sooner" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

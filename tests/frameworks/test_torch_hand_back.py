@@ -24,7 +24,7 @@ def device(device, replace_on):
 @pytest.fixture
 def card(monkeypatch):
     """`card(name, capability)` makes the driver describe GPU 0 so."""
-    caches = hand_back.rates_of, hand_back.hands_back, hand_back._warn_once
+    caches = hand_back.rates_of, hand_back.of_product, hand_back._warn_once
 
     def describe(name, capability, **changes):
         facts = {
@@ -68,7 +68,7 @@ def test_the_model_agrees_with_an_h100(monkeypatch, a, b, is_sooner):
 
 
 def hands_back(plan, a, b):
-    return hand_back.hands_back(plan, 0, a, b, dense_strides(a) + dense_strides(b))
+    return bool(hand_back.of_product(plan, 0, a, b, dense_strides(a) + dense_strides(b)))
 
 
 def test_the_quick_test_turns_away_nothing_that_the_model_would_take(monkeypatch):

@@ -1,9 +1,12 @@
-"""PyTorch's own samples of its products give the same results and errors under `enable`."""
+"""PyTorch's own samples of what `enable` takes give the same results and errors under it."""
 
 import contextlib
 
 import pytest
 from torch_cases import taken, torch, tsr
+
+from tsr_cutlass._linalg import blocked, substitute
+from tsr_cutlass._torch import launching
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU", "ignore:An output with one or more")
 
@@ -36,7 +39,7 @@ def everything(op, sample):
     weights = torch.arange(result.numel(), device=result.device).cos().view(result.shape)
     found = [result, result.is_contiguous()]
     if leaves:
-        found.append(torch.autograd.grad(result, leaves, weights, allow_unused=True))
+        found.append(torch.autograd.grad(result, leaves, weights.to(result), allow_unused=True))
     with torch.no_grad():
         if op.supports_out:
             for out in torch.full_like(result, torch.nan), result.new_empty(0):
@@ -59,14 +62,16 @@ def check(actual, expected):
         assert actual == expected
 
 
-@pytest.mark.parametrize("hands_back", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "hands_back"), [("float32", False), ("float32", True), ("complex64", False)]
+)
 @pytest.mark.parametrize("name", NAMES)
-def test_samples(device, replace_on, force, op_db, name, hands_back):
+def test_products(device, replace_on, force, op_db, name, dtype, hands_back):
     replace_on(device)
     force(route="auto")
     products = 0
     for op in (x for x in op_db if x.name == name):
-        samples = list(op.sample_inputs(device, torch.float32, requires_grad=True))
+        samples = list(op.sample_inputs(device, getattr(torch, dtype), requires_grad=True))
         samples += [sample.noncontiguous() for sample in samples]
         wrong = [x.sample_input for x in op.error_inputs(device)] if op.error_inputs_func else []
         outcomes = []
@@ -78,3 +83,23 @@ def test_samples(device, replace_on, force, op_db, name, hands_back):
         check(*outcomes)
     # On a CPU, addbmm calls BLAS itself.
     assert bool(products) == (not hands_back) or (name, device) == ("addbmm", "cpu")
+
+
+@pytest.mark.parametrize(
+    "name", ["linalg.cholesky", "linalg.solve_triangular", "cholesky_solve", "cholesky_inverse"]
+)
+def test_factors_and_solves(device, replace_on, force, monkeypatch, op_db, name):
+    """The samples have a few rows, so the leaves must be smaller still."""
+    replace_on(device)
+    force(route="auto")
+    if device == "cuda":
+        substitute.kernel(launching.target_of(0))  # which keeps its own size
+    monkeypatch.setattr(blocked, "CHOLESKY_LEAF", 2)
+    monkeypatch.setattr(substitute, "LEAF", 2)
+    (op,) = (x for x in op_db if x.name == name)
+    samples = list(op.sample_inputs(device, torch.float32, requires_grad=True))
+    samples = samples[:: 1 if device == "cuda" else 1 + len(samples) // 12]
+    with tsr.enable(hand_back=False):
+        ours = [everything(op, sample) for sample in samples]
+        assert taken()
+    check(ours, [everything(op, sample) for sample in samples])

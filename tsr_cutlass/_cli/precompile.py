@@ -59,6 +59,7 @@ def _builds(
 ) -> dict[build.Build, str]:
     """Each build once, with what sets it apart from the default plan's for float32."""
     from .._gemm import catalog
+    from .._linalg import substitute
 
     types = tuple(x for x in _TYPES if not named_types or x in ("float32", *named_types))
     reals = [x for x in _REALS if x in types]
@@ -82,6 +83,7 @@ def _builds(
             variants.setdefault(one, " ".join(word for word in words if word))
     for one in catalog.vector_builds(target, types):
         variants.setdefault(one, "16-bit operands")
+    variants[substitute.kernel(target).build] = ""
     return variants
 
 

@@ -1,6 +1,7 @@
 """Run a PyTorch script with its float32 products on GPUs sent through the library."""
 
 import argparse
+import atexit
 import builtins
 import importlib.util
 import os
@@ -21,7 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-hand-back",
         action="store_true",
-        help="also take the products that cuBLAS would finish sooner",
+        help="also take the calls that PyTorch would finish sooner",
+    )
+    parser.add_argument(
+        "--report", action="store_true", help="at exit, print which calls were taken, to stderr"
     )
     parser.add_argument("-m", action="store_true", help="SCRIPT names a module, as for python -m")
     # As one argument, or else argparse would drop a -- that follows the script.
@@ -45,8 +49,15 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
     from ..torch import enable
 
     settings = {"atol": arguments.atol, "recovery": arguments.recovery}
-    enable(arguments.tau, hand_back=not arguments.no_hand_back, **settings)
+    enabled = enable(arguments.tau, hand_back=not arguments.no_hand_back, **settings)
+    if arguments.report:
+        atexit.register(_report, enabled.summary, os.getpid())
     return lambda: _run(words, arguments.m)
+
+
+def _report(summary: Callable[[], object], process: int) -> None:
+    if os.getpid() == process:  # a forked child inherits the handler
+        print(summary(), file=sys.stderr)
 
 
 def _run(words: list[str], is_module: bool) -> None:

@@ -51,12 +51,12 @@ def _arrays(problem: Problem, options: Options, layouts: Mapping[str, Layout]) -
     return dict(zip(stacks, in_slots(problem.batch, stacks.values()), strict=True))
 
 
-def _as_real(out: Matrices) -> Matrices:
-    (*shape, n), (*strides, across), dtype = out.layout
+def _as_real(x: Matrices) -> Matrices:
+    (*shape, n), (*strides, across), dtype = x.layout
     if n > 1 and across != 1:
         raise ValueError("a complex out must have contiguous rows: pass a dense array")
     layout = Layout((*shape, 2 * n), (*(2 * s for s in strides), 1), dtypes.REAL_OF[dtype])
-    return Matrices(out.address, layout)
+    return Matrices(x.address, layout)
 
 
 def _forms(
@@ -64,7 +64,9 @@ def _forms(
 ) -> tuple[Matrices, Matrices, Matrices]:
     """One operand as the cast reads it, in float32, and in the type of the arithmetic."""
     real, aliases_out = problem.arithmetic, name in traits.aliasing_out
-    if problem.is_complex:
+    if name == "A" and x.along_rows and dtypes.REAL_OF.get(x.dtype) == real:
+        x = _as_real(x)
+    elif problem.is_complex:
         form, factor = (convert.PAIR, 1) if name == "A" else (convert.BLOCK, traits.complex_alpha)
         x, aliases_out = copier.copy(f"complex {name}", x, real, form, factor), False
     readable = None if aliases_out else x.with_unit_stride()

@@ -1,4 +1,4 @@
-"""Which products cuBLAS would finish sooner in true FP32, the host's time included.
+"""Which calls PyTorch would finish sooner in true FP32, the host's time included.
 
 This is asked of every product, and the planner's search takes longer than a small product does. So
 it is a roofline of a few lines, on the rates of the planner's cost model.
@@ -16,6 +16,7 @@ from .._gemm.options import FP16_TAU
 from .._runtime.layout import HOST, VECTOR_BYTES, Shape, round_up
 from .._runtime.target import AMPERE
 from ..plan import Plan
+from .summary import NO_GAIN, ODD, SOONER
 
 _KHZ = 1e3
 
@@ -29,6 +30,14 @@ LEAST_SIZE = 2**34
 
 _LEAST_TAU = 1e-3  # what ordinary data scores: below it, the first pass accepts next to nothing
 _REMEMBERED_SHAPES = 8192
+
+# A complex product first copies A, and writes B as a real matrix of twice the size.
+_COMPLEX_CALL, _COMPLEX_A_BYTES, _COMPLEX_B_BYTES = 40e-6, 16, 24
+
+# A solve costs the host this many seconds for each row of its matrix.
+_SOLVE_ROW = 0.4e-6
+_LEAST_SIDES = 256  # with fewer right-hand sides, memory bounds a solve
+_LEAST_CHOLESKY = 6144  # below this order, the leaves take nearly all of the time
 
 
 class Rates(NamedTuple):
@@ -122,14 +131,40 @@ def _why_no_gain(plan: Plan, rates: Rates) -> str:
     return ""
 
 
-@functools.lru_cache(_REMEMBERED_SHAPES)
-def hands_back(plan: Plan, device: int, a: Shape, b: Shape, steps: Shape) -> bool:
-    """For operands of these shapes and strides, even if they cannot be multiplied."""
-    if not (a and b and all(a) and all(b)) or (rates := rates_of(device)) is None:
-        return True
-    if reason := _why_no_gain(plan, rates):
+def _rates_if_gaining(plan: Plan, device: int) -> Rates | None:
+    if (rates := rates_of(device)) and (reason := _why_no_gain(plan, rates)):
         _warn_once(device, reason)
-        return True
-    (m, k), n = (1, *a)[-2:], b[-1] if b[1:] else 1
-    aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in steps)
-    return _gain(rates, _accepts_tiles(plan), math.prod(a[:-2]), m, n, k, aligned) <= 0
+        return None
+    return rates
+
+
+@functools.lru_cache(_REMEMBERED_SHAPES)
+def of_product(
+    plan: Plan, device: int, a: Shape, b: Shape, steps: Shape, is_complex: bool = False
+) -> str:
+    """Why operands of these shapes and strides go back, even if they cannot be multiplied.
+    Empty if they do not."""
+    if not (a and b and all(a) and all(b)):
+        return ODD
+    if (rates := _rates_if_gaining(plan, device)) is None:
+        return NO_GAIN
+    count, (m, k), n = math.prod(a[:-2]), (1, *a)[-2:], b[-1] if b[1:] else 1
+    if is_complex:
+        copied = count * k * (_COMPLEX_A_BYTES * m + _COMPLEX_B_BYTES * n)
+        gain = _gain(rates, _accepts_tiles(plan), count, m, 2 * n, 2 * k, True)
+        gain -= _COMPLEX_CALL + 2 * copied / rates.memory
+    else:
+        aligned = all(step == 1 or not 4 * step % VECTOR_BYTES for step in steps)
+        gain = _gain(rates, _accepts_tiles(plan), count, m, n, k, aligned)
+    return "" if gain > 0 else SOONER
+
+
+def of_linalg(plan: Plan, device: int, is_cholesky: bool, count: int, n: int, sides: int) -> str:
+    """Likewise for `count` matrices of order n, each with that many right-hand sides."""
+    rates = rates_of(device)
+    if rates is None or _why_no_gain(plan, rates):
+        return NO_GAIN
+    if is_cholesky:
+        return "" if n >= _LEAST_CHOLESKY else SOONER
+    is_long = count * n * sides / rates.fp32 > _SOLVE_ROW
+    return "" if is_long and sides >= _LEAST_SIDES else SOONER

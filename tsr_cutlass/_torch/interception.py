@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from . import checkpoints, flags, internals
-from .policy import OPERATIONS, Policy
+from .policy import PRODUCTS, Policy
 from .refcounted import Refcounted
 
 aten = torch.ops.aten
 
-# Autograd decomposes these into OPERATIONS. In inference mode they arrive whole.
+# Autograd decomposes these into PRODUCTS. In inference mode they arrive whole.
 _COMPOSITES = {
     aten.matmul,
     aten.linalg_matmul,
@@ -31,7 +31,7 @@ _COMPOSITES = {
     aten._scaled_dot_product_attention_math,
 }
 # A block changes the results of these too, since it turns off TF32 in cuDNN.
-_AFFECTED = {*OPERATIONS, aten.convolution.default, internals.CUDNN_RNN}
+_AFFECTED = {*PRODUCTS, aten.convolution.default, internals.CUDNN_RNN}
 
 
 def _prepare_process(undo: contextlib.ExitStack) -> None:
@@ -87,7 +87,7 @@ class _Mode(internals.TorchDispatchMode):
             for checkpoint in set(checkpoints.running()) - self._outer_checkpoints:
                 checkpoints.bind(checkpoint, intercepting(self._policy))
         if all(kind is Tensor for kind in types):  # a subclass, such as DTensor, has its own rules
-            if (operation := OPERATIONS.get(func)) and _are_plain_fp32(*args, kwargs.get("out")):
+            if (operation := PRODUCTS.get(func)) and _are_plain_fp32(*args, kwargs.get("out")):
                 if args[0].is_cuda and self._policy.plan.backend == "numpy":
                     raise ValueError(
                         f'backend="numpy" takes host arrays, but a product is on {args[0].device}: '

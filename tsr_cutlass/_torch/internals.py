@@ -23,6 +23,8 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from .._arrays.torch import tracer
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 
@@ -53,6 +55,12 @@ def below_backend_select(keys: Any) -> tuple[Any, str]:
 def redispatcher(operator: Any) -> Callable[..., Tensor]:
     """`operator.redispatch`, without its Python frame."""
     return operator._handle.redispatch_boxed
+
+
+def on_device(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call PyTorch's own kernel for the first argument's device, past any of ours."""
+    key = torch.DispatchKey.CUDA if args[0].is_cuda else torch.DispatchKey.CPU
+    return redispatcher(operator)(torch.DispatchKeySet(key), *args, **kwargs)
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -88,6 +96,30 @@ def without_gradients(function: Callable[..., _Result], *args: Any) -> _Result:
 # Autograd stands in for zeros with a tensor that has no memory. The dispatcher fills it in for most
 # operators, but not for `dot`.
 is_lazy_zero = Tensor._is_zerotensor
+check_info = torch._linalg_check_errors  # raises for LAPACK's info, and so waits for the GPU
+
+
+@contextlib.contextmanager
+def untracked() -> Iterator[None]:
+    """For a kernel that calls other operators, which autograd and autocast must not see."""
+    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        yield
+
+
+def are_plain(first: Tensor, *others: Tensor) -> bool:
+    """Whether they share a type and a device, and have memory that no tracer is watching."""
+    for x in first, *others:
+        if x.dtype is not first.dtype or x.device != first.device or is_named(x) or is_lazy_zero(x):
+            return False
+    return not tracer()
+
+
+def overlaps_itself(x: Tensor) -> bool:
+    return torch._debug_has_internal_overlap(x) == 1
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)  # type: ignore[attr-defined]
 
 
 def is_in_use(device: int) -> bool:

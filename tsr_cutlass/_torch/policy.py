@@ -3,26 +3,40 @@
 To take another kind of operation, write a module like products.py and add it to OPERATIONS.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import complex64, float32
+
 from ..plan import Plan, _cached_plan
-from . import checkpoints, internals, products
+from . import checkpoints, internals, linalg, products, summary
 from .log import Log
 
 
+def _redispatch(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return internals.without_tf32(internals.redispatcher(operator), keys, *args, **kwargs)
+
+
 class Operation(NamedTuple):
-    # (policy, operator, args, kwargs): the library's result, or None to hand the call back.
+    # (operator, args, kwargs): the call's kind and its FLOP, even if it is invalid.
+    describe: Callable[..., tuple[str, float]]
+    # (policy, operator, args, kwargs): the library's result, or the reason to hand the call back.
     compute: Callable[..., Any]
     # (operator, keys, args, kwargs): PyTorch's result, without TF32, for a call handed back.
-    redispatch: Callable[..., Any]
+    redispatch: Callable[..., Any] = _redispatch
+    dtypes: tuple[Any, ...] = (float32,)
 
 
-OPERATIONS = dict.fromkeys(products.FORMS, Operation(products.compute, products.redispatch))
+PRODUCTS = dict.fromkeys(
+    products.FORMS,
+    Operation(products.describe, products.compute, products.redispatch, (float32, complex64)),
+)
+OPERATIONS = PRODUCTS | dict.fromkeys(linalg.FORMS, Operation(linalg.describe, linalg.compute))
 
 
 class Policy:
-    """The settings of one `enable` or `intercept`, and its count of the calls that it took.
+    """The settings of one `enable` or `intercept`, and its count of the calls that it saw.
 
     hands_back: leave to PyTorch the calls that it would finish sooner.
     device_type: where `enable`'s kernels apply it. `intercept` applies it on the CPU and on GPUs.
@@ -45,14 +59,28 @@ class Policy:
         self.plan, self.hands_back, self.log = plan, hands_back, log
         self.fp32_plan = without_atol(0.0)
         self._derivative_plan = plan if atol_in_derivatives else without_atol(plan.tau)
-        self.dispatch_key, self.taken = device_type.upper(), 0
+        self.dispatch_key = device_type.upper()
+        # The calls and FLOP of each kind and outcome. Adding to one never releases the GIL.
+        self.counts = defaultdict[tuple[str, Any], list[float]](lambda: [0, 0])
 
     def take(self, operation: Operation, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of `operator(*args, **kwargs)`, or None if PyTorch must compute it."""
-        result = operation.compute(self, operator, args, kwargs)
-        if result is not None:
-            self.taken += 1
+        kind, flops = operation.describe(operator, args, kwargs)
+        if (dtype := args[0].dtype) not in operation.dtypes:
+            result, outcome = None, summary.of_type(dtype)
+        elif type(result := operation.compute(self, operator, args, kwargs)) is str:
+            result, outcome = None, result
+        else:
+            outcome = summary.TAKEN
+        count = self.counts[kind, outcome]
+        count[0] += 1
+        count[1] += flops
         return result
+
+    @property
+    def taken(self) -> int:
+        rows = dict(self.counts).items()
+        return int(sum(calls for (_, outcome), (calls, _) in rows if outcome == summary.TAKEN))
 
     def current_plan(self) -> Plan:
         """The plan for the call that this thread is dispatching."""

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, float32
 
-from .._arrays.torch import tracer
 from .._gemm.problem import broadcasts
-from . import flags, hand_back, internals
+from . import flags, hand_back, internals, summary
 
 if TYPE_CHECKING:
     from .policy import Policy
@@ -43,19 +42,25 @@ FORMS = {
 _FUSING_BIAS = _overloads((2, 2), aten.addmm, internals.ADDMM_ACTIVATION)
 
 
-def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The library's result, or None to hand the call back."""
-    A, B, plan = args[-2], args[-1], None
-    if A.dtype is float32:
-        if not policy.hands_back:
-            plan = policy.current_plan()
-        elif A.numel() * B.numel() >= hand_back.LEAST_SIZE:
-            plan, steps = policy.current_plan(), A.stride() + B.stride()
-            if hand_back.hands_back(plan, A.get_device(), A.shape, B.shape, steps):
-                plan = None
-    if plan is None:
+def describe(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, float]:
+    A, b = args[-2], args[-1].shape
+    flops = 2 * A.numel() * (b[-1] if len(b) > 1 else 1)
+    return ("complex products", 4 * flops) if A.dtype.is_complex else ("products", flops)
+
+
+def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | str:
+    A, B, reason = args[-2], args[-1], ""
+    is_complex = A.dtype is not float32
+    if policy.hands_back and A.numel() * B.numel() < hand_back.LEAST_SIZE >> 3 * is_complex:
+        reason = summary.SOONER
+    else:
+        plan = policy.current_plan()
+        if policy.hands_back:
+            shapes = A.shape, B.shape, A.stride() + B.stride()
+            reason = hand_back.of_product(plan, A.get_device(), *shapes, is_complex)
+    if reason:
         if not flags.is_tf32_forced():
-            return None
+            return reason
         plan = policy.fp32_plan
     run = plan.run if policy.log is None else policy.log._recording(plan, args)
     return internals.without_gradients(_as_gemm, run, operator, args, kwargs)
@@ -72,42 +77,43 @@ def redispatch(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> T
             return torch.add(C, product, alpha=alpha, out=product if out is None else out)
 
         result = internals.without_gradients(_as_gemm, unfused, operator, args, kwargs)
-        if result is not None:
+        if not isinstance(result, str):
             return result
     return internals.without_tf32(internals.redispatcher(operator), keys, *args, **kwargs)
 
 
 def _as_gemm(
     run: Callable[..., Tensor], operator: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]
-) -> Tensor | None:
+) -> Tensor | str:
     """Translate an operator's call into one of `run`, which has the signature of `Plan.run`.
 
-    The tensors must be dense. Returns None for an invalid or unusual call, so that PyTorch gives
-    its own error or result.
+    The tensors must be dense. For an invalid or unusual call it returns a reason, so that PyTorch
+    gives its own error or result.
     """
     ranks, in_place = FORMS[operator]
     A, B, C = args[-2], args[-1], args[0] if len(args) == 3 else None
     out = C if in_place else kwargs.get("out")
     alpha, beta = kwargs.get("alpha", 1.0), kwargs.get("beta", 0.0 if C is None else 1.0)
-    if tracer():  # a tracer must record the operator, and cannot see into a plan
-        return None
-    for x in args if out is None else (*args, out):
-        if x.dtype is not A.dtype or internals.is_named(x) or internals.is_lazy_zero(x):
-            return None
+    if not internals.are_plain(*args, *(() if out is None else (out,))):
+        return summary.ODD
+    if A.dtype is not float32 and operator.overloadpacket is internals.ADDMM_ACTIVATION:
+        return summary.ODD
     if not (_is_normal(alpha) and (beta == 0 or _is_normal(beta))):
-        return None
+        return summary.ODD
     if (shape := _shape(ranks, A.shape, B.shape)) is None:
-        return None
+        return summary.ODD
     if C is not None and not (C.shape == shape if out is C else broadcasts(C.shape, shape)):
-        return None
+        return summary.ODD
     if out is not None and out.shape != shape:
         if out.numel():  # PyTorch warns of this, or refuses it
-            return None
+            return summary.ODD
         out.resize_(shape)
     try:
         result = run(A, B, C, alpha=alpha, beta=beta, out=out)
-    except (ValueError, MemoryError):  # a plan raises these before it writes to out
-        return None
+    except ValueError:  # a plan raises these two before it writes to out
+        return summary.ODD
+    except MemoryError:
+        return summary.NO_MEMORY
     if operator.overloadpacket is internals.ADDMM_ACTIVATION:
         internals.activate(result, kwargs.get("use_gelu", False))
     return result

@@ -10,13 +10,14 @@ originals could be called only with the GIL held.
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import complex64, float32
 
 from . import flags, internals
 from .policy import OPERATIONS, Policy
+from .summary import Summary, summarize
 
 aten = torch.ops.aten
 
@@ -35,10 +36,12 @@ def _kernel(operator: Any) -> Callable[..., Any]:
         if (known := _below.get(keys.raw_repr())) is None:
             known = _below[keys.raw_repr()] = internals.below_backend_select(keys)
         (below, key), policy = known, _policy
-        if not (policy and key == policy.dispatch_key and args[0].dtype in (float32, complex64)):
-            return redispatch(below, *args, **kwargs)
-        result = policy.take(operation, operator, args, kwargs)
-        return operation.redispatch(operator, below, args, kwargs) if result is None else result
+        if policy and key == policy.dispatch_key:
+            if (result := policy.take(operation, operator, args, kwargs)) is not None:
+                return result
+            if args[0].dtype in (float32, complex64):
+                return operation.redispatch(operator, below, args, kwargs)
+        return redispatch(below, *args, **kwargs)
 
     return internals.never_compiled(kernel)
 
@@ -80,13 +83,18 @@ class Switched:
     """Installs a policy at once. In a `with` statement, it restores the previous one on exit."""
 
     def __init__(self, policy: Policy | None) -> None:
-        self._before, self._plan = switch(policy), policy and policy.plan
+        self._before, self._policy = switch(policy), policy
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         switch(self._before)
 
+    def summary(self) -> Summary:
+        """The calls so far under these settings, by kind. It does not wait for the GPU."""
+        return summarize(self._policy.counts if self._policy else {})
+
     def __repr__(self) -> str:
-        return f"<float32 products on GPUs go to {self._plan or 'PyTorch'}>"
+        plan = self._policy and self._policy.plan
+        return f"<float32 products on GPUs go to {plan or 'PyTorch'}>"

@@ -75,14 +75,14 @@ class Copier:
     def copy(
         self, name: str, x: Matrices, dtype: str, form: int = PLAIN, factor: complex = 1
     ) -> Matrices:
-        """A dense copy, which runs the same way as its source where its form allows."""
+        """A dense copy, which runs the same way as its source."""
         (*_, rows, columns), (*_, down, across), _ = x.layout
         if form in (PAIR, BLOCK):
             rows, columns = rows * (2 if form == BLOCK else 1), 2 * columns
-        elif 0 < abs(down) < abs(across):
-            return self.copy(name, x.transposed(), dtype, form).transposed()
-        own = (*x.layout.own_batch, rows, columns)
+        runs_down = 0 < abs(down) < abs(across)
+        own = (*x.layout.own_batch, *((columns, rows) if runs_down else (rows, columns)))
         to = self._workspace.matrices(f"{name} as {dtype}", own, dtype, x.batch)
+        to = to.transposed() if runs_down else to
         self.convert(x, to, form, factor)
         return to
 
