@@ -1,4 +1,4 @@
-"""Times a plan on the GPU with no framework, for the demo and for tuning."""
+"""Times calls on the GPU with no framework, for the command line and for tuning."""
 
 import statistics
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ..problem import analyse
 from .cuda import Cuda
 from .request import Request
 
-_SAMPLE_SECONDS = 0.01
+_SAMPLES, _SAMPLE_SECONDS = 7, 0.01
 
 
 class _Pooled(transfer.Staged):
@@ -27,6 +27,29 @@ class _Pooled(transfer.Staged):
         if self._memory is None or nbytes > self._memory.nbytes:
             self._memory = Memory(driver.gpu(like.device), nbytes)
         return None, self._memory.pointer
+
+
+def _sampler(gpu: driver.Gpu, call: Callable[[], object]) -> Callable[[], float]:
+    def run(calls: int) -> float:
+        with gpu.current():
+            stream, timed = driver.as_stream(0), EventOptions(timing_enabled=True)
+            call()  # keeps the GPU busy while the host gets ahead
+            start = stream.record(options=timed)
+            for _ in range(calls):
+                call()
+            end = stream.record(options=timed)
+            end.sync()
+            return float(end - start) / 1e3 / calls
+
+    run(1)
+    calls = max(1, min(200, round(_SAMPLE_SECONDS / max(run(1), 1e-6))))
+    return lambda: run(calls)
+
+
+def median_seconds(call: Callable[[], object]) -> float:
+    """The median time of a whole call, which must use the current GPU's default stream."""
+    measure = _sampler(driver.gpu(driver.current_device()), call)
+    return statistics.median(measure() for _ in range(_SAMPLES))
 
 
 class Stopwatch:
@@ -44,23 +67,8 @@ class Stopwatch:
     def prepare(self, options: Options, tuned: Config | None = None) -> Callable[[], float]:
         """Build and warm up. The function returned measures seconds per call."""
         backend = Cuda(options, tuned)
+        return _sampler(self.gpu, lambda: backend.run(self._request))
 
-        def run(calls: int) -> float:
-            with self.gpu.current():
-                stream, timed = driver.as_stream(0), EventOptions(timing_enabled=True)
-                backend.run(self._request)  # keeps the GPU busy while the host gets ahead
-                start = stream.record(options=timed)
-                for _ in range(calls):
-                    backend.run(self._request)
-                end = stream.record(options=timed)
-                end.sync()
-                return float(end - start) / 1e3 / calls
-
-        run(1)
-        calls = max(1, min(200, round(_SAMPLE_SECONDS / max(run(1), 1e-6))))
-        return lambda: run(calls)
-
-    def seconds(self, options: Options, samples: int = 7) -> float:
-        """The median time of a whole call."""
-        measure = self.prepare(options)
-        return statistics.median(measure() for _ in range(samples))
+    def seconds(self, options: Options) -> float:
+        backend = Cuda(options)
+        return median_seconds(lambda: backend.run(self._request))
