@@ -1,4 +1,4 @@
-"""tsr-cutlass run, and the files that it reads and writes."""
+"""tsr-cutlass run on .npy files: its types, and its outputs."""
 
 import errno
 import os
@@ -45,15 +45,19 @@ def test_run_without_outputs_only_reports(succeeds, operands, folder):
 
 def test_run_is_as_accurate_as_fp32_by_default(succeeds, operands):
     out = succeeds(f"{RUN} -o D.npy").out
-    assert "6 tiles computed at float32's accuracy" in out and "not tau" not in out
+    assert "wrote D.npy, at tau=0\n" in out and "not tau" not in out
     assert_close(np.load("D.npy"), *operands, tau=0)
 
 
-def test_the_map_has_scores_by_default(succeeds, operands, monkeypatch):
-    pytest.importorskip("matplotlib")
-    drawn, plot = [], Report.plot
-    monkeypatch.setattr(Report, "plot", lambda x, ax: drawn.append(x) or plot(x, ax))
-    succeeds(f"{RUN} --plot map.png")
+@pytest.mark.parametrize(("k", "options"), [(100, ""), (8, ""), (8, "--tau 2e-3")])
+def test_the_map_has_scores_where_no_first_pass_ran(
+    succeeds, operands, backend, monkeypatch, k, options
+):
+    blank, drawn = pytest.importorskip("matplotlib.figure").Figure((1, 1)), []
+    monkeypatch.setattr(Report, "plot", lambda x, ax: drawn.append(x) or blank)
+    np.save("A.npy", operands[0][:, :k])
+    np.save("B.npy", operands[1][:k])
+    succeeds(f"run A.npy B.npy --plot map.png --backend {backend} {options}")
     (report,) = drawn
     assert ((report.scores > 1e-4) & (report.scores < 2e-3)).all() and report.recovered.all()
 
@@ -203,8 +207,9 @@ def test_a_bad_file_is_named_and_the_output_kept(kind, fails, operands, folder):
         ("-o D.npy --plot absent/map.png", "cannot write absent/map.png"),
         ("-o absent/D.npy --plot map.png", "cannot write absent/D.npy"),
         ("-o . --plot map.png", "not a writable file"),
-        *((f"-o D.{x}", "only the .npy format") for x in ("csv", "npz", "npy.gz")),
-        ("-o map.png", "only the .npy format"),
+        *((f"-o D.{x}", "end it in .npy, .npz") for x in ("csv", "npy.gz", "npz:W")),
+        ("-o map.png", "end it in .npy"),
+        ("-o ./B.npy", "B.npy is an input"),
         ("-o D.npy --plot map.txt", "end it in .png"),
         ("-o map.png --plot ./map.png", "its own file"),
         ("-o D.npy --plot map.png", "cannot write map.png: No space left"),
