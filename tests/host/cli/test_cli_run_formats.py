@@ -162,6 +162,7 @@ def test_matlab_version_7_3(read, refusal):
             [[1, 3], [-0.5, 4]],
         ),
         ("a.MTX.GZ", "coordinate real symmetric\n2 2 1\n2 1 0.1\n", [[0, 0.1], [0.1, 0]]),
+        ("a.mtx", "array real general\n0 2\n", np.zeros((0, 2))),
         ("a.mtx.bz2", "coordinate pattern general\n2 2 1\n1 2\n", [[0, 1], [0, 0]]),
         ("a.mm", "coordinate integer skew-symmetric\n2 2 1\n2 1 7\n", [[0, -7], [7, 0]]),
         ("a.mtx", "coordinate complex hermitian\n2 2 1\n2 1 0 1\n", [[0, -1j], [1j, 0]]),
@@ -191,6 +192,7 @@ READERS = {
     "D.MAT": lambda path: scipy.io.loadmat(path)["D"],
     "D.mtx": scipy.io.mmread,
     "D.mtx.gz": scipy.io.mmread,
+    "D.mtx.bz2": scipy.io.mmread,
 }
 
 

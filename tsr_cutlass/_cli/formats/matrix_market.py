@@ -23,9 +23,8 @@ def _open(path: Path, mode: str) -> Any:
     return _OPENERS.get(path.suffix.lower(), open)(path, mode)
 
 
-def _check_numbers(text: bytes) -> None:
+def _check_numbers(text: bytes, field: str) -> None:
     """SciPy skips the rest of a line that it cannot parse, so it reads 1,5 and 1D+03 as 1."""
-    field = scipy.io.mminfo(io.BytesIO(text))[4]
     number, kind = (_INTEGER, "an integer") if "integer" in field else (_REAL, "like -1.5e3")
     valid = re.match(rb"(?i)%b(?:\s++%b(?!\S))*+\s*" % (_COMMENTS, number), text)
     if valid and (end := valid.end()) < len(text):
@@ -37,7 +36,10 @@ def read(path: Path) -> Arrays:
     with _open(path, "rb") as file:
         # SciPy can crash on a last line that has no newline.
         text = file.read().removeprefix(codecs.BOM_UTF8) + b"\n"
-    _check_numbers(text)
+    rows, columns, _, _, field, _ = scipy.io.mminfo(io.BytesIO(text))
+    if not rows:  # SciPy would divide by zero, and crash
+        return [("", lambda: np.zeros((0, columns)))]
+    _check_numbers(text, field)
     return [("", lambda: dense(scipy.io.mmread(io.BytesIO(text))))]
 
 
@@ -47,5 +49,6 @@ def write(path: Path, array: np.ndarray) -> None:
     matrix = array if array.ndim == 2 else array.reshape(-1, 1)
     # Readers parse float64, to which a float32's shortest digits would give another value.
     wide = matrix.astype(np.result_type(matrix, np.float64))
+    scipy.io.mmwrite(text := io.BytesIO(), wide, symmetry="general")  # it seeks, which bz2 cannot
     with _open(path, "wb") as file:
-        scipy.io.mmwrite(file, wide, symmetry="general")
+        file.write(text.getbuffer())
