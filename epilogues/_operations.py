@@ -9,7 +9,7 @@ from ._values import UFUNCS, WHERE, apply, known
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
-    from scipy.special import ndtr  # slow to import, and needed nowhere else
+    from scipy.special import ndtr  # slow to import
 
     t = np.minimum(np.abs(x), 40)
     return np.maximum(x, 0) - t * ndtr(-t)
@@ -25,6 +25,15 @@ _GELU, _SIGMOID = known(Function("gelu", _gelu)), known(Function("sigmoid", _sig
 
 def abs(x: Any) -> Any:
     return apply(UFUNCS["absolute"], x)
+
+
+def sign(x: Any) -> Any:
+    """-1, 0 or 1; NaN if x is NaN."""
+    return apply(UFUNCS["sign"], x)
+
+
+def square(x: Any) -> Any:
+    return apply(UFUNCS["square"], x)
 
 
 def minimum(x: Any, y: Any) -> Any:
@@ -61,12 +70,34 @@ def exp(x: Any) -> Any:
     return apply(UFUNCS["exp"], x)
 
 
+def expm1(x: Any) -> Any:
+    """exp(x) - 1, accurate near zero too."""
+    return apply(UFUNCS["expm1"], x)
+
+
 def log(x: Any) -> Any:
     return apply(UFUNCS["log"], x)
 
 
+def log1p(x: Any) -> Any:
+    """log(1 + x), accurate near zero too."""
+    return apply(UFUNCS["log1p"], x)
+
+
 def sqrt(x: Any) -> Any:
     return apply(UFUNCS["sqrt"], x)
+
+
+def sin(x: Any) -> Any:
+    return apply(UFUNCS["sin"], x)
+
+
+def cos(x: Any) -> Any:
+    return apply(UFUNCS["cos"], x)
+
+
+def erf(x: Any) -> Any:
+    return apply(UFUNCS["erf"], x)
 
 
 def tanh(x: Any) -> Any:

@@ -91,6 +91,9 @@ def _applied(
         return what, None, _OPERANDS[int]
     if what in COMPARISONS:
         return what, _compared_in(inputs), _ANY_MASK
+    if what == UFUNCS["sign"]:  # in its input's own type, since rounding could make that zero
+        (x,) = inputs
+        return what, x.dtype, _NumpyType(max(x.kind, _INTEGER), x.dtype, x.is_number)
     kinds = [x.kind for x in inputs]
     if what in LOGICAL or (what in BITWISE and _INTEGER not in kinds):
         return BITWISE.get(what, what), _REAL, _ANY_MASK

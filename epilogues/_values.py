@@ -14,13 +14,22 @@ from ._graph import COLUMN, EVEN, ODD, ROW, Function
 _COMPARISONS = "less", "less_equal", "greater", "greater_equal", "equal", "not_equal"
 _LOGICAL = "logical_and", "logical_or", "logical_xor", "logical_not"
 _BITWISE = "bitwise_and", "bitwise_or", "bitwise_xor", "invert"
-_EXACT = "add", "subtract", "multiply", "square", "negative", "absolute", "minimum", "maximum"
-_INEXACT = "divide", "power", "exp", "log", "sqrt", "tanh"
-# NumPy functions that have a C++ function of the same name in operations.cuh.
+_ARITHMETIC = "add", "subtract", "multiply", "square", "negative"
+_EXACT = *_ARITHMETIC, "absolute", "sign", "minimum", "maximum"
+_INEXACT = "divide", "power", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh"
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # slow to import
+
+    return erf(x)
+
+
+# NumPy's and SciPy's functions that have a C++ function of the same name in operations.cuh.
 UFUNCS = {
     name: Function(name, getattr(np, name))
     for name in (*_EXACT, *_INEXACT, *_COMPARISONS, *_LOGICAL, *_BITWISE)
-}
+} | {"erf": Function("erf", _erf)}
 WHERE = Function("where", np.where)
 INTEGER = Function("integer", np.positive)  # marks a constant that was written as an integer
 COMPARISONS = frozenset(UFUNCS[name] for name in _COMPARISONS)
@@ -64,7 +73,11 @@ _HINTS = {
     },
     **{
         name: f"use epilogues.{name}"
-        for name in ("clamp", "exp", "gelu", "log", "relu", "sigmoid", "silu", "sqrt", "tanh")
+        for names in (
+            ("clamp", "cos", "erf", "exp", "expm1", "gelu", "log", "log1p", "relu", "sigmoid"),
+            ("sign", "silu", "sin", "sqrt", "square", "tanh"),
+        )
+        for name in names
     },
     **dict.fromkeys(("where", "masked_fill", "setitem"), "use epilogues.where(mask, x, y)"),
     **dict.fromkeys(("tril", "triu"), "compare epilogues.row(x) with epilogues.column(x)"),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "sine.cuh"
 
 namespace tsr::operations {
 
@@ -12,6 +13,7 @@ TSR_DEVICE int64_t subtract(int64_t x, int64_t y) { return uint64_t(x) - uint64_
 TSR_DEVICE int64_t multiply(int64_t x, int64_t y) { return uint64_t(x) * uint64_t(y); }
 TSR_DEVICE int64_t negative(int64_t x) { return -uint64_t(x); }
 TSR_DEVICE int64_t absolute(int64_t x) { return x < 0 ? negative(x) : x; }
+TSR_DEVICE int64_t sign(int64_t x) { return (x > 0) - (x < 0); }
 TSR_DEVICE int64_t maximum(int64_t x, int64_t y) { return x > y ? x : y; }
 TSR_DEVICE int64_t bitwise_and(int64_t x, int64_t y) { return x & y; }
 TSR_DEVICE int64_t bitwise_or(int64_t x, int64_t y) { return x | y; }
@@ -27,10 +29,16 @@ template <class T> TSR_DEVICE T divide(T x, T y) { return x / y; }
 template <class T> TSR_DEVICE T power(T x, T y) { return ::pow(x, y); }
 template <class T> TSR_DEVICE T negative(T x) { return -x; }
 template <class T> TSR_DEVICE T absolute(T x) { return ::fabs(x); }
+template <class T> TSR_DEVICE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : ::fabs(x); }
 template <class T> TSR_DEVICE T maximum(T x, T y) { return tsr::maximum(x, y); }
 template <class T> TSR_DEVICE T minimum(T x, T y) { return x < y || x != x ? x : y; }
 template <class T> TSR_DEVICE T exp(T x) { return ::exp(x); }
 template <class T> TSR_DEVICE T log(T x) { return ::log(x); }
+template <class T> TSR_DEVICE T expm1(T x) { return ::expm1(x); }
+template <class T> TSR_DEVICE T log1p(T x) { return ::log1p(x); }
+template <class T> TSR_DEVICE T sin(T x) { return ::copysign(T(1), x) * sine::shifted(x, 0); }
+template <class T> TSR_DEVICE T cos(T x) { return sine::shifted(x, 1); }
+template <class T> TSR_DEVICE T erf(T x) { return ::erf(x); }
 template <class T> TSR_DEVICE T sqrt(T x) { return ::sqrt(x); }
 template <class T> TSR_DEVICE T tanh(T x) { return ::tanh(x); }
 template <class T> TSR_DEVICE T sigmoid(T x) { return 1 / (1 + ::exp(-x)); }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from scipy.special import expit, ndtr
+from scipy.special import erf, expit, ndtr
 
 from tsr_cutlass import Plan, epilogues
 
@@ -204,6 +204,12 @@ OPERATIONS = {
     "sqrt": (lambda x, y: epilogues.sqrt(y), lambda x, y: np.sqrt(y)),
     "tanh": (lambda x, y: epilogues.tanh(x), lambda x, y: np.tanh(x)),
     "sigmoid": (lambda x, y: epilogues.sigmoid(x), lambda x, y: expit(x)),
+    "sin": (lambda x, y: epilogues.sin(x), lambda x, y: np.sin(x)),
+    "cos": (lambda x, y: epilogues.cos(x), lambda x, y: np.cos(x)),
+    "log1p": (lambda x, y: epilogues.log1p(y), lambda x, y: np.log1p(y)),
+    "expm1": (lambda x, y: epilogues.expm1(x), lambda x, y: np.expm1(x)),
+    "sign": (lambda x, y: epilogues.sign(x), lambda x, y: np.sign(x)),
+    "erf": (lambda x, y: epilogues.erf(x), lambda x, y: erf(x)),
     "add": (epilogues.bias, np.add),
     "relu": (epilogues.bias_relu, lambda x, y: np.maximum(x + y, 0)),
     "gelu": (epilogues.bias_gelu, lambda x, y: gelu(x + y)),

@@ -105,6 +105,23 @@ def test_an_operation_entry_by_entry(backend, name, dtype):
     np.testing.assert_allclose(d, expected, rtol=rtol, atol=atol)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "log1p", "expm1", "sign", "erf"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_function_is_accurate_over_the_whole_range(backend, name, dtype):
+    """At every exponent, beside multiples of pi/2, and at the two numbers that are nearest one."""
+    limits = np.finfo(dtype)
+    exponents = np.arange(limits.minexp - limits.nmant, limits.maxexp).repeat(4)
+    spread = np.ldexp(np.random.default_rng(0).uniform(1, 1.99, exponents.size), exponents)
+    nearest = 16367173 * 2.0**72 if dtype == np.float32 else 6381956970095103 * 2.0**797
+    sizes = np.r_[spread, np.pi / 2 * np.arange(0, 200_000, 199), nearest, limits.max]
+    x = np.r_[sizes, -sizes].astype(dtype)[:, None]
+    plan = Plan(2e-3, epilogue=menu, backend=backend)
+    d = plan.run(x, np.ones((1, 1), dtype), y=x, which=which(name))
+    with np.errstate(all="ignore"):
+        expected = OPERATIONS[name][1](*[x.astype(np.float64)] * 2).astype(dtype)
+    np.testing.assert_allclose(d, expected, rtol=4 * limits.eps, atol=2 * limits.smallest_subnormal)
+
+
 OPERANDS = {
     "int": lambda: 3,
     "numpy_scalar": lambda: np.float32(0.7),

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
+from tsr_cutlass._gemm.backends.inspection import describe
 from tsr_cutlass._gemm.builds import Epilogue
 from tsr_cutlass._gemm.finish import finish
 from tsr_cutlass._gemm.first_pass import first_pass
@@ -72,7 +74,7 @@ def row_sum(x):
         (lambda x: (x, {"a": epilogues.reduce_argmax(x, "row") // 2}), "only be an extra output"),
         (lambda x: round(x), "rounding"),
         (lambda x: math.sin(x), "math.sin"),
-        (lambda x: np.sin(x), "numpy.sin"),
+        (lambda x: np.tan(x), "numpy.tan"),
         (lambda x: np.where(x), "numpy.where"),
         (lambda x: np.asarray(x), "conversion to an array"),
         (lambda x: x.sum(), "attribute .sum"),
@@ -123,7 +125,7 @@ def test_a_value_from_another_trace():
 
 def test_a_pytorch_function_is_named():
     torch = pytest.importorskip("torch")
-    with pytest.raises(EpilogueError, match="torch's sin"):
+    with pytest.raises(EpilogueError, match=r"torch's sin .* use epilogues\.sin"):
         Plan(2e-3, epilogue=lambda x: torch.sin(x))
     with pytest.raises(EpilogueError, match=r"torch's gelu .* use epilogues\.gelu"):
         Plan(2e-3, epilogue=lambda x: torch.nn.functional.gelu(x))
@@ -253,6 +255,24 @@ def test_any_callable_works(epilogue, operands, expected):
     assert "tsr::Store<>" in dict(fused(plan)[0].files)["recipe.json"]
 
 
+@pytest.mark.parametrize(
+    "ufunc",
+    [np.sin, np.cos, np.log1p, np.expm1, np.square, np.sign, scipy.special.erf],
+    ids=lambda ufunc: ufunc.__name__,
+)
+def test_a_function_under_either_name(ufunc):
+    plans = [Plan(epilogue=x, backend="numpy") for x in (ufunc, getattr(epilogues, ufunc.__name__))]
+    for plan in plans:
+        np.testing.assert_array_equal(plan.run(X - 1, EYE), ufunc(X - 1))
+    assert keys(fused(plans[0])) == keys(fused(plans[1]))
+
+
+@pytest.mark.parametrize("y", [np.array([1e-60, -1e-60, 0, np.nan]), np.array([2**62, -1, 0, 5])])
+def test_a_sign_is_taken_before_its_operand_is_rounded(y):
+    plan = Plan(epilogue=lambda x, y: np.sign(y), backend="numpy")
+    np.testing.assert_array_equal(plan.run(X, EYE, y=y)[0], np.sign(y))
+
+
 def test_a_closure_is_read_when_the_plan_is_made():
     scale = Scale(3)
     plan = Plan(2e-3, epilogue=scale, backend="numpy")
@@ -371,6 +391,15 @@ def test_inspect_needs_no_gpu(monkeypatch):
         assert kernel.spill_bytes == 0
         for text in "tsr::operations::gelu", "Sm90TopologicalVisitor":
             assert (text in kernel.source) == (name != "score")
+
+
+@pytest.mark.nvcc
+@pytest.mark.release
+@pytest.mark.parametrize("real", ["float32", "float64"])
+def test_a_sine_needs_no_stack(real):
+    plan = Plan(2e-3, epilogue=lambda x, bias: epilogues.sin(30 * (x + bias)))
+    for folder in build.ensure(fused(plan, real)).values():
+        assert set(re.findall(r"(\d+) bytes stack frame", describe(folder).ptxas)) == {"0"}
 
 
 @pytest.mark.nvcc
