@@ -9,7 +9,7 @@ import numpy as np
 
 MAX_OPERANDS = 8  # the kernels' argument block has room for this many
 MAX_OUTPUTS = 4
-PRODUCT = "product"  # the extra output that `keeping_product` adds
+PRODUCT = "the kept product"  # the extra output that `keeping_product` adds
 
 
 class TileStats(NamedTuple):
@@ -130,9 +130,20 @@ class Graph:
         return frozenset(names | {"out"} if stored else names)
 
     def keeping_product(self) -> "Graph":
-        """This elementwise epilogue, with its input as an extra output for the backward pass."""
+        """This epilogue, with its input as a last extra output for the backward pass."""
         kept = Output(PRODUCT, len(self.steps), "entry", "")
-        return replace(self, steps=(*self.steps, Step(0)), outputs=(kept,))
+        return replace(self, steps=(*self.steps, Step(0)), outputs=(*self.outputs, kept))
+
+    def up_to(self, last: int) -> "Graph":
+        """The steps that `last` depends on, with that as the result and no extra outputs."""
+        needed = {last}
+        for number in range(last, -1, -1):
+            if number in needed:
+                needed.update(self.steps[number].inputs)
+        places = {number: place for place, number in enumerate(sorted(needed))}
+        kept = [self.steps[number] for number in places]
+        steps = [Step(x.what, tuple([places[i] for i in x.inputs]), x.paired) for x in kept]
+        return Graph(tuple(steps), places[last], self.operands, self.defaults, ())
 
 
 @functools.lru_cache(maxsize=256)  # builds are cached by a graph's identity

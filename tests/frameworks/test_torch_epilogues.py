@@ -133,6 +133,18 @@ def test_torch_func(device):
         same(transform(ours)(x, *others), transform(theirs)(x, *others), MOST_ERROR)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "log1p", "expm1", "square", "sign", "erf"])
+def test_a_functions_gradient(name):
+    x = torch.tensor([[-0.9, -1e-20, 0, 1e-20, 0.5, 3, 8]]).T
+    if name in ("sin", "cos", "log1p"):
+        x = torch.cat([x, torch.tensor([[1e6], [1e22], [1e37]])])
+    x.requires_grad_()
+    fused = tsr.matmul(x, torch.ones(1, 1), epilogue=getattr(epilogues, name))
+    exact = getattr(torch, name)(x.double())
+    ours, theirs = (torch.autograd.grad(y.sum(), x)[0] for y in (fused, exact))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
 def test_a_masked_entry_and_a_relu_at_zero_pass_no_gradient():
     def masked(acc, keep):
         return epilogues.where(keep, epilogues.relu(acc), -np.inf)
@@ -267,7 +279,6 @@ def test_a_transform_refuses_what_a_plain_call_does(transform, weight, arguments
     ("arguments", "cause"),
     [
         ({"gain": 1}, "unexpected argument gain: it is none of the operator's options"),
-        ({"epilogue": epilogues.logsumexp}, "extra output logsumexp"),
         ({"epilogue": epilogues.bias_gelu}, "missing 1 .* 'bias'"),
         ({"epilogue": epilogues.relu, "gain": 1}, "unexpected operand gain"),
         ({"epilogue": lambda x, weight: x * weight}, "parameter weight is the operator's"),

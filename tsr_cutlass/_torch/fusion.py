@@ -1,4 +1,4 @@
-"""`torch.ops.tsr_cutlass.fused`: a product with an elementwise epilogue, and its gradients.
+"""`torch.ops.tsr_cutlass.fused`: a product with an epilogue, and its gradients.
 
 Where a gradient is needed, the kernels also store `acc`, the product before the epilogue. The
 backward pass differentiates the epilogue with PyTorch's operators, and then the plain product.
@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from .._gemm.problem import broadcasts
-from ..epilogues._graph import PRODUCT, Graph
+from ..epilogues._graph import MAX_OUTPUTS, Graph
 from ..errors import EpilogueError
 from ..plan import Plan
-from . import autograd, internals, operators, reference, serialization
+from . import autograd, internals, operators, outputs, reference, serialization
 
 _OPTIONS = "tau", "atol", "recovery", "backend", "epilogue"
 
 
 class Arguments(NamedTuple):
-    """The operator's arguments. It returns [result], or [result, acc] with `keeps_product`."""
+    """The operator's arguments. It returns `outputs.of` its graph, and acc if `keeps_product`."""
 
     A: Tensor
     B: Tensor
@@ -61,7 +61,8 @@ def product(
     epilogue: Callable[..., Any] | None,
     operands: Mapping[str, Any],
     settings: tuple[Any, ...],
-) -> Tensor:
+) -> Any:
+    """The result, or (result, dict) if the epilogue has extra outputs, as from a plan."""
     if epilogue is None:
         raise TypeError(
             f"unexpected argument {next(iter(operands))}: it is none of the operator's options, "
@@ -78,14 +79,18 @@ def product(
     if internals.is_transforming():
         plain = operators.linear if is_linear else operators.matmul
         right = operators.transposed(B) if is_linear else B
-        return _unfused(graph, operands, plain(A, B, C, *settings), A, right)
-    return operator(A, B, C, tensors, text, numbers, is_linear, False, *settings)[0]
+        made = _unfused(graph, operands, plain(A, B, C, *settings), A, right)
+    else:
+        made = operator(A, B, C, tensors, text, numbers, is_linear, False, *settings)
+    if not graph.outputs:
+        return made[0]
+    first = len(made) - len(graph.outputs)
+    extras = {x.name: made[first + i] for i, x in enumerate(graph.outputs)}
+    return made[0] if first else None, extras
 
 
-def _checked_shape(
-    graph: Graph, operands: Mapping[str, Any], acc: Tensor, A: Tensor, B: Tensor
-) -> tuple[int, ...]:
-    """The result's shape, where `acc` is A @ B. Raises the errors that a plan would."""
+def _check(graph: Graph, operands: Mapping[str, Any], acc: Tensor, A: Tensor, B: Tensor) -> None:
+    """Raise the errors that a plan would. `acc` is A @ B."""
     if acc.is_complex():
         raise EpilogueError("epilogues are real, but the operands are complex: drop epilogue=")
     shapes = {False: tuple(acc.shape)}
@@ -108,16 +113,16 @@ def _checked_shape(
                 raise EpilogueError(
                     f"{name} has shape {tuple(x.shape)}, which does not broadcast to {shape}"
                 )
-    return shapes[not graph.stores_whole]
 
 
 def _unfused(
     graph: Graph, operands: Mapping[str, Any], acc: Tensor, A: Tensor, B: Tensor
-) -> Tensor:
+) -> list[Tensor]:
     """Run the epilogue as PyTorch operators, which have rules for `torch.func` and forward mode."""
-    _checked_shape(graph, operands, acc, A, B)
-    result = reference.evaluate(graph, acc, operands, (A.ndim == 1, B.ndim == 1))
-    return result.clone(memory_format=torch.contiguous_format)  # it may be one of the operands
+    _check(graph, operands, acc, A, B)
+    vectors = A.ndim == 1, B.ndim == 1
+    made = [outputs.evaluate(graph, x, acc, operands, vectors) for x in outputs.of(graph)]
+    return [x.clone(memory_format=torch.contiguous_format) for x in made]  # one may be an operand
 
 
 @functools.lru_cache(maxsize=64)
@@ -130,7 +135,8 @@ def _plan(graph: Graph, keeps_product: bool, *settings: Any) -> Plan:
 def _rows_may_merge(A: Tensor, B: Tensor, graph: Graph, others: Sequence[Any]) -> bool:
     """Whether A's batch can merge into its rows without copying `others` or changing the result."""
     shapes = (x.shape[:-1] for x in others if isinstance(x, Tensor) and x.ndim > 1)
-    return A.ndim > B.ndim == 2 and not graph.sees_rows and all(x == A.shape[:-1] for x in shapes)
+    sees_rows = graph.sees_rows or any(x.per in ("column", "tile") for x in graph.outputs)
+    return A.ndim > B.ndim == 2 and not sees_rows and all(x == A.shape[:-1] for x in shapes)
 
 
 def _run(call: Arguments) -> list[Tensor]:
@@ -143,9 +149,10 @@ def _run(call: Arguments) -> list[Tensor]:
 
         A, C, operands = merged(A), merged(C), {name: merged(x) for name, x in operands.items()}
     made = _plan(graph, call.keeps_product, *call.settings).run(A, B, C, **operands)
-    results = [made[0], made[1][PRODUCT]] if call.keeps_product else [made]
+    result, extras = made if isinstance(made, tuple) else (made, {})
+    results = [x for x in (result, *extras.values()) if x is not None]
     # Autograd would forbid changing a view in place.
-    return [x.resize_(*call.A.shape[:-1], x.shape[-1]) for x in results] if merges else results
+    return [x.resize_(*call.A.shape[:-1], *x.shape[1:]) for x in results] if merges else results
 
 
 def _kernel(*arguments: Any) -> list[Tensor]:
@@ -160,39 +167,54 @@ def _fake(*arguments: Any, device: str | None = None) -> list[Tensor]:
     call = Arguments(*arguments)
     graph, operands = call.decode()
     acc = operators.empty_result(call.is_linear, call.A, call.B, call.C, device)
-    result = acc.new_empty(_checked_shape(graph, operands, acc, call.A, call.right))
-    return [result, acc] if call.keeps_product else [result]
+    _check(graph, operands, acc, call.A, call.right)
+    vectors = call.A.ndim == 1, call.B.ndim == 1
+    made = [
+        acc.new_empty(
+            outputs.shape_of(x, acc.shape, vectors), dtype=torch.int64 if x.is_index else None
+        )
+        for x in outputs.of(graph)
+    ]
+    return [*made, acc] if call.keeps_product else made
 
 
 def _with_autograd(*arguments: Any) -> list[Tensor]:
     call = Arguments(*arguments)
     if internals.is_transforming() or internals.in_forward_mode():
         acc = call.plain(call.A, call.B, call.C, *call.settings)
-        return [_unfused(*call.decode(), acc, call.A, call.right), acc][: 1 + call.keeps_product]
+        made = [*_unfused(*call.decode(), acc, call.A, call.right), acc]
+        return made if call.keeps_product else made[:-1]
     tensors = call.A, call.B, call.C, *call.tensors
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         return internals.below_autograd(operator, *arguments)
-    reference.require_derivative(call.decode()[0])
-    return list(Fused.apply(*tensors, call))[: 1 + call.keeps_product]
+    graph, _ = call.decode()
+    reference.require_derivative(graph)
+    if len(graph.outputs) == MAX_OUTPUTS:
+        raise EpilogueError(
+            f"the epilogue has {MAX_OUTPUTS} extra outputs, but the limit is {MAX_OUTPUTS - 1} "
+            "with gradients, which keep the product in another: drop one, or use torch.no_grad()"
+        )
+    made = list(Fused.apply(*tensors, call))
+    return made if call.keeps_product else made[:-1]
 
 
 class Fused(torch.autograd.Function):
     """`acc` is an output too, so that second derivatives can pass through it."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         A, B, C, *tensors, call = inputs
-        result, acc = internals.below_autograd(operator, *call._replace(keeps_product=True))
+        *made, acc = internals.below_autograd(operator, *call._replace(keeps_product=True))
         autograd.save(ctx, (call.plain, call.settings), acc, A, B, C, acc, *tensors)
         ctx.epilogue, ctx.vectors = (call.text, call.numbers), (A.ndim == 1, B.ndim == 1)
-        return result, acc
+        return *made, acc
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_acc: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
         A, B, acc, *tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad
+        needs, grad_acc = ctx.needs_input_grad, grads[-1]
         own, *grad_operands = _through_epilogue(
-            ctx, grad, [acc, *tensors], [any(needs[:3]), *needs[3:-1]]
+            ctx, grads[:-1], [acc, *tensors], [any(needs[:3]), *needs[3:-1]]
         )
         if own is not None:
             grad_acc = own if grad_acc is None else own + grad_acc
@@ -200,11 +222,9 @@ class Fused(torch.autograd.Function):
 
 
 def _through_epilogue(
-    ctx: Any, grad: Tensor | None, inputs: Sequence[Tensor], needs: Sequence[bool]
+    ctx: Any, grads: Sequence[Tensor | None], inputs: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of the product and of the operands."""
-    if grad is None:
-        return [None] * len(inputs)
     is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
         # Each gets an alias, or else the gradient of one would include paths through another.
@@ -213,13 +233,19 @@ def _through_epilogue(
             for x, need in zip(inputs, needs, strict=True)
         ]
         graph, operands = serialization.decode(inputs[1:], *ctx.epilogue)
-        result = reference.evaluate(graph, inputs[0], operands, ctx.vectors)
+        used = [
+            (outputs.evaluate(graph, output, inputs[0], operands, ctx.vectors), grad)
+            for output, grad in zip(outputs.of(graph), grads, strict=True)
+            if grad is not None and not output.is_index
+        ]
+    used = [(x, grad) for x, grad in used if x.requires_grad]  # which a mask does not
+    if not used:
+        return [None] * len(inputs)
+    results, of_results = zip(*used, strict=True)
     wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-    found: Sequence[Tensor | None] = [None] * len(wanted)
-    if result.requires_grad:  # false for an epilogue that returns a mask
-        found = torch.autograd.grad(
-            result, wanted, grad, create_graph=is_recorded, allow_unused=True
-        )
+    found = torch.autograd.grad(
+        results, wanted, of_results, create_graph=is_recorded, allow_unused=True
+    )
     unread = iter(found)
     return [next(unread) if need else None for need in needs]
 

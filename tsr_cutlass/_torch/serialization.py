@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..epilogues._graph import Function, Graph, Step
+from ..epilogues._graph import Function, Graph, Output, Step
 from ..epilogues._tracer import require_callable, trace_call
 from ..epilogues._values import function_named, scalar
 from ..errors import EpilogueError
@@ -39,13 +39,7 @@ def trace(epilogue: Callable[..., Any], operands: Collection[str]) -> Graph:
         if name not in parameters:
             takes = ", ".join(parameters) or "none"
             raise EpilogueError(f"unexpected operand {name}: the epilogue takes {takes}")
-    graph = trace_call(epilogue, [name for name in parameters if name in operands])
-    if graph.outputs:
-        raise EpilogueError(
-            f"the epilogue has the extra output {graph.outputs[0].name}, but this operator takes "
-            "only elementwise ones: use tsr_cutlass.Plan, which has no gradients"
-        )
-    return graph
+    return trace_call(epilogue, [name for name in parameters if name in operands])
 
 
 def encode(graph: Graph, operands: Mapping[str, Any]) -> tuple[list[Tensor], str, list[float]]:
@@ -71,7 +65,8 @@ def encode(graph: Graph, operands: Mapping[str, Any]) -> tuple[list[Tensor], str
             places.append((name, kind))
         else:
             raise TypeError(f"{name} must be a tensor or a number, not {type(x).__name__}")
-    return tensors, repr((tuple(steps), graph.result, tuple(places))), numbers
+    outputs = [(str(x.name), x.step, x.per, x.reduction, x.paired) for x in graph.outputs]
+    return tensors, repr((tuple(steps), graph.result, tuple(places), *outputs)), numbers
 
 
 _parse = functools.lru_cache(_CACHE_SIZE)(ast.literal_eval)
@@ -80,19 +75,20 @@ _parse = functools.lru_cache(_CACHE_SIZE)(ast.literal_eval)
 @functools.lru_cache(_CACHE_SIZE)
 def _graph(text: str, constants: tuple[str, ...]) -> Graph:
     """The constants are in hexadecimal, which tells the zeros apart and makes NaN equal itself."""
-    (encoded, result, places), unread = _parse(text), map(float.fromhex, constants)
+    (encoded, result, places, *extras), unread = _parse(text), map(float.fromhex, constants)
     steps = []
     for what, inputs, paired in encoded:
         own = function_named(*what) if isinstance(what, tuple) else what
         steps.append(Step(next(unread) if own is None else own, inputs, paired))
-    return Graph(tuple(steps), result, tuple(name for name, _ in places), {}, ())
+    outputs = tuple(Output(*x) for x in extras)
+    return Graph(tuple(steps), result, tuple(name for name, _ in places), {}, outputs)
 
 
 def decode(
     tensors: Sequence[Tensor], text: str, numbers: Sequence[float]
 ) -> tuple[Graph, dict[str, Any]]:
     """The graph and its operands. Equal texts and constants give the same Graph object."""
-    *_, places = _parse(text)
+    places = _parse(text)[2]
     count = len(numbers) - (len(places) - len(tensors))
     arrays, scalars = iter(tensors), iter(numbers[count:])
     operands = {
