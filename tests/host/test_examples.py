@@ -50,6 +50,12 @@ def test_cholesky(output_of):
     assert float(ours.split()[-1]) <= float(fp32.split()[-1]) < 1e-5
 
 
+def test_sine_network(output_of):
+    errors = table_in(output_of("sine_network", SIDE=12, WIDTH=32, STEPS=40))
+    assert errors["fused"] < errors["untrained"] / 10
+    assert errors["fused"] == pytest.approx(errors["PyTorch"], rel=0.05)
+
+
 def test_language_model(output_of, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     torch.manual_seed(0)
