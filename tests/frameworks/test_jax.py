@@ -14,7 +14,7 @@ import tsr_cutlass
 
 jax = pytest.importorskip("jax")
 tsr = pytest.importorskip("tsr_cutlass.jax")
-jnp = jax.numpy
+jnp, jet = jax.numpy, pytest.importorskip("jax.experimental.jet").jet
 
 exactly = functools.partial(tsr.matmul, tau=0)
 in_fp16 = functools.partial(tsr.matmul, tau=2e-3)
@@ -231,6 +231,7 @@ def test_sums_outside_one_product_are_scored_too(library):
     near = b * (1 + 1e-4 * draw(b.shape)[0])
     whole = Reference(np.hstack([a, a]), np.vstack([b, -near]))
     whole.check(np.asarray(jax.jvp(in_fp16, (a, b), (a, -near))[1]))
+    whole.check(np.asarray(jet(in_fp16, (a, b), ([a], [-near]))[1][0]))
     _, pull = jax.vjp(lambda x: in_fp16(x, np.stack([b.T, -near.T])), a @ b)
     whole.check(np.asarray(pull(np.stack([a, a]))[0]))
 
@@ -258,6 +259,14 @@ def test_transformations_compose(platform, transform):
         for f in (exactly, theirs)
     )
     assert_same(ours, expected)
+
+
+def test_jet(platform):
+    def expansion(f, a, b, *terms):
+        return jet(lambda x, y: jnp.sin(f(f(x, y), b.T) / 4), (a, b), (terms[::2], terms[1::2]))
+
+    arrays = draw(*[(2, 3), (3, 4)] * 4)
+    assert_same(*(jax.jit(functools.partial(expansion, f))(*arrays) for f in (exactly, theirs)))
 
 
 @pytest.mark.parametrize("dims", [(0, None), (None, 0), (2, None), (None, 2), (1, 2), (0, 0)])

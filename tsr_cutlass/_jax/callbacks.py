@@ -37,11 +37,8 @@ class Settings(NamedTuple):
 
 
 Layouts = tuple[Layout, Layout, Layout]  # of A, B and the result
-Multiply = Callable[[jax.Array, jax.Array, Layouts, Settings], jax.Array]
-
-
-def _typed(layout: Layout) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(layout.shape, layout.dtype)
+# The shape is that of the result's buffer. Only the layouts say what lies where in the buffers.
+Multiply = Callable[[jax.Array, jax.Array, Shape, Layouts, Settings], jax.Array]
 
 
 @contextlib.contextmanager
@@ -55,7 +52,9 @@ def _keeping_subnormals() -> Iterator[None]:
         _libm.fesetenv(own)
 
 
-def on_cpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> jax.Array:
+def on_cpu(
+    a: jax.Array, b: jax.Array, shape: Shape, layouts: Layouts, settings: Settings
+) -> jax.Array:
     if settings.backend not in ("auto", "numpy"):
         raise ValueError(
             f'backend="{settings.backend}" needs a GPU, but JAX is compiling for the CPU: put the '
@@ -72,7 +71,7 @@ def on_cpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
         with _keeping_subnormals():
             plan.run(a, b, out=out)
 
-    return buffer_callback(callback, _typed(layouts[2]))(a, b)
+    return buffer_callback(callback, jax.ShapeDtypeStruct(shape, layouts[2].dtype))(a, b)
 
 
 class _Xla(Framework):
@@ -124,7 +123,9 @@ def _describable(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, "int8") if x.dtype.itemsize == 1 else x
 
 
-def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> jax.Array:
+def on_gpu(
+    a: jax.Array, b: jax.Array, shape: Shape, layouts: Layouts, settings: Settings
+) -> jax.Array:
     """Builds the kernels during lowering, so that the callback only launches them."""
     if settings.backend == "numpy":
         raise ValueError(
@@ -150,5 +151,8 @@ def on_gpu(a: jax.Array, b: jax.Array, layouts: Layouts, settings: Settings) -> 
         if cuda.repeat(xla, views, 1.0, 0.0, {}) is None:
             cuda.run(xla.request(views))
 
-    outputs = _typed(layouts[2]), jax.ShapeDtypeStruct((nbytes,), "uint8")
+    outputs = (
+        jax.ShapeDtypeStruct(shape, layouts[2].dtype),
+        jax.ShapeDtypeStruct((nbytes,), "uint8"),
+    )
     return buffer_callback(callback, outputs)(_describable(a), _describable(b))[0]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from .._runtime.layout import Layout
-from . import callbacks, sharding
+from . import callbacks, partitioning, sharding
 from .axes import Axes, Names, Sizes, gemm_groups, is_in_place, layout
 from .callbacks import Settings
 from .primitive import PRODUCT, result_type
@@ -28,8 +28,11 @@ def _lower(multiply: callbacks.Multiply, ctx: Any, *values: Any, axes: Axes, **r
         a, b = map(_untransposed, values, ctx.avals_in, axes)
         values, types, (in_a, in_b) = zip(a, b, strict=True)
         ctx, axes = ctx.replace(avals_in=types), Axes(in_a, in_b, axes.out)
-    local = functools.partial(_local, multiply, axes, **rest)
-    whole = mlir.lower_fun(lambda *x: sharding.per_device(local, x, axes), multiple_results=False)
+    if not ctx.avals_out[0].sharding.mesh.explicit_axes:
+        local = functools.partial(_local, multiply, axes, **rest)
+        return partitioning.lower(local, axes, ctx, *values)
+    part = functools.partial(PRODUCT.bind, axes=axes, **rest)  # which any automatic axes divide
+    whole = mlir.lower_fun(lambda *x: sharding.per_device(part, x, axes), multiple_results=False)
     return whole(ctx, *values)
 
 
@@ -64,7 +67,7 @@ def _local(
     b, layout_b = _operand(rights, axes.b, sizes, batch, columns, contracted)
     names = batch + rows + columns
     out = layout(names, sizes, [*zip(batch), rows, columns], dtype.name)
-    result = multiply(a, b, (layout_a, layout_b.transposed(), out), settings)
+    result = multiply(a, b, shape, (layout_a, layout_b.transposed(), out), settings)
     result = result.reshape([sizes[x] for x in names])
     return result.transpose([names.index(x) for x in axes.out]).reshape(shape)
 

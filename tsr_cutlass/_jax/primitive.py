@@ -6,12 +6,14 @@ shape, and so have the b's.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
@@ -56,6 +58,24 @@ def _jvp(
     return result, PRODUCT.bind(*terms, axes=axes, settings=settings.of_derivatives())
 
 
+def _jet(
+    primals: Sequence[Any], series: Sequence[Any], *, axes: Axes, settings: Settings
+) -> tuple[Any, list[Any]]:
+    """Each Taylor coefficient, the sum of aᵢ·bⱼ over i + j = order, is one product."""
+    expansions = [
+        [x, *(sharding.like(jnp.asarray(term, x.dtype), jax.typeof(x)) for term in terms)]
+        for x, terms in zip(primals, series, strict=True)
+    ]
+
+    def coefficient(order: int) -> Any:
+        pairs = ((a[i], b[order - i]) for a, b in _pairs(expansions) for i in range(order + 1))
+        own = settings.of_derivatives() if order else settings
+        return PRODUCT.bind(*itertools.chain(*pairs), axes=axes, settings=own)
+
+    result, *terms = map(coefficient, range(len(expansions[0])))
+    return result, terms
+
+
 def _transpose(g: Any, *operands: Any, axes: Axes, settings: Settings) -> list[Any]:
     """An axis along which an operand was broadcast joins K, so that its sum is scored too."""
 
@@ -98,4 +118,5 @@ PRODUCT.def_impl(functools.partial(xla.apply_primitive, PRODUCT))
 PRODUCT.def_abstract_eval(_abstract)
 ad.primitive_jvps[PRODUCT] = _jvp
 ad.primitive_transposes[PRODUCT] = _transpose
+jet.jet_rules[PRODUCT] = cast(Any, _jet)  # JAX leaves that table without a type
 batching.primitive_batchers[PRODUCT] = _batch

@@ -38,8 +38,6 @@ def per_device(local: Callable[..., jax.Array], operands: Any, axes: Axes) -> ja
     """Along a mesh's explicit axes, each device computes its own part of the result."""
     result = of_result(jax.typeof(operands[0]), jax.typeof(operands[1]), axes)
     mesh, spec = result.mesh, result.spec
-    if not mesh.explicit_axes:
-        return local(*operands)
 
     def spec_of(names: Names) -> PartitionSpec:
         return PartitionSpec(*map(dict(zip(axes.out, spec, strict=True)).get, names))
