@@ -100,13 +100,14 @@ def matmul(
     backend: str = "auto",
     epilogue: Callable[..., Any] | None = None,
     **operands: Tensor | float,
-) -> Tensor:
+) -> Any:
     """`torch.matmul` to the tolerance `tau`, which its gradients and tangents keep too.
 
     The options are those of `Plan`. Narrow inputs give float32. When B has no batch, A's leading
     dimensions are flattened into rows, and the tiles are those of that one matrix.
 
-    epilogue: an elementwise function of the product, and of `operands`, which get gradients too.
+    epilogue: a function of the product, and of `operands`, which get gradients too. If it has
+        extra outputs, the call returns (result, dict) in place of a tensor.
     """
     return _product(False, A, B, None, (tau, atol, recovery, backend), epilogue, operands)
 
@@ -122,7 +123,7 @@ def linear(
     backend: str = "auto",
     epilogue: Callable[..., Any] | None = None,
     **operands: Tensor | float,
-) -> Tensor:
+) -> Any:
     """`torch.nn.functional.linear`, as `matmul` does it. The tolerance covers the bias too.
 
     An epilogue that has an operand named `bias` is given the bias, and the product is without it.
@@ -179,7 +180,7 @@ def _check_flag(name: str, value: object) -> None:
 
 def _product(
     is_linear: bool, A: Any, B: Any, C: Any, settings: Any, epilogue: Any, operands: dict[str, Any]
-) -> Tensor:
+) -> Any:
     """Check the arguments of `matmul` or `linear`, and call its operator."""
     is_bias_valid = C is None or isinstance(C, Tensor)
     if not (isinstance(A, Tensor) and isinstance(B, Tensor) and is_bias_valid):

@@ -145,6 +145,17 @@ def test_a_functions_gradient(name):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
 
 
+def test_expm1_keeps_its_slope_far_below_zero():
+    x = torch.tensor([[-80.0], [-20], [-1], [80]], requires_grad=True)
+    y = tsr.matmul(x, torch.ones(1, 1), epilogue=epilogues.expm1)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.exp(), rtol=1e-6, atol=0)
+
+
+def test_sign_keeps_a_nan_when_unfused():
+    signs = torch.vmap(lambda x: tsr.matmul(x, torch.ones(1, 1), epilogue=epilogues.sign))
+    np.testing.assert_array_equal(signs(torch.tensor([[np.nan], [-2]])), [[np.nan], [-1]])
+
+
 def test_a_masked_entry_and_a_relu_at_zero_pass_no_gradient():
     def masked(acc, keep):
         return epilogues.where(keep, epilogues.relu(acc), -np.inf)

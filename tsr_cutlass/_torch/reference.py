@@ -15,10 +15,13 @@ from ..errors import EpilogueError
 # Every other built-in operation has its own name in `torch`.
 _IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
+    # torch.expm1's slope is its result plus 1, which cancels for negative x.
+    "expm1": lambda x: torch.where(x < -1, x.clamp(max=0).exp() - 1, x.expm1()),
     "gelu": torch.nn.functional.gelu,
     "integer": torch.positive,
     "invert": torch.bitwise_not,
     "power": torch.pow,
+    "sign": lambda x: torch.where(x.isnan(), x.detach(), x.sign()),  # torch.sign drops a NaN
     "where": lambda mask, x, y: torch.where(mask != 0, x, y),
 }
 
