@@ -21,6 +21,7 @@ SECTIONS = {
     "data": ("sections.data.speed", "The data of real programs"),
     "drift": ("sections.drift.slopes", "Drift, at tau=0"),
     "programs": ("sections.programs.speed", "Whole PyTorch programs"),
+    "attention": ("sections.attention.speed", "Attention"),
     "linalg": ("sections.linalg.speed", "Complex products, Cholesky factors and triangular solves"),
     "flax": ("sections.flax_mlp.speed", "A flax MLP under jit"),
     "special": ("sections.special.speed", "Vectors, tolerances, symmetry and types"),

@@ -67,6 +67,13 @@ def _data(rows: Rows) -> Rows:
     ]
 
 
+def _attention(rows: Rows) -> Rows:
+    return [
+        _summary(passes, {x["shape"]: x["ratio"] for x in rows if x["passes"] == passes}, *targets)
+        for passes, targets in (("forward", (3.2, 2.5)), ("forward and backward", (2.2, 1.5)))
+    ]
+
+
 def over_fp32(rows: Rows) -> dict[str, dict[str, float]]:
     """Each setting's speed in each whole program, over strict FP32's."""
     times: dict[str, dict[str, float]] = {}
@@ -107,6 +114,7 @@ MEANS: dict[str, Callable[[Rows], Rows]] = {
     "deepbench": _deepbench,
     "shapes_sm80": untargeted,
     "programs": _whole_programs,
+    "attention": _attention,
 }
 # Tables that follow a section's own.
 DETAILS: dict[str, Callable[[Rows], Rows]] = {"programs": _work}

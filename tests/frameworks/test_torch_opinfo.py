@@ -103,3 +103,16 @@ def test_factors_and_solves(device, replace_on, force, monkeypatch, op_db, name)
         ours = [everything(op, sample) for sample in samples]
         assert taken()
     check(ours, [everything(op, sample) for sample in samples])
+
+
+@pytest.mark.gpu
+def test_attention(sm90, replace_on, op_db):
+    (op,) = (x for x in op_db if x.name == "nn.functional.scaled_dot_product_attention")
+    samples = list(op.sample_inputs(replace_on("cuda"), torch.float32, requires_grad=True))
+    for x in samples:  # where PyTorch does not fuse, its dropout makes other choices
+        if x.input.ndim != 4 or x.input.shape[:2] != x.args[0].shape[:2]:
+            x.kwargs["dropout_p"] = 0.0
+    with tsr.enable(hand_back=False) as enabled:
+        ours = [everything(op, sample) for sample in samples]
+    assert enabled.summary()["attention"]["taken"].calls >= len(samples)
+    check(ours, [everything(op, sample) for sample in samples])

@@ -9,6 +9,7 @@ from .._runtime import dtypes
 from .._runtime.jit import build, cache
 from .._runtime.target import Target
 from ..epilogues import _ready
+from ..epilogues._graph import MAX_OUTPUTS
 from ..errors import BuildError
 from ..plan import Plan
 from .common import add_backend, print_table
@@ -58,6 +59,7 @@ def _builds(
     target: Target, epilogues: list[str], named_types: list[str] | None
 ) -> dict[build.Build, str]:
     """Each build once, with what sets it apart from the default plan's for float32."""
+    from .._attention import kernels as attention
     from .._gemm import catalog
     from .._linalg import substitute
 
@@ -72,7 +74,7 @@ def _builds(
         graph = options.epilogue
         if named_types and graph.result is not None:
             plans |= {(name, x): Plan(epilogue=function, out_dtype=x)._options for x in stored}
-        if not graph.outputs:  # so PyTorch's operators take it
+        if len(graph.outputs) < MAX_OUTPUTS:  # there is room to keep the product
             training = dataclasses.replace(options, epilogue=graph.keeping_product())
             plans[f"{name} with gradients", None] = training
 
@@ -83,7 +85,7 @@ def _builds(
             variants.setdefault(one, " ".join(word for word in words if word))
     for one in catalog.vector_builds(target, types):
         variants.setdefault(one, "16-bit operands")
-    variants[substitute.kernel(target).build] = ""
+    variants |= dict.fromkeys([substitute.kernel(target).build, *attention.builds(target)], "")
     return variants
 
 

@@ -30,19 +30,23 @@ TSR_DEVICE void split_fp16(float2 x, unsigned& high, unsigned& low) {
   high = reinterpret_cast<unsigned const&>(rounded);
 }
 
-// Splits eight values times `factor`, from the highest part to the lowest.
+// Fills in one word of each part, from the highest part to the lowest.
+template <int Parts>
+TSR_DEVICE void split_bf16(float x, float y, unsigned (&parts)[Parts][4], int word) {
+#pragma unroll
+  for (int part = 0; part < Parts; ++part) {
+    unsigned& pair = parts[part][word];
+    pair = to_bf16(x, y);
+    x -= __uint_as_float(pair << 16), y -= __uint_as_float(pair & 0xffff0000);
+  }
+}
+
+// Splits eight values times `factor`.
 template <int Parts>
 TSR_DEVICE void split_bf16(float const (&values)[8], float factor, unsigned (&parts)[Parts][4]) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float x = values[2 * i] * factor, y = values[2 * i + 1] * factor;
-#pragma unroll
-    for (int part = 0; part < Parts; ++part) {
-      unsigned& pair = parts[part][i];
-      pair = to_bf16(x, y);
-      x -= __uint_as_float(pair << 16), y -= __uint_as_float(pair & 0xffff0000);
-    }
-  }
+  for (int i = 0; i < 4; ++i)
+    split_bf16(values[2 * i] * factor, values[2 * i + 1] * factor, parts, i);
 }
 
 // Twice the bits of |x|, less one. These order as magnitudes do, except that a zero comes last.

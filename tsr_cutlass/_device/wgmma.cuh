@@ -11,7 +11,8 @@ namespace tsr {
 template <class Mma, int... Places>
 TSR_DEVICE void call_on_sums(float* sums, uint64_t a, uint64_t b, bool adds,
                              std::integer_sequence<int, Places...>) {
-  Mma::fma(a, b, sums[Places]..., adds ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
+  using cute::SM90::GMMA::ScaleOut;
+  Mma::fma(a, b, sums[Places]..., adds ? ScaleOut::One : ScaleOut::Zero);
 }
 
 // FP16, with both operands in shared memory. It writes the first Width columns of `sums`.
@@ -37,7 +38,7 @@ TSR_DEVICE void wgmma(Accumulator& sums, uint64_t a, uint64_t b, bool adds) {
 #undef TSR_FOUR
   } else {
     using Mma =
-        decltype(GMMA::ss_op_selector<half_t, half_t, float, Shape<_64, Int<Width>, _16>>());
+        decltype(SM90::GMMA::ss_op_selector<half_t, half_t, float, Shape<_64, Int<Width>, _16>>());
     call_on_sums<Mma>(sums.data(), a, b, adds, std::make_integer_sequence<int, Width / 2>{});
   }
 }

@@ -1,7 +1,7 @@
 """The leaf of a triangular solve. cuBLAS's would take longer than all the products around it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,9 +41,9 @@ def _reversed(x: Matrices, axis: int) -> Matrices:
     return Matrices(last, x.layout._replace(strides=tuple(flipped)))
 
 
-def program(target: Target, layouts: Sequence[Layout], upper: bool, is_unit: bool) -> Program:
-    """Overwrites B with the X of A·X = B. `layouts` are A's and B's, with the same batch."""
-    a, b = in_slots(layouts[1].shape[:-2], layouts)
+def program(target: Target, layouts: Mapping[str, Layout], upper: bool, is_unit: bool) -> Program:
+    """Overwrites b with the x of a·x = b. `layouts` has those two, with the same batch."""
+    a, b = in_slots(layouts["b"].shape[:-2], layouts.values())
     if upper:  # read backwards, it is lower
         a, b = _reversed(_reversed(a, -1), -2), _reversed(b, -2)
     batch, (rows, columns) = batch_struct(b.batch), b.layout.shape[-2:]

@@ -40,6 +40,7 @@ Float = Annotated[float, Scalar("float", "f")]
 Long = Annotated[int, Scalar("int64_t", "q")]
 Double = Annotated[float, Scalar("double", "d")]
 Number = Annotated[int, Scalar("double", "Q", is_late=True)]  # a double that each call supplies
+Word = Annotated[int, Scalar("uint64_t", "Q", is_late=True)]  # likewise
 Memory = Annotated[int, pointer("void")]
 Bytes = Annotated[int, pointer("uint8_t")]
 Ints = Annotated[int, pointer("int")]

@@ -18,12 +18,14 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-from .._arrays.torch import tracer
+from .._arrays.torch import tracer as tracer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -125,6 +127,38 @@ def current_stream(device: int) -> int:
 def is_in_use(device: int) -> bool:
     """Whether this process has a context on that GPU."""
     return torch._C._cuda_hasPrimaryContext(device)  # type: ignore[attr-defined]
+
+
+# Attention
+
+EFFICIENT_ATTENTION = (
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention_backward.default,
+)
+MULTI_HEAD_ATTENTION = torch.ops.aten._native_multi_head_attention.default
+unfused_attention = torch.ops.aten._scaled_dot_product_attention_math  # gives the weights too
+ORDINARY_TYPES = (
+    Tensor,
+    torch.nn.Parameter,
+    FakeTensor,
+    FunctionalTensor,
+)  # tracers use the last two
+
+
+def attention_dropout_draws(like: Tensor, dropout: float, seed: int, offset: int) -> Tensor:
+    """The uniform numbers that the efficient attention compares with `dropout`."""
+    signed = ctypes.c_int64(seed).value
+    return torch._fill_mem_eff_dropout_mask_(like.new_empty(like.shape), dropout, signed, offset)
+
+
+def is_batched(x: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x)
+
+
+def forget_kernels(operator: Any) -> None:
+    """Tracers remember which of an operator's keys has a kernel."""
+    operator._dispatch_cache.clear()
 
 
 # TF32

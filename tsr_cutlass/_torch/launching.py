@@ -1,11 +1,12 @@
-"""Runs an operation's program on PyTorch's tensors, in the current stream."""
+"""Runs an operation's program on PyTorch's float32 tensors, in the current stream."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from .._runtime import driver, dtypes
+from .._runtime import driver
 from .._runtime.eviction import RandomCache
 from .._runtime.executable import Executable
 from .._runtime.layout import Layout
@@ -16,26 +17,33 @@ from . import internals
 _loaded = RandomCache[tuple[Executable, int]]()  # each with the bytes of its workspace
 
 
+@functools.cache
 def target_of(device: int) -> Target:
     gpu = driver.gpu(device)
     return Target.of(gpu.capability, "auto", gpu.sms, gpu.name)
 
 
-def run(planner: Callable[..., Program], tensors: Sequence[Tensor], *settings: Hashable) -> None:
+def run(
+    planner: Callable[..., Program],
+    tensors: Mapping[str, Tensor],
+    *settings: Hashable,
+    words: Sequence[int] = (),
+) -> None:
     """`planner(target, layouts, *settings)` is called once for each set of layouts and settings.
 
-    Its program's slots are the tensors, which must be on one GPU, and then the workspace.
+    Its program's slots are the tensors, which must be on one GPU, the workspace, and the words.
     """
-    device = tensors[0].get_device()
-    key = planner, device, settings, *[(x.shape, x.stride(), x.dtype) for x in tensors]
+    first = next(iter(tensors.values()))
+    device = first.get_device()
+    key = planner, device, settings, *[(name, x.shape, x.stride()) for name, x in tensors.items()]
     gpu = driver.gpu(device)
     with gpu.current():
         if (known := _loaded.get(key)) is None:
-            layouts = [Layout(tuple(x.shape), x.stride(), dtypes.name_of(x.dtype)) for x in tensors]
+            layouts = {x: Layout(tuple(y.shape), y.stride(), "float32") for x, y in tensors.items()}
             program = planner(target_of(device), layouts, *settings)
-            loaded = Executable(gpu, program, addresses=len(tensors) + 1, numbers=0)
+            loaded = Executable(gpu, program, addresses=len(tensors) + 1 + len(words), numbers=0)
             known = _loaded.setdefault(key, (loaded, program.workspace_bytes))
         executable, nbytes = known
-        workspace = tensors[0].new_empty(nbytes, dtype=torch.int8) if nbytes else None
-        addresses = [0 if x is None else x.data_ptr() for x in (*tensors, workspace)]
-        executable.run(addresses, internals.current_stream(device))
+        workspace = first.new_empty(nbytes, dtype=torch.int8) if nbytes else first
+        addresses = [x.data_ptr() for x in (*tensors.values(), workspace)]
+        executable.run((*addresses, *words), internals.current_stream(device))

@@ -27,7 +27,7 @@ def _subtract(plan: Plan, c: Tensor, a: Tensor, b: Tensor) -> None:
 
 def _solve_leaf(a: Tensor, b: Tensor, upper: bool, is_unit: bool) -> None:
     if b.is_cuda:
-        launching.run(substitute.program, (a, b), upper, is_unit)
+        launching.run(substitute.program, {"a": a, "b": b}, upper, is_unit)
     else:
         solve = aten.linalg_solve_triangular.default
         b.copy_(internals.on_device(solve, a, b, upper=upper, unitriangular=is_unit))

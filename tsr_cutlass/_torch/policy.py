@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import complex64, float32
 
 from ..plan import Plan, _cached_plan
-from . import checkpoints, internals, linalg, products, summary
+from . import attention, checkpoints, internals, linalg, products, summary
 from .log import Log
 
 
@@ -26,13 +26,18 @@ class Operation(NamedTuple):
     # (operator, keys, args, kwargs): PyTorch's result, without TF32, for a call handed back.
     redispatch: Callable[..., Any] = _redispatch
     dtypes: tuple[Any, ...] = (float32,)
+    typed: int = 0  # which argument gives the call's type
 
 
 PRODUCTS = dict.fromkeys(
     products.FORMS,
     Operation(products.describe, products.compute, products.redispatch, (float32, complex64)),
 )
-OPERATIONS = PRODUCTS | dict.fromkeys(linalg.FORMS, Operation(linalg.describe, linalg.compute))
+OPERATIONS = {
+    **PRODUCTS,
+    **dict.fromkeys(linalg.FORMS, Operation(linalg.describe, linalg.compute)),
+    **dict.fromkeys(attention.OPERATORS, Operation(attention.describe, attention.compute, typed=1)),
+}
 
 
 class Policy:
@@ -66,7 +71,7 @@ class Policy:
     def take(self, operation: Operation, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of `operator(*args, **kwargs)`, or None if PyTorch must compute it."""
         kind, flops = operation.describe(operator, args, kwargs)
-        if (dtype := args[0].dtype) not in operation.dtypes:
+        if (dtype := args[operation.typed].dtype) not in operation.dtypes:
             result, outcome = None, summary.of_type(dtype)
         elif type(result := operation.compute(self, operator, args, kwargs)) is str:
             result, outcome = None, result

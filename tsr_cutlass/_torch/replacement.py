@@ -16,6 +16,7 @@ import torch
 from torch import complex64, float32
 
 from . import flags, internals
+from .attention_rewrites import REWRITES, SDPA
 from .policy import OPERATIONS, Policy
 from .summary import Summary, summarize
 
@@ -39,9 +40,25 @@ def _kernel(operator: Any) -> Callable[..., Any]:
         if policy and key == policy.dispatch_key:
             if (result := policy.take(operation, operator, args, kwargs)) is not None:
                 return result
-            if args[0].dtype in (float32, complex64):
+            if args[operation.typed].dtype in (float32, complex64):
                 return operation.redispatch(operator, below, args, kwargs)
         return redispatch(below, *args, **kwargs)
+
+    return internals.never_compiled(kernel)
+
+
+def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
+    rewrite, redispatch = REWRITES[operator], internals.redispatcher(operator)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        policy, result = _policy, None
+        if policy and args[0].device.type.upper() == policy.dispatch_key:
+            result = rewrite(policy, *args, **kwargs)
+        if result is not None:
+            return result
+        if below_autograd:
+            return redispatch(internals.below_backend_select(keys)[0], *args, **kwargs)
+        return internals.decompose(operator, *args, **kwargs)
 
     return internals.never_compiled(kernel)
 
@@ -50,6 +67,11 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     for operator in OPERATIONS.keys() - _COMPOSITES:
         library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
+    for operator in REWRITES:
+        library.impl(operator, _rewriting(operator, True), "BackendSelect", with_keyset=True)
+    # Autograd decomposes this operator, so it comes down to BackendSelect only in inference mode.
+    library.impl(SDPA, _rewriting(SDPA, False), "AutogradCUDA", with_keyset=True)
+    internals.forget_kernels(SDPA)
     return library
 
 
@@ -75,6 +97,7 @@ def switch(policy: Policy | None) -> Policy | None:
         # the kernels stay registered and redispatch every call.
         if _library and not policy and internals.is_only_thread():
             internals.unregister(_library)
+            internals.forget_kernels(SDPA)
             _library = None
     return before
 

@@ -1,0 +1,221 @@
+// The arithmetic between a pass's products: it turns 64 x 64 scores into the weights of a tile's
+// rows. A thread has 32 of them, in two rows, as wgmma's accumulators lie.
+//
+//   Pass      Rows     Result  Weights  Of the rows of
+//   forward   queries  O       P        V
+//   queries   queries  dQ      dS       K
+//   values    keys     dV      P        dO
+//   keys      keys     dK      dS       Q
+//
+// P is the softmax, dP = dO V', and dS = P (dP - delta).
+#pragma once
+
+#include "dropout.cuh"
+#include "tiles.cuh"
+#include "wgmma.cuh"
+
+namespace tsr::attention {
+
+enum class Pass { forward, queries, values, keys };
+
+using Scores = float[32];
+
+// The weights' parts, as the A operands of four wgmmas, and what undoes each row's scale.
+struct Weights {
+  unsigned parts[4][kParts][4];
+  float factors[2];
+};
+
+// exp(x), with no care for a subnormal result.
+TSR_DEVICE float exponential(float x) {
+  x *= 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TSR_DEVICE float max_in_row(float x) {
+  x = fmaxf(x, shuffle_xor(x, 1));
+  return fmaxf(x, shuffle_xor(x, 2));
+}
+
+// One thread's state for its two rows.
+template <Pass ThePass>
+struct Weigher {
+  static constexpr bool kIsForward = ThePass == Pass::forward;
+  static constexpr bool kByKeys = ThePass == Pass::values || ThePass == Pass::keys;
+  static constexpr bool kHasSlopes = ThePass == Pass::queries || ThePass == Pass::keys;  // dS
+
+  AttendParams const& p;
+  int head, row;        // the second is 8 further down
+  float factors[2][2];  // for each operand and row: what undoes the scales of a product
+  float tops[2];  // the largest score so far, or the log of the sum that the forward pass found
+  float deltas[2], sums[2] = {};
+
+  TSR_DEVICE Weigher(AttendParams const& p, int head, int row) : p(p), head(head), row(row) {
+    Rows const& own = rows_of(p.sides[kByKeys], head, row / kTile);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int const i = row % kTile + 8 * r;
+      factors[0][r] = own.units[0][i] * kUnlift;
+      if (kHasSlopes) factors[1][r] = own.units[1][i] * kUnlift;
+      tops[r] = ThePass == Pass::queries ? own.log_sums[i] : -INFINITY;
+      if (ThePass == Pass::queries) deltas[r] = own.deltas[i];
+    }
+  }
+
+  // An accumulator's column, past the thread's first.
+  static TSR_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+  static TSR_DEVICE float at(float const (&columns)[kTile], int i) {
+    float2 const pair = reinterpret_cast<float2 const*>(columns)[i / 4 * 4 + threadIdx.x % 4];
+    return i % 2 ? pair.y : pair.x;
+  }
+
+  // Calls `visit` on each of the thread's entries of a (query, key) array that lies inside it.
+  template <class Visit>
+  TSR_DEVICE void for_entries(Array const& x, int column, Visit visit) const {
+    int64_t const down = kByKeys ? 1 : x.row_stride, across = kByKeys ? x.row_stride : 1;
+    float* const first = row_of(x, p, head, 0) + row * down + column * across;
+    int const rows = p.sides[kByKeys].length - row, columns = p.sides[!kByKeys].length - column;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      int const r = 8 * row_in_pair(i);
+      if (r < rows && column_of(i) < columns) visit(i, first[r * down + column_of(i) * across]);
+    }
+  }
+
+  // Every pass must round a score alike, or large ones would not cancel against the log of the sum.
+  TSR_DEVICE void scale_and_mask(Scores& s, Rows const& columns, int tile) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      s[i] = __fmul_rn(s[i] * factors[0][row_in_pair(i)], at(columns.units[0], i) * p.scale);
+    }
+    int const column = tile * kTile + threadIdx.x % 4 * 2, length = p.sides[!kByKeys].length;
+    if (p.bias.data) {
+      Scores bias = {};
+      for_entries(p.bias, column, [&](int i, float const& x) { bias[i] = __ldg(&x); });
+#pragma unroll
+      for (int i = 0; i < 32; ++i) s[i] += bias[i];
+    }
+    int const own = warp_uniform(row / kTile);
+    if ((tile + 1) * kTile > length || p.is_causal && (kByKeys ? tile <= own : tile >= own)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        int const diagonal = row + 8 * r;
+        int const first = (p.is_causal && kByKeys ? diagonal : 0) - column;
+        int const end = (p.is_causal && !kByKeys ? min(diagonal + 1, length) : length) - column;
+#pragma unroll
+        for (int i = 0; i < 32; ++i) {
+          bool const is_masked = kByKeys && column_of(i) < first || column_of(i) >= end;
+          if (row_in_pair(i) == r && is_masked) s[i] = -INFINITY;
+        }
+      }
+    }
+  }
+
+  // The online softmax: when a row's largest score rises, what has been summed shrinks to match.
+  template <int N>
+  TSR_DEVICE void raise_tops(Scores const& s, float (&totals)[N], float (&offsets)[2]) {
+    float higher[2] = {tops[0], tops[1]}, decays[2];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) higher[row_in_pair(i)] = fmaxf(higher[row_in_pair(i)], s[i]);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      higher[r] = max_in_row(higher[r]);
+      offsets[r] = higher[r] == -INFINITY ? 0 : higher[r];
+      decays[r] = exponential(tops[r] - offsets[r]);
+      tops[r] = higher[r], sums[r] *= decays[r];
+    }
+    if (__any_sync(kWholeWarp, decays[0] != 1 || decays[1] != 1)) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) totals[i] *= decays[row_in_pair(i)];
+    }
+  }
+
+  TSR_DEVICE void drop(Scores& x, int tile) const {
+    if (!p.dropout.least_kept) return;
+    int const top = row / 16 * 16, left = tile * kTile;
+    unsigned const kept = kept_scores<kByKeys>(p, head, kByKeys ? left : top, kByKeys ? top : left);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) x[i] *= kept >> i & 1 ? p.dropout.factor : 0;
+  }
+
+  // `s` and `slopes` are the Tensor Cores' sums for the scores and for dP.
+  template <int N>
+  TSR_DEVICE void weigh(Scores& s, Scores& slopes, Rows const& columns, int tile,
+                        float (&totals)[N], Weights& weights) {
+    scale_and_mask(s, columns, tile);
+    float offsets[2] = {tops[0], tops[1]}, added[2] = {};
+    if (kIsForward) raise_tops(s, totals, offsets);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      s[i] = exponential(s[i] - (kByKeys ? at(columns.log_sums, i) : offsets[row_in_pair(i)]));
+      added[row_in_pair(i)] += s[i];
+    }
+    sums[0] += added[0], sums[1] += added[1];
+
+    drop(kHasSlopes ? slopes : s, tile);
+    if constexpr (kHasSlopes) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        float const delta = kByKeys ? at(columns.deltas, i) : deltas[row_in_pair(i)];
+        s[i] *= fmaf(slopes[i] * factors[1][row_in_pair(i)], at(columns.units[1], i), -delta);
+      }
+      if (kByKeys && p.bias_gradient.data) {
+        int const column = tile * kTile + threadIdx.x % 4 * 2;
+        for_entries(p.bias_gradient, column, [&](int i, float& x) { x = s[i]; });
+      }
+    }
+
+    // A weight takes on the unit of the row that it multiplies, and then each row of weights gets
+    // a unit of its own. So FP16's range holds the terms that matter, however the rows differ.
+    float largest[2] = {}, lifts[2];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      s[i] *= at(columns.units[!kHasSlopes], i);
+      largest[row_in_pair(i)] = fmaxf(largest[row_in_pair(i)], fabsf(s[i]));
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float const unit = unit_of(max_in_row(largest[r]));
+      lifts[r] = lift_of(unit), weights.factors[r] = unit * kUnlift;
+    }
+#pragma unroll
+    for (int i = 0; i < 32; i += 2) {
+      float const lift = lifts[row_in_pair(i)];
+      split_pair(s[i] * lift, s[i + 1] * lift, weights.parts[i / 8], i / 2 % 4);
+    }
+  }
+
+  // The log of a sum may be too large for FP32 to hold its fraction, as with a bias of -1e9. So the
+  // pass over queries sums P again, and puts the correction into what the passes over keys read.
+  template <int N>
+  TSR_DEVICE void store(float const (&totals)[N]) const {
+    int const length = p.sides[kByKeys].length, first = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int const own = row + 8 * r;
+      float const sum = kByKeys ? 1 : sum_over_lanes<1, 4>(sums[r]);
+      float const inverse = sum == 0 ? 0 : 1 / sum;  // a row that is wholly masked gives zeros
+      if (kIsForward && first == 0 && own < p.log_sums.width) {
+        float const log_sum = sum == 0 ? 0 : tops[r] + logf(sum);
+        *row_of(p.log_sums, p, head, own) = own < length ? log_sum : INFINITY;
+      }
+      if (own >= length) continue;
+      if (ThePass == Pass::queries && first == 0) {
+        Rows& rows = rows_of(p.sides[0], head, own / kTile);
+        rows.units[1][own % kTile] = factors[1][r] / kUnlift * inverse;
+        rows.deltas[own % kTile] = deltas[r] * inverse;
+      }
+      float const factor = kHasSlopes ? inverse * p.scale : inverse;
+      float* const to = row_of(p.result, p, head, own) + first;
+#pragma unroll
+      for (int i = 2 * r; i < N; i += 4) {
+        float2 const pair = {totals[i] * factor, totals[i + 1] * factor};
+        if (column_of(i) < p.result.width) *reinterpret_cast<float2*>(to + column_of(i)) = pair;
+      }
+    }
+  }
+};
+
+}  // namespace tsr::attention
