@@ -187,23 +187,28 @@ struct Attend {
       int const row = (work.tile + group) * kTile + threadIdx.x % 128 / 32 * 16 + own_lane() / 4;
       Weigher<ThePass> weigher(p, warp_uniform(work.head), row);
       float totals[kWidth / 2] = {};
-      Scores s, slopes;
+      Scores s, slopes, bias;
       Weights weights;
       int weighted_slot;
 
       // One turn: it adds the last step's weighted rows, and takes the next step's products. Each
       // step's sum leaves the Tensor Cores and is added in FP32, since they truncate.
       auto turn = [&](auto adds, auto begins) {
+        constexpr bool kOverlaps = adds && begins && kParts == 2;  // three parts leave no registers
         float sums[kWidth / 2];
         Scores first;
         int const first_slot = read.slot;
+        auto start_first = [&] {
+          multiply_rows<kByKeys>(first, own[kHasSlopes], shared.slots[first_slot]);
+          if (!kHasSlopes) pass_turn(group);
+        };
         if (begins) shared.full[first_slot].wait(read.phase), read = read.next();
         take_turn(group);
-        if (adds) multiply_weights(sums, weights, shared.slots[weighted_slot]);
-        if (begins) multiply_rows<kByKeys>(first, own[kHasSlopes], shared.slots[first_slot]);
-        if (!(begins && kHasSlopes)) pass_turn(group);
         if (adds) {
-          cute::warpgroup_wait<begins>();
+          multiply_weights(sums, weights, shared.slots[weighted_slot]);
+          if (kOverlaps) start_first();
+          if (!begins) pass_turn(group);
+          cute::warpgroup_wait<kOverlaps>();
           fence(sums), fence(weights.parts);
           arrive_as_warp(shared.empty[weighted_slot]);
 #pragma unroll
@@ -213,33 +218,27 @@ struct Attend {
           fence(totals);
         }
         if (!begins) return;
-        auto release_first = [&] { arrive_as_warp(shared.empty[first_slot]); };
+        if (!kOverlaps) start_first();
         weighted_slot = read.slot;
+        shared.full[weighted_slot].wait(read.phase), read = read.next();
+        [[maybe_unused]] Scores second;
         if constexpr (kHasSlopes) {
-          Scores second;
-          shared.full[weighted_slot].wait(read.phase);
           multiply_rows<kByKeys>(second, own[0], shared.slots[weighted_slot]);
           pass_turn(group);
-          cute::warpgroup_wait<1>();
-          release_first();
-          cute::warpgroup_wait<0>();
-          fence(first), fence(second);
-          memcpy(slopes, first, sizeof s), memcpy(s, second, sizeof s);
-        } else {
-          cute::warpgroup_wait<0>();
-          fence(first);
-          release_first();
-          memcpy(s, first, sizeof s);
-          shared.full[weighted_slot].wait(read.phase);
         }
-        read = read.next();
+        weigher.fetch_bias(bias, tile);
+        cute::warpgroup_wait<kHasSlopes>();
+        arrive_as_warp(shared.empty[first_slot]);
+        cute::warpgroup_wait<0>();
+        fence(first), memcpy(kHasSlopes ? slopes : s, first, sizeof s);
+        if constexpr (kHasSlopes) fence(second), memcpy(s, second, sizeof s);
       };
 
       turn(std::false_type(), std::true_type());
       while (true) {
         bool const is_last = tile + 1 == end;
         if (is_last) arrive_as_warp(shared.own_empty[group]);
-        weigher.weigh(s, slopes, shared.rows[rows.slot], tile++, totals, weights);
+        weigher.weigh(s, slopes, bias, shared.rows[rows.slot], tile++, totals, weights);
         rows = rows.next();
         if (is_last) break;
         turn(std::true_type(), std::true_type());

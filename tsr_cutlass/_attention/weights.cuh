@@ -33,6 +33,12 @@ TSR_DEVICE float exponential(float x) {
   return x;
 }
 
+// As `opaque`. Or else each entry's address would be computed from the start.
+TSR_DEVICE float* opaque_address(float* x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
 TSR_DEVICE float max_in_row(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));
@@ -63,6 +69,8 @@ struct Weigher {
     }
   }
 
+  static TSR_DEVICE int first_column(int tile) { return tile * kTile + threadIdx.x % 4 * 2; }
+
   // An accumulator's column, past the thread's first.
   static TSR_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
@@ -73,30 +81,38 @@ struct Weigher {
 
   // Calls `visit` on each of the thread's entries of a (query, key) array that lies inside it.
   template <class Visit>
-  TSR_DEVICE void for_entries(Array const& x, int column, Visit visit) const {
+  TSR_DEVICE void for_entries(Array const& x, int tile, Visit visit) const {
     int64_t const down = kByKeys ? 1 : x.row_stride, across = kByKeys ? x.row_stride : 1;
-    float* const first = row_of(x, p, head, 0) + row * down + column * across;
-    int const rows = p.sides[kByKeys].length - row, columns = p.sides[!kByKeys].length - column;
+    int const column = first_column(tile);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      int const r = 8 * row_in_pair(i);
-      if (r < rows && column_of(i) < columns) visit(i, first[r * down + column_of(i) * across]);
+    for (int r = 0; r < 2; ++r) {
+      bool const is_inside = row + 8 * r < p.sides[kByKeys].length;
+      int const columns = opaque(is_inside ? p.sides[!kByKeys].length - column : 0);
+      float* entry = opaque_address(row_of(x, p, head, 0) + (row + 8 * r) * down + column * across);
+#pragma unroll
+      for (int i = 2 * r; i < 32; i += i % 2 ? 3 : 1) {
+        if (column_of(i) < columns) visit(i, entry);
+        entry += (i % 2 ? 7 : 1) * across;
+        if (kByKeys) entry = opaque_address(entry);
+      }
     }
   }
 
+  // Called while the products run, which hides the wait for memory.
+  TSR_DEVICE void fetch_bias(Scores& bias, int tile) const {
+#pragma unroll
+    for (float& x : bias) x = 0;
+    if (p.bias.data) for_entries(p.bias, tile, [&](int i, float const* x) { bias[i] = __ldg(x); });
+  }
+
   // Every pass must round a score alike, or large ones would not cancel against the log of the sum.
-  TSR_DEVICE void scale_and_mask(Scores& s, Rows const& columns, int tile) const {
+  TSR_DEVICE void scale_and_mask(Scores& s, Scores const& bias, Rows const& columns,
+                                 int tile) const {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      s[i] = __fmul_rn(s[i] * factors[0][row_in_pair(i)], at(columns.units[0], i) * p.scale);
+      s[i] = fmaf(s[i] * factors[0][row_in_pair(i)], at(columns.units[0], i) * p.scale, bias[i]);
     }
-    int const column = tile * kTile + threadIdx.x % 4 * 2, length = p.sides[!kByKeys].length;
-    if (p.bias.data) {
-      Scores bias = {};
-      for_entries(p.bias, column, [&](int i, float const& x) { bias[i] = __ldg(&x); });
-#pragma unroll
-      for (int i = 0; i < 32; ++i) s[i] += bias[i];
-    }
+    int const column = first_column(tile), length = p.sides[!kByKeys].length;
     int const own = warp_uniform(row / kTile);
     if ((tile + 1) * kTile > length || p.is_causal && (kByKeys ? tile <= own : tile >= own)) {
 #pragma unroll
@@ -142,9 +158,9 @@ struct Weigher {
 
   // `s` and `slopes` are the Tensor Cores' sums for the scores and for dP.
   template <int N>
-  TSR_DEVICE void weigh(Scores& s, Scores& slopes, Rows const& columns, int tile,
-                        float (&totals)[N], Weights& weights) {
-    scale_and_mask(s, columns, tile);
+  TSR_DEVICE void weigh(Scores& s, Scores& slopes, Scores const& bias, Rows const& columns,
+                        int tile, float (&totals)[N], Weights& weights) {
+    scale_and_mask(s, bias, columns, tile);
     float offsets[2] = {tops[0], tops[1]}, added[2] = {};
     if (kIsForward) raise_tops(s, totals, offsets);
 #pragma unroll
@@ -162,8 +178,7 @@ struct Weigher {
         s[i] *= fmaf(slopes[i] * factors[1][row_in_pair(i)], at(columns.units[1], i), -delta);
       }
       if (kByKeys && p.bias_gradient.data) {
-        int const column = tile * kTile + threadIdx.x % 4 * 2;
-        for_entries(p.bias_gradient, column, [&](int i, float& x) { x = s[i]; });
+        for_entries(p.bias_gradient, tile, [&](int i, float* x) { __stcs(x, s[i]); });
       }
     }
 
