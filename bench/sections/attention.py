@@ -21,12 +21,12 @@ _PASSES = {"forward": (1, 2.5), "forward and backward": (3.5, 1.5)}  # their wor
 _LARGEST_ERROR = 1e-5  # far above FP32's, and below TF32's
 
 
-def candidate(shape: tuple[int, ...], trains: bool, **options: object) -> Candidate:
+def candidate(shape: tuple[int, ...], trains: bool, is_causal: bool) -> Candidate:
     """Its check compares two heads with float64."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
-        inputs = [x.detach().requires_grad_(trains) for x in (q, k, v)]
-        out = scaled_dot_product_attention(*inputs, **options)
+        inputs = q, k, v = [x.detach().requires_grad_(trains) for x in (q, k, v)]
+        out = scaled_dot_product_attention(q, k, v, is_causal=is_causal)
         return [out.detach(), *(torch.autograd.grad(out, inputs, d_out) if trains else ())]
 
     operands = torch.randn(4, *shape, device="cuda").unbind()
@@ -46,7 +46,7 @@ def speed() -> Iterator[Row]:
     torch.manual_seed(0)
     for passes, (work, least) in _PASSES.items():
         for batch, heads, length, width, is_causal in SHAPES:
-            operation = candidate((batch, heads, length, width), work > 1, is_causal=is_causal)
+            operation = candidate((batch, heads, length, width), work > 1, is_causal)
             row = against_fp32(operation, least)
             flops = work * 4 * batch * heads * length**2 * width / (1 + is_causal)
             yield {

@@ -62,6 +62,7 @@ def complaints(found, theirs, exact):
 
 def check(x, **options):
     found, theirs = ours(x, **options), pytorchs(x, **options)
-    assert not complaints(found, theirs, outcome(unfused, x, torch.float64, **options))
+    wrong = complaints(found, theirs, outcome(unfused, x, torch.float64, **options))
+    assert not wrong, wrong
     assert not x.q.is_cuda or [y.stride() for y in found] == [y.stride() for y in theirs]
     return found

@@ -56,6 +56,14 @@ def test_very_short_sequences(device, lengths, is_causal):
         torch.testing.assert_close(found, wanted.float(), rtol=1e-5, atol=2e-5)
 
 
+def test_gradients_do_not_cancel_where_one_key_dominates(device):
+    x = Inputs.drawn("large logits", device, 1, 2, (150, 150), 64)
+    found, exact = ours(x)[1], outcome(unfused, x, torch.float64)[1]
+    sizes = exact.norm(dim=-1)
+    assert sizes.min() < 1e-9 * sizes.max()
+    assert ((found - exact).norm(dim=-1) / sizes)[sizes > 1e-9].max() < 1e-3
+
+
 def test_ordinary_data_stays_in_fp16_and_wide_rows_do_not():
     torch.manual_seed(0)
     wide = {x for x in FAMILIES if "across" in x or "one" in x.split("-")[0].split()[0]}

@@ -88,8 +88,9 @@ def test_solves_with_a_factor(device, n, upper, batch):
     check(torch.cholesky_solve, b, factor, upper=upper)
     check(torch.cholesky_inverse, factor, upper=upper)
     for function, *args in (torch.cholesky_solve, b), (torch.cholesky_inverse,):
+        spoiled = poisoned(factor, upper)
         with tsr.enable(hand_back=False):
-            clean, dirty = (function(*args, x, upper) for x in (factor, poisoned(factor, upper)))
+            clean, dirty = (function(*args, x, upper) for x in (spoiled.nan_to_num(), spoiled))
         assert torch.equal(clean, dirty)
 
 

@@ -54,7 +54,7 @@ def check(actual, expected):
         for pair in zip(actual, expected, strict=True):
             check(*pair)
     elif isinstance(expected, torch.Tensor):
-        scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+        scale = expected.abs().nan_to_num(0, 0, 0).max().item() if expected.numel() else 0
         # The samples' entries reach 9, so a sum that cancels may err by the last bit of 81.
         limit = 2e-6 * max(scale, 81)
         torch.testing.assert_close(actual, expected, rtol=0, atol=limit, equal_nan=True)

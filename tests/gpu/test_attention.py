@@ -118,10 +118,8 @@ def test_dropout_repeats_under_checkpointing(shapes, is_reentrant):
 
 
 @pytest.mark.parametrize("ours_first", [False, True])
-@pytest.mark.parametrize("shape", [(2, 3, 131, 64), (9, 8, 8192, 8)])
-def test_either_side_may_run_either_pass(ours_first, shape):
-    """The second shape has more than 2³² scores."""
-    inputs = randn(*[shape] * 3)
+def test_either_side_may_run_either_pass(ours_first):
+    inputs = randn(*[(2, 3, 131, 64)] * 3)
 
     def run(forward, backward):
         torch.manual_seed(1)
@@ -136,6 +134,14 @@ def test_either_side_may_run_either_pass(ours_first, shape):
 
     theirs = contextlib.nullcontext()
     close(run(*(taking(1), theirs)[:: 1 if ours_first else -1]), run(theirs, theirs), 1e-5)
+
+
+def test_both_passes_drop_the_same_of_more_than_four_billion_scores():
+    q, k, v = randn(*[(9, 8, 8192, 8)] * 3)
+    with taking(2):
+        out = sdpa(q, k, v, dropout_p=0.2)
+        (d_v,) = torch.autograd.grad(out.sum(), v)
+    close([(d_v * v).sum(-2)], [out.sum(-2)], 1e-5)  # attention is linear in v
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])

@@ -12,3 +12,8 @@ LEAST_UNIT = 2.0**-112  # 2^LIFT over this is finite
 SMALL = 2.0**-19
 LEAST_SHARE = 4  # one value in this many must not be small, in each row and column of a tile
 LARGEST_LOGIT = 2.0**16  # of max|Q|·max|K|·scale. Below it, no small value can spoil a logit
+
+# A key with more than this share of a query's softmax is dominant: see weights.cuh. Past that log
+# of the sum, its rounding could make several keys seem so.
+DOMINANT = 0.75
+LARGEST_LOG_SUM = 2.0**16

@@ -9,6 +9,7 @@ from .._runtime import abi
 from .._runtime.abi import Bytes, Float, Floats, Int, Ints, Length, Long, Memory, Unsigned, Word
 from .._runtime.jit.build import Build
 from .._runtime.jit.source import Source, build_of, entry, fits
+from .._runtime.layout import round_up
 from .._runtime.program import Kernel
 from .._runtime.structs import Flags
 from .._runtime.target import Target
@@ -16,10 +17,10 @@ from . import constants
 from .constants import TILE, WIDTHS
 
 FP16_PARTS, BF16_PARTS = 2, 3
-ROWS_BYTES = 16 * TILE  # see Rows, in tiles.cuh
+ROWS_BYTES = 20 * TILE  # see Rows, in tiles.cuh
 _SPLIT_THREADS = 256
 _MOST_SLOTS = 6
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES, _ALIGNMENT = 256, 1024
 
 # The tiles that each warpgroup keeps in shared memory. See the table in weights.cuh.
 _OWN_TILES = {"forward": 1, "queries": 2, "values": 1, "keys": 2}
@@ -77,6 +78,7 @@ class Dropout(NamedTuple):
 class AttendParams(NamedTuple):
     base: Problem
     result: Array
+    keys: Array
     bias: Array
     bias_gradient: Array
     dropout: Dropout
@@ -90,6 +92,11 @@ def warpgroups(parts: int) -> int:
     return 2 if parts == FP16_PARTS else 1
 
 
+def _shared_bytes(own_tiles: int, slots: int, tile_bytes: int) -> int:
+    rest = (slots + 1) // 2 * ROWS_BYTES + _BARRIER_BYTES
+    return (own_tiles + slots) * tile_bytes + round_up(rest, _ALIGNMENT)
+
+
 @functools.cache
 def kernels(target: Target, width: int, parts: int) -> dict[str, Kernel]:
     """By name: clear, split, and each pass."""
@@ -98,12 +105,9 @@ def kernels(target: Target, width: int, parts: int) -> dict[str, Kernel]:
     body = entry("clear", "32", Flags, "tsr::begin_kernel(); tsr::clear_flags(params)")
     body += entry("split", f"{_SPLIT_THREADS}, 3", SplitParams, "tsr::attention::split(params)")
     for name, own in _OWN_TILES.items():
-        sizes = {
-            slots: (groups * own + slots) * tile_bytes + (slots + 1) // 2 * ROWS_BYTES
-            for slots in range(2, _MOST_SLOTS + 1)
-        }
-        slots = max(x for x in sizes if sizes[x] + _BARRIER_BYTES <= target.shared_bytes)
-        found[name] = threads, sizes[slots] + _BARRIER_BYTES
+        sizes = {x: _shared_bytes(groups * own, x, tile_bytes) for x in range(2, _MOST_SLOTS + 1)}
+        slots = max(x for x in sizes if sizes[x] <= target.shared_bytes)
+        found[name] = threads, sizes[slots]
         kernel = f"tsr::attention::Attend<tsr::attention::Pass::{name}, {slots}>"
         body += fits(kernel, found[name][1])
         body += entry(name, f"{threads}, 1", AttendParams, f"{kernel}::run(params)")

@@ -53,7 +53,8 @@ def least_kept(dropout: float) -> int:
 
 
 def _array(slot: int, layout: Layout) -> Array:
-    return Array(symbol(slot), *layout.strides[:3], layout.shape[-1])
+    batch, head, row = layout.strides[:3]
+    return Array(symbol(slot), batch, head, row, layout.shape[-1])
 
 
 def _side(workspace: Workspace, name: str, x: Layout, width: int, operands: int) -> Side:
@@ -110,6 +111,7 @@ def program(target: Target, layouts: Mapping[str, Layout], settings: Settings) -
             params = AttendParams(
                 problem,
                 arrays[result],
+                arrays["k"],
                 bias,
                 bias_gradient,
                 dropout,

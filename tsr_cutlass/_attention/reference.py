@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .constants import LARGEST_LOGIT, LEAST_SHARE, LEAST_UNIT, LIFT, SMALL, TILE
+from .constants import (
+    DOMINANT,
+    LARGEST_LOG_SUM,
+    LARGEST_LOGIT,
+    LEAST_SHARE,
+    LEAST_UNIT,
+    LIFT,
+    SMALL,
+    TILE,
+)
 from .programs import Settings, least_kept
 
 _F32 = np.float32
@@ -129,11 +138,17 @@ def backward(
     split, scale = _splitter(scores.scale, q, k, v, d_out), _F32(scores.scale)
     queries, keys, values, gradients = map(split, (q, k, v, d_out))
     p = np.exp(_row_products(queries, keys, scores.scale) + scores.bias - log_sums[:, None])
+    is_dominant = (p > DOMINANT) & (abs(log_sums) < LARGEST_LOG_SUM)[:, None]
     p *= _inverse(p.sum(1, keepdims=True))
     deltas = (d_out * out).sum(1, keepdims=True)
     d_s = p * (_row_products(gradients, values) * scores.dropout - deltas)
-    d_q, d_k = _weighted_sum(d_s, keys) * scale, _weighted_sum(d_s.T, queries) * scale
-    return d_q, d_k, _weighted_sum((p * scores.dropout).T, gradients), d_s
+    others = d_s * ~is_dominant
+    dominant_slopes = -others.sum(1, keepdims=True)
+    d_s, d_q = np.where(is_dominant, dominant_slopes, d_s), _weighted_sum(others, keys)
+    rows, dominant_keys = is_dominant.nonzero()
+    d_q[rows] += dominant_slopes[rows] * k[dominant_keys]
+    d_k = _weighted_sum(d_s.T, queries)
+    return d_q * scale, d_k * scale, _weighted_sum((p * scores.dropout).T, gradients), d_s
 
 
 def philox(seed: int, counters: np.ndarray) -> np.ndarray:

@@ -25,14 +25,6 @@ TSR_DEVICE void load_channels(float (&x)[8], Array const& array, Problem const& 
 // Inf and NaN spoil their outputs anyway, so they must not set the scale of the other values.
 TSR_DEVICE float finite_size(float x) { return fabsf(x) <= FLT_MAX ? fabsf(x) : 0; }
 
-// Combines over the lanes whose numbers differ only in the bits from `First` up to below `End`.
-template <int First, int End, class T, class Combine>
-TSR_DEVICE T over_lanes(T x, Combine combine) {
-#pragma unroll
-  for (int lanes = First; lanes < End; lanes *= 2) x = combine(x, shuffle_xor(x, lanes));
-  return x;
-}
-
 struct RangeCheck {
   struct Shared {
     unsigned largest[kWidth];     // per column, as bits
@@ -137,6 +129,7 @@ TSR_DEVICE void split_tile(SplitParams const& p, int operand, int head, int tile
       if (group == 0) {
         float const log_sum = place < side.length ? *row_of(p.log_sums, p, head, place) : 0;
         rows.log_sums[row] = log_sum == -INFINITY ? 0 : log_sum, rows.deltas[row] = delta;
+        rows.dominant_slopes[row] = NAN;
       }
     }
   }

@@ -17,7 +17,8 @@ constexpr int kTileBytes = kParts * kPartBytes;
 struct Rows {
   float units[2][kTile];  // of Q and dO, or of K and V
   float log_sums[kTile];
-  float deltas[kTile];  // the sum of dO * O over the channels
+  float deltas[kTile];           // the sum of dO * O over the channels
+  float dominant_slopes[kTile];  // the dominant key's dS, or NaN if there is none
 };
 static_assert(sizeof(Rows) == kRowsBytes);
 
@@ -53,6 +54,14 @@ TSR_DEVICE bool has_work(Problem const& p) {
   bool found = false;
   for (int head = threadIdx.x; head < p.heads; head += blockDim.x) found |= is_own(p, head);
   return __syncthreads_or(found);
+}
+
+// Combines over the lanes whose numbers differ only in the bits from `First` up to below `End`.
+template <int First, int End, class T, class Combine>
+TSR_DEVICE T over_lanes(T x, Combine combine) {
+#pragma unroll
+  for (int lanes = First; lanes < End; lanes *= 2) x = combine(x, shuffle_xor(x, lanes));
+  return x;
 }
 
 // The power of two at or below a magnitude.

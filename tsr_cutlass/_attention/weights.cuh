@@ -8,6 +8,10 @@
 //   keys      keys     dK      dS       Q
 //
 // P is the softmax, dP = dO V', and dS = P (dP - delta).
+//
+// Where one key has nearly all of a query's softmax, its dP - delta cancels. But a query's dS sum
+// to zero. So the pass over queries leaves that dominant key out, and takes its dS from the
+// others'.
 #pragma once
 
 #include "dropout.cuh"
@@ -39,10 +43,7 @@ TSR_DEVICE float* opaque_address(float* x) {
   return x;
 }
 
-TSR_DEVICE float max_in_row(float x) {
-  x = fmaxf(x, shuffle_xor(x, 1));
-  return fmaxf(x, shuffle_xor(x, 2));
-}
+TSR_DEVICE float max_in_row(float x) { return over_lanes<1, 4>(x, fmaxf); }
 
 // One thread's state for its two rows.
 template <Pass ThePass>
@@ -56,6 +57,8 @@ struct Weigher {
   float factors[2][2];  // for each operand and row: what undoes the scales of a product
   float tops[2];  // the largest score so far, or the log of the sum that the forward pass found
   float deltas[2], sums[2] = {};
+  float slope_sums[2] = {};  // of dS, without the dominant key's
+  int dominant_keys[2] = {-1, -1};
 
   TSR_DEVICE Weigher(AttendParams const& p, int head, int row) : p(p), head(head), row(row) {
     Rows const& own = rows_of(p.sides[kByKeys], head, row / kTile);
@@ -156,6 +159,43 @@ struct Weigher {
     for (int i = 0; i < 32; ++i) x[i] *= kept >> i & 1 ? p.dropout.factor : 0;
   }
 
+  // Turns P into dS. `added` has the thread's sums of P.
+  TSR_DEVICE void differentiate(Scores& s, Scores const& slopes, Rows const& columns, int tile,
+                                float const (&added)[2]) {
+    unsigned dominant = 0;
+    bool const may_have_one = __any_sync(kWholeWarp, fmaxf(added[0], added[1]) > float(kDominant));
+    if (may_have_one) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dominant |= (s[i] > float(kDominant)) << i;
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      float const delta = kByKeys ? at(columns.deltas, i) : deltas[row_in_pair(i)];
+      s[i] *= fmaf(slopes[i] * factors[1][row_in_pair(i)], at(columns.units[1], i), -delta);
+    }
+    if (may_have_one) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        int const r = row_in_pair(i);
+        if constexpr (kByKeys) {
+          float const slope = at(columns.dominant_slopes, i);
+          if (dominant >> i & 1 && !isnan(slope)) s[i] = slope;
+        } else if (dominant >> i & 1 && fabsf(tops[r]) < float(kLargestLogSum)) {
+          // Times zero, so that a NaN stays.
+          s[i] *= 0, dominant_keys[r] = first_column(tile) + column_of(i);
+        }
+      }
+    }
+    if constexpr (!kByKeys) {
+      float own[2] = {};
+#pragma unroll
+      for (int i = 0; i < 32; ++i) own[row_in_pair(i)] += s[i];
+      slope_sums[0] += own[0], slope_sums[1] += own[1];
+    } else if (p.bias_gradient.data) {
+      for_entries(p.bias_gradient, tile, [&](int i, float* x) { __stcs(x, s[i]); });
+    }
+  }
+
   // `s` and `slopes` are the Tensor Cores' sums for the scores and for dP.
   template <int N>
   TSR_DEVICE void weigh(Scores& s, Scores& slopes, Scores const& bias, Rows const& columns,
@@ -171,16 +211,7 @@ struct Weigher {
     sums[0] += added[0], sums[1] += added[1];
 
     drop(kHasSlopes ? slopes : s, tile);
-    if constexpr (kHasSlopes) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        float const delta = kByKeys ? at(columns.deltas, i) : deltas[row_in_pair(i)];
-        s[i] *= fmaf(slopes[i] * factors[1][row_in_pair(i)], at(columns.units[1], i), -delta);
-      }
-      if (kByKeys && p.bias_gradient.data) {
-        for_entries(p.bias_gradient, tile, [&](int i, float* x) { __stcs(x, s[i]); });
-      }
-    }
+    if constexpr (kHasSlopes) differentiate(s, slopes, columns, tile, added);
 
     // A weight takes on the unit of the row that it multiplies, and then each row of weights gets
     // a unit of its own. So FP16's range holds the terms that matter, however the rows differ.
@@ -202,10 +233,34 @@ struct Weigher {
     }
   }
 
-  // The log of a sum may be too large for FP32 to hold its fraction, as with a bias of -1e9. So the
-  // pass over queries sums P again, and puts the correction into what the passes over keys read.
+  // Adds the dominant key's term, and writes what the passes over keys read.
+  //
+  // The log of a sum may be too large for FP32 to hold its fraction, as with a bias of -1e9. So
+  // this pass has summed P again, and `inverse` corrects for that.
   template <int N>
-  TSR_DEVICE void store(float const (&totals)[N]) const {
+  TSR_DEVICE void conclude_query(int r, float inverse, float (&totals)[N]) const {
+    int const own = row + 8 * r, first = threadIdx.x % 4 * 2;
+    int const key = over_lanes<1, 4>(dominant_keys[r], [](int x, int y) { return max(x, y); });
+    float const slope = -sum_over_lanes<1, 4>(slope_sums[r]);
+    if (own >= p.sides[0].length) return;
+    if (first == 0) {
+      Rows& rows = rows_of(p.sides[0], head, own / kTile);
+      rows.units[1][own % kTile] = factors[1][r] * (1 / kUnlift) * inverse;
+      rows.deltas[own % kTile] = deltas[r] * inverse;
+      if (key >= 0) rows.dominant_slopes[own % kTile] = slope * inverse;
+    }
+    if (key < 0) return;
+    float const* const from = row_of(p.keys, p, head, key) + first;
+#pragma unroll
+    for (int i = 2 * r; i < N; i += 4) {
+      float2 pair = {};
+      if (column_of(i) < p.keys.width) pair = *reinterpret_cast<float2 const*>(from + column_of(i));
+      totals[i] += slope * pair.x, totals[i + 1] += slope * pair.y;
+    }
+  }
+
+  template <int N>
+  TSR_DEVICE void store(float (&totals)[N]) const {
     int const length = p.sides[kByKeys].length, first = threadIdx.x % 4 * 2;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -216,12 +271,8 @@ struct Weigher {
         float const log_sum = sum == 0 ? 0 : tops[r] + logf(sum);
         *row_of(p.log_sums, p, head, own) = own < length ? log_sum : INFINITY;
       }
+      if constexpr (ThePass == Pass::queries) conclude_query(r, inverse, totals);
       if (own >= length) continue;
-      if (ThePass == Pass::queries && first == 0) {
-        Rows& rows = rows_of(p.sides[0], head, own / kTile);
-        rows.units[1][own % kTile] = factors[1][r] / kUnlift * inverse;
-        rows.deltas[own % kTile] = deltas[r] * inverse;
-      }
       float const factor = kHasSlopes ? inverse * p.scale : inverse;
       float* const to = row_of(p.result, p, head, own) + first;
 #pragma unroll

@@ -25,13 +25,22 @@ template <class Visit>
 TSR_DEVICE void for_square(Square& square, Matrix const& x, float* origin, int top, int left,
                            Visit visit) {
   bool const lanes_run_down = abs(x.row_stride) < abs(x.column_stride);
-#pragma unroll 4
-  for (int i = 0, lane = own_lane(); i < 32; ++i) {
-    int const down = lanes_run_down ? lane : i, across = lanes_run_down ? i : lane;
-    int const row = top + down, column = left + across;
-    visit(entry(square, down, across), origin + row * x.row_stride + column * x.column_stride, row,
-          column);
+  int const down = lanes_run_down ? own_lane() : 0, across = lanes_run_down ? 0 : own_lane();
+  int row = top + down, column = left + across;
+  float* near = &entry(square, down, across);
+  float* far = origin + row * x.row_stride + column * x.column_stride;
+#pragma unroll 8
+  for (int i = 0; i < 32; ++i, row += !lanes_run_down, column += lanes_run_down) {
+    visit(*near, far, row, column);
+    near += lanes_run_down ? sizeof square[0] / 4 : 1;
+    far += lanes_run_down ? x.column_stride : x.row_stride;
   }
+}
+
+// x / divisor, by one Newton step. A division's branches would take most of the kernel's time.
+TSR_DEVICE float quotient(float x, float divisor, float reciprocal) {
+  float const rough = x * reciprocal, refined = fmaf(fmaf(-rough, divisor, x), reciprocal, rough);
+  return isfinite(refined) ? refined : rough;
 }
 
 TSR_KERNEL(substitute, kLeaf, 2)(TSR_ARGUMENT(SubstituteParams) p) {
@@ -71,14 +80,14 @@ TSR_KERNEL(substitute, kLeaf, 2)(TSR_ARGUMENT(SubstituteParams) p) {
     cp_async_wait<0>();
     __syncwarp();
     if (warp == step) {
-      // In FP64 the product rounds as an FP32 quotient would, with none of a division's branches.
-      double const reciprocal = p.is_unit ? 1 : 1 / double(entry(own, lane, lane));
+      float const diagonal = p.is_unit ? 1 : entry(own, lane, lane), reciprocal = 1 / diagonal;
       // Four rows at a time, after which the others move up. Unrolled, this loop would spill.
 #pragma unroll 1
       for (int first = 0; first < 32; first += 4) {
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
-          float const known = float(x[k] * __shfl_sync(kWholeWarp, reciprocal, first + k));
+          float const known = quotient(x[k], __shfl_sync(kWholeWarp, diagonal, first + k),
+                                       __shfl_sync(kWholeWarp, reciprocal, first + k));
           solved[step % 2][first + k][lane] = known;
 #pragma unroll
           for (int row = k + 1; row < 32; ++row) {

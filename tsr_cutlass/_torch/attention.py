@@ -5,6 +5,7 @@ pass is right whichever side ran the forward pass.
 """
 
 import ctypes
+import functools
 import math
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,9 +17,10 @@ from torch import Tensor
 from .._attention import costs, programs, reference
 from .._attention.constants import WIDTH_STEP, WIDTHS
 from .._attention.programs import Settings
-from .._runtime.layout import VECTOR_BYTES, round_up
+from .._runtime import driver
+from .._runtime.layout import HOST, VECTOR_BYTES, Shape, round_up
 from .._runtime.target import HOPPER, Target
-from . import hand_back, internals, launching, summary
+from . import internals, launching, summary
 
 if TYPE_CHECKING:
     from .policy import Policy
@@ -70,41 +72,45 @@ def reason_to_hand_back(policy: "Policy", call: Call, heads: int) -> str:
     """Empty if the kernels take attention of these lengths and widths, with that many heads."""
     q, k, v = call[:3]
     widths = q.shape[-1], v.shape[-1]
-    if any(x % WIDTH_STEP or x > WIDTHS[-1] for x in widths):
+    if widths[0] % WIDTH_STEP or widths[1] % WIDTH_STEP or max(widths) > WIDTHS[-1]:
         return f"a head's width is not a multiple of {WIDTH_STEP} up to {WIDTHS[-1]}"
     if not (q.numel() and k.numel() and v.numel() and 0 <= call.dropout < 1):
         return summary.ODD
-    target, device = Target.of(HOPPER, "auto"), q.get_device()
-    if q.is_cuda and (
-        not hand_back.rates_of(device) or launching.target_of(device).family != "sm90"
-    ):
+    if (target := _hopper(q.get_device())) is None:
         return "the kernels need a Hopper GPU"
     if policy.hands_back and not internals.tracer():  # whose sizes may be symbols
-        target = launching.target_of(device) if q.is_cuda else target
         sizes = heads, q.shape[-2], k.shape[-2], max(widths)
         if costs.gain(target, *sizes, call.is_causal, call.trains) <= 0:
             return summary.SOONER
     return ""
 
 
-def is_aligned(x: Tensor) -> bool:
-    """Whether each row is contiguous, and starts at a multiple of 16 bytes."""
-    *steps, last = x.stride()
-    sizes = zip(x.shape, steps, strict=False)
-    return last == 1 and all(n == 1 or not 4 * step % VECTOR_BYTES for n, step in sizes)
+@functools.cache
+def _hopper(device: int) -> Target | None:
+    """The CPU runs the NumPy reference, and stands for an H100."""
+    if device == HOST:
+        return Target.of(HOPPER, "auto")
+    return launching.target_of(device) if driver.gpu(device).capability == HOPPER else None
+
+
+def is_aligned(shape: Shape, strides: Shape) -> bool:
+    """Whether each row is contiguous, and starts a multiple of 16 bytes from the first."""
+    steps = zip(shape, strides[:-1], strict=False)
+    return strides[-1] == 1 and all(n == 1 or not 4 * step % VECTOR_BYTES for n, step in steps)
+
+
+_is_known_aligned = functools.lru_cache(1024)(is_aligned)
 
 
 def _is_readable(x: Tensor) -> bool:
-    return is_aligned(x) and not x.data_ptr() % VECTOR_BYTES
+    return _is_known_aligned(x.shape, x.stride()) and not x.data_ptr() % VECTOR_BYTES
 
 
 def _is_valid(call: Call) -> bool:
-    q, k, v, bias = call[:4]
-    if not (q.ndim == k.ndim == v.ndim == 4 and k.shape == (*q.shape[:2], v.shape[2], q.shape[3])):
+    q, k, v, bias = tuple(call.q.shape), tuple(call.k.shape), tuple(call.v.shape), call.bias
+    if not (len(q) == len(v) == 4 and k == (*q[:2], v[2], q[3]) and v[:2] == q[:2]):
         return False
-    if bias is not None and (bias.shape != (*q.shape[:3], k.shape[2]) or bias.stride(3) != 1):
-        return False
-    return v.shape[:2] == q.shape[:2]
+    return bias is None or (bias.shape == (*q[:3], k[2]) and bias.stride(3) == 1)
 
 
 def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,10 +122,9 @@ def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) 
     if not (internals.are_plain(*call.tensors().values()) and all(map(_is_readable, call[:3]))):
         return summary.ODD
     try:
-        with internals.untracked():
-            if operator is FORWARD:
-                return _forward(call)
-            return _backward(call, args[0], args[5], args[6], args[7], args[8], args[10][3])
+        if operator is FORWARD:
+            return _forward(call)
+        return _backward(call, args[0], args[5], args[6], args[7], args[8], args[10][3])
     except torch.OutOfMemoryError:
         return summary.NO_MEMORY
 
@@ -128,7 +133,7 @@ def _by_heads(like: Tensor, width: int) -> Tensor:
     """PyTorch's results keep a position's heads together."""
     batch, heads, length, _ = like.shape
     strides = length * heads * width, width, heads * width, 1
-    return like.new_empty_strided((batch, heads, length, width), strides)
+    return internals.empty(like, (batch, heads, length, width), strides)
 
 
 def random_state(device: torch.device) -> tuple[int, int]:
@@ -141,7 +146,8 @@ def _draw(call: Call) -> tuple[Tensor, Tensor]:
     """Dropout's seed and offset. PyTorch keeps them on the host, except in a CUDA graph."""
     q, is_captured = call.q, call.q.is_cuda and torch.cuda.is_current_stream_capturing()
     place = q.device if is_captured else "cpu"
-    seed, offset = (torch.empty((), dtype=torch.int64, device=place) for _ in range(2))
+    seed = torch.empty((), dtype=torch.int64, device=place)
+    offset = torch.empty_like(seed)
     if not call.dropout:
         return seed, offset
     if is_captured or q.is_cpu:  # Python cannot read the state that a replay will have
@@ -156,7 +162,9 @@ def _draw(call: Call) -> tuple[Tensor, Tensor]:
 def _forward(call: Call) -> tuple[Tensor, ...]:
     batch, heads, length, _ = call.q.shape
     out = _by_heads(call.q, call.v.shape[3])
-    log_sums = out.new_empty(batch, heads, round_up(length, _LOG_SUMS_STEP) * call.trains)
+    padded = round_up(length, _LOG_SUMS_STEP) * call.trains
+    shape, step = (batch, heads, padded), max(padded, 1)
+    log_sums = internals.empty(out, shape, (heads * step, step, 1))
     seed, offset = _draw(call)
     _run(call, {"out": out, "log_sums": log_sums}, seed, offset)
     return out, log_sums, seed, offset
@@ -177,8 +185,10 @@ def _backward(
     if not (has_shapes and internals.are_plain(q, out, d_out, log_sums)):
         return summary.ODD
     dense = torch.contiguous_format
-    out, d_out = (x if _is_readable(x) else x.clone(memory_format=dense) for x in (out, d_out))
-    made = {f"d_{name}": _by_heads(x, x.shape[3]) for name, x in zip("qkv", call, strict=False)}
+    out, d_out = (
+        x if _is_readable(x) else x.detach().clone(memory_format=dense) for x in (out, d_out)
+    )
+    made = {f"d_{name}": _by_heads(x, x.shape[3]) for name, x in zip("qkv", (q, k, v), strict=True)}
     if bias is not None and wants_d_bias:
         new = q.new_zeros if call.is_causal else q.new_empty  # masked tiles are skipped
         made["d_bias"] = new(*q.shape[:3], round_up(k.shape[2], _BIAS_STEP))[..., : k.shape[2]]

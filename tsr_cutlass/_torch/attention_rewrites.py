@@ -5,6 +5,7 @@ strided rows, and the inference path of `nn.MultiheadAttention` with a mask.
 """
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,7 +27,15 @@ def _may_fuse(*tensors: Tensor) -> bool:
         return False
     if internals.in_forward_mode() or any(x.device != tensors[0].device for x in tensors):
         return False
-    return all(type(x) in internals.ORDINARY_TYPES and not x.is_nested for x in tensors)
+    return all(type(x) in internals.ORDINARY_TYPES for x in tensors)
+
+
+def _is_fused_as_it_is(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> bool:
+    if any(x.is_nested or x.layout is not torch.strided for x in (q, k, v, *mask)):
+        return True  # or at least it is not ours to rewrite
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]):
+        return False
+    return all(not x.ndim or x.stride(-1) == 1 for x in (q, k, v, *mask))
 
 
 def _batch_of(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> tuple[int, ...] | None:
@@ -36,7 +45,7 @@ def _batch_of(q: Tensor, k: Tensor, v: Tensor, is_grouped: bool) -> tuple[int, .
     if k.shape[-1] != q.shape[-1] or k.shape[-2] != v.shape[-2]:
         return None
     for x in k, v:
-        own = x.shape[:-2]
+        own = tuple(x.shape[:-2])
         if is_grouped and own[-1] and not q.shape[-3] % own[-1]:
             own = (*own[:-1], 1)
         if not broadcasts(own, q.shape[:-2]):
@@ -56,7 +65,7 @@ def _operand(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     x, heads = _in_four_dimensions(x, batch), (1, *batch)[-1]
     if x.shape[1] not in (1, heads):
         x = x.repeat_interleave(heads // x.shape[1], 1)
-    if not attention.is_aligned(x) or x.storage_offset() % 4:
+    if not attention.is_aligned(x.shape, x.stride()) or x.storage_offset() % 4:
         x = x.clone(memory_format=torch.contiguous_format)
     return x.expand(math.prod(batch[:-1]), heads, -1, -1)
 
@@ -83,10 +92,9 @@ def sdpa(
 ) -> Tensor | None:
     """None leaves the call as it is."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    if not (q.dtype is k.dtype is v.dtype is torch.float32 and _may_fuse(*tensors)):
+    if q.dtype is not torch.float32 or _is_fused_as_it_is(*tensors):
         return None
-    has_rows = all(x.ndim > 1 and x.stride(-1) == 1 for x in tensors)
-    if has_rows and q.ndim == k.ndim == v.ndim == 4 and q.shape[:2] == k.shape[:2] == v.shape[:2]:
+    if not (q.dtype is k.dtype is v.dtype and _may_fuse(*tensors)):
         return None
     if (batch := _batch_of(q, k, v, enable_gqa)) is None:
         return None
@@ -137,7 +145,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
         if not (is_recorded or internals.is_batched(gradient)):
             return None, gradient, *(None for _ in needed)
         with torch.enable_grad():
-            inputs = [None if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            inputs: list[Any] = [None if x is None else x.view_as(x) for x in ctx.saved_tensors]
             out = _unfused(ctx.settings, *inputs)
         wanted = [x for x, is_needed in zip(inputs, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(out, wanted, gradient, create_graph=is_recorded))
@@ -161,7 +169,9 @@ def multi_head(
     mask_type: int | None = None,
 ) -> tuple[Tensor, None] | None:
     """Without a mask, PyTorch's kernel calls the fused attention itself."""
-    if mask is None or need_weights or x.dtype is not torch.float32 or not _may_fuse(x, mask):
+    if mask is None or need_weights or x.dtype is not torch.float32 or x.is_nested:
+        return None
+    if not _may_fuse(x, mask):
         return None
     if not (x is key is value and x.ndim == 3 and x.shape[2] == width and not width % heads):
         return None
@@ -182,4 +192,4 @@ def multi_head(
         return functional.linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None
 
 
-REWRITES = {SDPA: sdpa, internals.MULTI_HEAD_ATTENTION: multi_head}
+REWRITES: dict[Any, Callable[..., Any]] = {SDPA: sdpa, internals.MULTI_HEAD_ATTENTION: multi_head}

@@ -34,8 +34,8 @@ _REMEMBERED_SHAPES = 8192
 # A complex product first copies A, and writes B as a real matrix of twice the size.
 _COMPLEX_CALL, _COMPLEX_A_BYTES, _COMPLEX_B_BYTES = 40e-6, 16, 24
 
-# A solve costs the host this many seconds for each row of its matrix.
-_SOLVE_ROW = 0.4e-6
+# A solve gains if cuBLAS needs longer than this many seconds for the arithmetic of each row.
+_SOLVE_ROW = 0.15e-6
 _LEAST_SIDES = 256  # with fewer right-hand sides, memory bounds a solve
 _LEAST_CHOLESKY = 6144  # below this order, the leaves take nearly all of the time
 

@@ -25,6 +25,7 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from .._arrays.torch import _empty_cuda
 from .._arrays.torch import tracer as tracer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -120,8 +121,15 @@ def overlaps_itself(x: Tensor) -> bool:
     return torch._debug_has_internal_overlap(x) == 1
 
 
+def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """`like.new_empty_strided`, without the dispatcher where that can be avoided."""
+    if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_cuda(shape, strides, like.dtype)
+    return like.new_empty_strided(shape, strides)
+
+
 def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)  # type: ignore[attr-defined]
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def is_in_use(device: int) -> bool:

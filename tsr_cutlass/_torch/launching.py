@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from .._runtime import driver
@@ -34,16 +33,17 @@ def run(
     Its program's slots are the tensors, which must be on one GPU, the workspace, and the words.
     """
     first = next(iter(tensors.values()))
-    device = first.get_device()
+    gpu = driver.gpu(device := first.get_device())
+    if not gpu.is_current():
+        with gpu.current():
+            return run(planner, tensors, *settings, words=words)
     key = planner, device, settings, *[(name, x.shape, x.stride()) for name, x in tensors.items()]
-    gpu = driver.gpu(device)
-    with gpu.current():
-        if (known := _loaded.get(key)) is None:
-            layouts = {x: Layout(tuple(y.shape), y.stride(), "float32") for x, y in tensors.items()}
-            program = planner(target_of(device), layouts, *settings)
-            loaded = Executable(gpu, program, addresses=len(tensors) + 1 + len(words), numbers=0)
-            known = _loaded.setdefault(key, (loaded, program.workspace_bytes))
-        executable, nbytes = known
-        workspace = first.new_empty(nbytes, dtype=torch.int8) if nbytes else first
-        addresses = [x.data_ptr() for x in (*tensors.values(), workspace)]
-        executable.run((*addresses, *words), internals.current_stream(device))
+    if (known := _loaded.get(key)) is None:
+        layouts = {x: Layout(tuple(y.shape), y.stride(), "float32") for x, y in tensors.items()}
+        program = planner(target_of(device), layouts, *settings)
+        loaded = Executable(gpu, program, addresses=len(tensors) + 1 + len(words), numbers=0)
+        known = _loaded.setdefault(key, (loaded, program.workspace_bytes))
+    executable, nbytes = known
+    workspace = internals.empty(first, (nbytes // 4 + 1,), (1,)) if nbytes else first
+    addresses = [x.data_ptr() for x in (*tensors.values(), workspace)]
+    executable.run((*addresses, *words), internals.current_stream(device))

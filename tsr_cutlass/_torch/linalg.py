@@ -56,8 +56,8 @@ def _cholesky(
     kernels: Kernels, a: Tensor, upper: bool = False, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
     factor = _column_major(a, a)
-    lower = factor.mT if upper else factor
-    info = blocked.cholesky(kernels, lower.tril_())
+    dense = factor.mT  # on which clearing a triangle is several times as fast
+    info = blocked.cholesky(kernels, dense.tril_() if upper else dense.triu_().mT)
     if check_errors:
         internals.check_info(info, "linalg.cholesky_ex", is_matrix=a.ndim == 2)
     return factor, info

@@ -71,12 +71,11 @@ class Policy:
     def take(self, operation: Operation, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of `operator(*args, **kwargs)`, or None if PyTorch must compute it."""
         kind, flops = operation.describe(operator, args, kwargs)
-        if (dtype := args[operation.typed].dtype) not in operation.dtypes:
-            result, outcome = None, summary.of_type(dtype)
-        elif type(result := operation.compute(self, operator, args, kwargs)) is str:
-            result, outcome = None, result
+        if (dtype := args[operation.typed].dtype) in operation.dtypes:
+            result = operation.compute(self, operator, args, kwargs)
         else:
-            outcome = summary.TAKEN
+            result = summary.of_type(dtype)
+        result, outcome = (None, result) if type(result) is str else (result, summary.TAKEN)
         count = self.counts[kind, outcome]
         count[0] += 1
         count[1] += flops

@@ -52,7 +52,7 @@ def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         policy, result = _policy, None
-        if policy and args[0].device.type.upper() == policy.dispatch_key:
+        if policy and args[0].is_cuda and policy.dispatch_key == "CUDA":
             result = rewrite(policy, *args, **kwargs)
         if result is not None:
             return result
