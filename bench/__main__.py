@@ -22,6 +22,7 @@ SECTIONS = {
     "drift": ("sections.drift.slopes", "Drift, at tau=0"),
     "programs": ("sections.programs.speed", "Whole PyTorch programs"),
     "attention": ("sections.attention.speed", "Attention"),
+    "convolution": ("sections.convolution.speed", "Convolution, forward and both gradients"),
     "linalg": ("sections.linalg.speed", "Complex products, Cholesky factors and triangular solves"),
     "flax": ("sections.flax_mlp.speed", "A flax MLP under jit"),
     "special": ("sections.special.speed", "Vectors, tolerances, symmetry and types"),

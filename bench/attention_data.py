@@ -1,4 +1,4 @@
-"""Hostile data for attention, and the rule by which a result is as accurate as PyTorch's."""
+"""Hostile data for attention."""
 
 import math
 from collections.abc import Callable
@@ -85,29 +85,3 @@ FAMILIES: dict[str, Callable[[Inputs], object]] = {
     "float32's least bias": lambda x: x.hide(torch.finfo(torch.float32).min),
     "rows that are wholly masked": lambda x: x.hide(-math.inf, rows=True),
 }
-
-
-def _errors(x: Tensor, exact: Tensor, axis: int | None) -> Tensor:
-    """Relative, where the exact answer is not zero and float32 can hold it."""
-    sizes = exact.norm(dim=axis).flatten()
-    errors = (x - exact).norm(dim=axis).flatten() / sizes
-    return errors[sizes > 1e-33].nan_to_num(math.inf)
-
-
-def shortfalls(ours: Tensor, theirs: Tensor, exact: Tensor) -> list[str]:
-    """The ways in which `ours` is less accurate than promised, beside PyTorch's float32."""
-    found = []
-    for name, axis, factor, floor in (
-        ("all", None, 2, 5e-7),
-        ("rows", -1, 4, 4e-6),
-        ("columns", -2, 4, 4e-6),
-    ):
-        own, peer = (_errors(x, exact, axis) for x in (ours, theirs))
-        if not own.numel():
-            continue
-        high, peer_high = (float(x.quantile(0.99, interpolation="lower")) for x in (own, peer))
-        if not high <= max(factor * peer_high, floor):
-            found.append(f"{name} err by {high:.1e}, and PyTorch's by {peer_high:.1e}")
-        if spoiled := int(((own > 1e-3) & (peer < 1e-5)).sum()):
-            found.append(f"{spoiled} {name} that PyTorch has right are off by over 1e-3")
-    return found

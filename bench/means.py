@@ -74,6 +74,13 @@ def _attention(rows: Rows) -> Rows:
     ]
 
 
+def _convolution(rows: Rows) -> Rows:
+    return [
+        _summary("over cuDNN's FP32", _ratios(rows, "tau=0", "FP32"), 2.5, 0.95),
+        _summary("over cuDNN's TF32", _ratios(rows, "tau=0", "TF32"), 0.8),
+    ]
+
+
 def over_fp32(rows: Rows) -> dict[str, dict[str, float]]:
     """Each setting's speed in each whole program, over strict FP32's."""
     times: dict[str, dict[str, float]] = {}
@@ -85,10 +92,9 @@ def over_fp32(rows: Rows) -> dict[str, dict[str, float]]:
 
 
 def _whole_programs(rows: Rows) -> Rows:
-    return [
-        _summary(f"{setting} over strict FP32", ratios, None, 0.95 if setting == "tau=0" else None)
-        for setting, ratios in over_fp32(rows).items()
-    ]
+    speeds = over_fp32(rows)
+    targets = {"tau=0": (0.92 * geometric_mean(speeds["TF32"].values()), 0.95)}
+    return [_summary(f"{x} over strict FP32", speeds[x], *targets.get(x, ())) for x in speeds]
 
 
 def _work(rows: Rows) -> Rows:
@@ -115,6 +121,7 @@ MEANS: dict[str, Callable[[Rows], Rows]] = {
     "shapes_sm80": untargeted,
     "programs": _whole_programs,
     "attention": _attention,
+    "convolution": _convolution,
 }
 # Tables that follow a section's own.
 DETAILS: dict[str, Callable[[Rows], Rows]] = {"programs": _work}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .timing import Candidate, Timing, median
 
@@ -47,9 +48,11 @@ class _Replay:
         self._replays = math.ceil(SAMPLE_SECONDS / seconds_of(self._graph.replay))
 
     def sample(self) -> Timing:
-        self._result.fill_(math.nan)
+        results, expected = tree_leaves(self._result), tree_leaves(self._expected)
+        for x in results:
+            x.fill_(math.nan if x.is_floating_point() or x.is_complex() else -1)
         seconds = seconds_of(self._graph.replay, self._replays)
-        repeats_bits = torch.equal(self._result, self._expected)
+        repeats_bits = all(map(torch.equal, results, expected))
         error = self._error if repeats_bits else self._check(self._result)
         time.sleep(REST * seconds * self._replays)
         return Timing(seconds / self._calls, error)

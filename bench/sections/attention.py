@@ -24,14 +24,16 @@ _LARGEST_ERROR = 1e-5  # far above FP32's, and below TF32's
 def candidate(shape: tuple[int, ...], trains: bool, is_causal: bool) -> Candidate:
     """Its check compares two heads with float64."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
-        inputs = q, k, v = [x.detach().requires_grad_(trains) for x in (q, k, v)]
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         out = scaled_dot_product_attention(q, k, v, is_causal=is_causal)
-        return [out.detach(), *(torch.autograd.grad(out, inputs, d_out) if trains else ())]
+        return [out, *torch.autograd.grad(out, (q, k, v), gradients[q.dtype])] if trains else [out]
 
-    operands = torch.randn(4, *shape, device="cuda").unbind()
-    exact = attend(*(x[:1, :2].double() for x in operands))
+    *operands, d_out = torch.randn(4, *shape, device="cuda")
+    gradients = {torch.float32: d_out, torch.float64: d_out[:1, :2].double()}
+    exact = attend(*(x[:1, :2].double().requires_grad_(trains) for x in operands))
+    operands = [x.detach().requires_grad_(trains) for x in operands]
 
+    @torch.no_grad()
     def check(results: list[Tensor]) -> float:
         pairs = zip(results, exact, strict=True)
         error = float(torch.stack([(x[:1, :2] - y).norm() / y.norm() for x, y in pairs]).max())

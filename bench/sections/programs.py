@@ -40,7 +40,7 @@ CASES = (
     Case("Llama-style, 8,192 tokens", functools.partial(language.llama, tokens=8192), "torch", 2.1),
     Case("BERT-style encoder", language.encoder),
     Case("Two layers, compiled", language.compiled_layers, "torch", 2.0, 0.95),
-    Case("ResNet-50", networks.resnet, "timm"),
+    Case("ResNet-50", networks.resnet, "timm", 1.7),
     Case("U-Net", networks.unet),
     Case("Physics-informed network", networks.physics_informed),
     Case("Graph network", networks.graph_network),

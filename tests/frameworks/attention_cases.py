@@ -4,7 +4,7 @@ import math
 
 from torch_cases import torch, tsr
 
-from bench.attention_data import shortfalls
+from bench.accuracy_rule import shortfalls
 
 aten, sdpa = torch.ops.aten, torch.nn.functional.scaled_dot_product_attention
 NAMES = "out", "d_q", "d_k", "d_v", "d_bias"
@@ -23,6 +23,9 @@ def unfused(q, k, v, bias=None, is_causal=False, scale=None, factors=1):
     s = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale) + (0 if bias is None else bias)
     if is_causal:
         s = s.where(torch.ones_like(s, dtype=torch.bool).tril(), -math.inf)
+    if s.dtype is torch.float64:  # or else even its gradient would cancel where one key dominates
+        top = s.amax(-1, keepdim=True)
+        s = s - top.where(top.isfinite(), 0)
     return aten._safe_softmax(s, -1) * factors @ v
 
 

@@ -79,7 +79,9 @@ def test_only_what_it_takes_pays_for_it_and_only_while_it_holds(device, monkeypa
     before = registered()
     with tsr.enable():
         added = registered() - before
-    assert added and all(re.search("mm|mv|dot|cholesky|triangular|attention", x) for x in added)
+    assert added and all(
+        re.search("mm|mv|dot|cholesky|triangular|attention|convolution", x) for x in added
+    )
     assert registered() == before
 
 

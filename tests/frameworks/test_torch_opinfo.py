@@ -116,3 +116,23 @@ def test_attention(sm90, replace_on, op_db):
         ours = [everything(op, sample) for sample in samples]
     assert enabled.summary()["attention"]["taken"].calls >= len(samples)
     check(ours, [everything(op, sample) for sample in samples])
+
+
+@pytest.mark.parametrize("kind", ["conv", "conv_transpose"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_convolutions(device, replace_on, op_db, request, kind, rank):
+    if replace_on(device) == "cuda":
+        request.getfixturevalue("sm90")
+    (op,) = (x for x in op_db if x.name == f"nn.functional.{kind}{rank}d")
+    samples = list(op.sample_inputs(device, torch.float32, requires_grad=True))
+    wrong = [x.sample_input for x in op.error_inputs(device)] if op.error_inputs_func else []
+
+    def outcomes():
+        refusals = [attempt(op, x.input, *x.args, **x.kwargs) for x in wrong]
+        return refusals, [everything(op, sample) for sample in samples]
+
+    with tsr.enable(hand_back=False):
+        ours = outcomes()
+        assert taken()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(ours, outcomes())

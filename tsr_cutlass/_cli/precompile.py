@@ -60,6 +60,7 @@ def _builds(
 ) -> dict[build.Build, str]:
     """Each build once, with what sets it apart from the default plan's for float32."""
     from .._attention import kernels as attention
+    from .._convolution import kernels as convolution
     from .._gemm import catalog
     from .._linalg import substitute
 
@@ -85,7 +86,8 @@ def _builds(
             variants.setdefault(one, " ".join(word for word in words if word))
     for one in catalog.vector_builds(target, types):
         variants.setdefault(one, "16-bit operands")
-    variants |= dict.fromkeys([substitute.kernel(target).build, *attention.builds(target)], "")
+    others = substitute.kernel(target).build, *attention.builds(target), *convolution.builds(target)
+    variants |= dict.fromkeys(others, "")
     return variants
 
 

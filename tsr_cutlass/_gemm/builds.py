@@ -56,8 +56,12 @@ def plain(
     recipes: Sequence[Recipe] = (),
     real: str = "float32",
     prelude: str = "",
+    folders: Sequence[Path] = (),
 ) -> Build:
-    """With `recipes`, the CUTLASS Python interface emits those kernels ahead of `body`."""
+    """With `recipes`, the CUTLASS Python interface emits those kernels ahead of `body`.
+
+    `folders` have the headers of another operation that builds on the GEMM's.
+    """
     constants = {
         **abi.constants_of(vars(bound)),
         **abi.constants_of(vars(arguments)),
@@ -73,7 +77,8 @@ def plain(
         source.uses_cutlass or bool(recipes),
     )
     source = Source(source.headers, structs, constants, files, uses_cutlass)
-    return build_of(name, target, source, lowered.declarations + body, _FOLDERS, prelude, generator)
+    body, folders = lowered.declarations + body, (*_FOLDERS, *folders)
+    return build_of(name, target, source, body, folders, prelude, generator)
 
 
 def with_epilogue(

@@ -17,9 +17,7 @@ from torch import Tensor
 from .._attention import costs, programs, reference
 from .._attention.constants import WIDTH_STEP, WIDTHS
 from .._attention.programs import Settings
-from .._runtime import driver
-from .._runtime.layout import HOST, VECTOR_BYTES, Shape, round_up
-from .._runtime.target import HOPPER, Target
+from .._runtime.layout import VECTOR_BYTES, Shape, round_up
 from . import internals, launching, summary
 
 if TYPE_CHECKING:
@@ -76,21 +74,13 @@ def reason_to_hand_back(policy: "Policy", call: Call, heads: int) -> str:
         return f"a head's width is not a multiple of {WIDTH_STEP} up to {WIDTHS[-1]}"
     if not (q.numel() and k.numel() and v.numel() and 0 <= call.dropout < 1):
         return summary.ODD
-    if (target := _hopper(q.get_device())) is None:
-        return "the kernels need a Hopper GPU"
+    if (target := launching.hopper(q.get_device())) is None:
+        return summary.NOT_HOPPER
     if policy.hands_back and not internals.tracer():  # whose sizes may be symbols
         sizes = heads, q.shape[-2], k.shape[-2], max(widths)
         if costs.gain(target, *sizes, call.is_causal, call.trains) <= 0:
             return summary.SOONER
     return ""
-
-
-@functools.cache
-def _hopper(device: int) -> Target | None:
-    """The CPU runs the NumPy reference, and stands for an H100."""
-    if device == HOST:
-        return Target.of(HOPPER, "auto")
-    return launching.target_of(device) if driver.gpu(device).capability == HOPPER else None
 
 
 def is_aligned(shape: Shape, strides: Shape) -> bool:

@@ -108,6 +108,10 @@ def matmul_allows_tf32() -> bool:
     return fp32_precision("cuda", "matmul") == "tf32"
 
 
+def convolution_allows_tf32() -> bool:
+    return fp32_precision("cuda", "conv") == "tf32"
+
+
 def is_overridden() -> bool:
     """Whether the environment makes cuBLAS use TF32 whatever PyTorch asks for."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE", "0") not in ("0", "")

@@ -169,6 +169,23 @@ def forget_kernels(operator: Any) -> None:
     operator._dispatch_cache.clear()
 
 
+# Convolution
+
+
+def convolution_format(
+    x: Tensor, w: Tensor, bias: Tensor | None, call: Any
+) -> torch.memory_format | None:
+    """The layout of PyTorch's results. None if it refuses these arguments."""
+    try:
+        arguments = *call.settings, call.output_padding, call.groups
+        backend = torch._C._select_conv_backend(x, w, bias, *arguments, None)
+    except RuntimeError:
+        return None
+    if x.ndim == 3:
+        x, w = x.contiguous().unsqueeze(2), w.unsqueeze(2)
+    return torch._C._conv_determine_backend_memory_format(x, w, backend)
+
+
 # TF32
 
 # These are the `fp32_precision` attributes of `torch.backends`, by backend and operation.

@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 from torch import complex64, float32
 
 from ..plan import Plan, _cached_plan
-from . import attention, checkpoints, internals, linalg, products, summary
+from . import attention, checkpoints, convolution, internals, linalg, products, summary
 from .log import Log
 
 
 def _redispatch(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return internals.without_tf32(internals.redispatcher(operator), keys, *args, **kwargs)
+
+
+def _redispatch_as_it_is(operator: Any, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """For cuDNN, whose flag is the program's to turn on."""
+    return internals.redispatcher(operator)(keys, *args, **kwargs)
 
 
 class Operation(NamedTuple):
@@ -37,6 +42,10 @@ OPERATIONS = {
     **PRODUCTS,
     **dict.fromkeys(linalg.FORMS, Operation(linalg.describe, linalg.compute)),
     **dict.fromkeys(attention.OPERATORS, Operation(attention.describe, attention.compute, typed=1)),
+    **dict.fromkeys(
+        convolution.OPERATORS,
+        Operation(convolution.describe, convolution.compute, _redispatch_as_it_is, typed=1),
+    ),
 }
 
 

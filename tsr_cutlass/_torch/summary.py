@@ -9,10 +9,11 @@ TAKEN = "taken"
 SOONER = "PyTorch would finish sooner"
 NO_GAIN = "this GPU gains nothing at these settings"
 ODD = "an odd or invalid call"
+NOT_HOPPER = "the kernels need a Hopper GPU"
 NO_MEMORY = "no room for the workspace"
 
 _OUT_OF_REACH = (
-    "Not counted, and out of reach: other factorisations, convolutions, RNNs, 16-bit attention,\n"
+    "Not counted, and out of reach: other factorisations, RNNs, 16-bit attention,\n"
     "and what runs in Inductor's Triton kernels, its cpp_wrapper or AOTInductor.\n"
     "A CUDA graph's calls are counted once, when it is captured."
 )
@@ -43,9 +44,7 @@ class Summary(dict[str, dict[str, Count]]):
 
     def __str__(self) -> str:
         if not self:
-            return (
-                f"No product, attention, factorisation or solve has run on a GPU.\n{_OUT_OF_REACH}"
-            )
+            return f"No product, attention, convolution or solve has run on a GPU.\n{_OUT_OF_REACH}"
         width = max(map(len, ["operation", *self]))
         lines = [f"{'operation':{width}}      calls  arithmetic  outcome"]
         for kind, outcomes in self.items():

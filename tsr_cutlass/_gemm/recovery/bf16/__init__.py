@@ -63,10 +63,14 @@ def depth(target: Target) -> int:
     return MMA_DEPTH if target.capability >= HOPPER else MMA_DEPTH // 2
 
 
-def _source(target: Target, params: type, any_type: bool = False) -> Source:
+def source(target: Target, params: type, any_type: bool = False) -> Source:
     constants = abi.constants_of(globals()) | pipeline.CONSTANTS | {"ANY_TYPE": int(any_type)}
     constants |= {"RUN_DEPTH": depth(target), "INNER_DEPTH": INNER_RUNS * depth(target)}
     return Source([f"bf16_{target.family}.cuh"], [params], constants, uses_cutlass=True)
+
+
+def slots_for(target: Target, width: int) -> int:
+    return pipeline.slots(width, 2 * PARTS * pipeline.DEPTH * width, target.shared_bytes)
 
 
 @builds.cached
@@ -74,7 +78,7 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
     """By width, all in one build. The widest has no registers for other types than float32."""
     body, shared, maps = "", target.shared_bytes, pipeline.MAPS_ARGUMENT
     names = {width: "bf16" if width == TILE else f"bf16_{width}" for width in _WIDTHS[any_type:]}
-    slots = {x: pipeline.slots(x, 2 * PARTS * pipeline.DEPTH * x, shared) for x in names}
+    slots = {x: slots_for(target, x) for x in names}
 
     def kind(width: int, listed: bool) -> str:
         return f"tsr::bf16::Kernel<{width}, {slots[width]}, {str(listed).lower()}>"
@@ -89,7 +93,7 @@ def _on_hopper(target: Target, any_type: bool) -> dict[int, Kernel]:
     build = builds.plain(
         "bf16_sm90" + "_any_type" * any_type,
         target,
-        _source(target, pipeline.PipelineParams, any_type),
+        source(target, pipeline.PipelineParams, any_type),
         body,
     )
     return {
@@ -103,7 +107,7 @@ def _on_ampere(target: Target) -> Kernel:
     threads, shared = in_place.THREADS, in_place.feed_bytes(PARTS)
     body = fits("tsr::bf16::Kernel", shared)
     body += entry("bf16", f"{threads}, 1", FeedParams, "tsr::bf16::Kernel::run(params)")
-    build = builds.plain("bf16_sm80", target, _source(target, FeedParams), body)
+    build = builds.plain("bf16_sm80", target, source(target, FeedParams), body)
     return Kernel(build, "bf16", threads, shared)
 
 

@@ -24,7 +24,6 @@ LARGEST_TOP = 2.0**78  # below this, a sum of 2^31 products with scaled values c
 INNER_STAGES = 16  # after which plain FP32 sums join a compensated one
 # A tiny value of the long operand loses one step in its own parts, and one in the lowered copy.
 FUSED_STEP, FUSED_TINIER = 2 * bound.SPLIT_STEP, 2 * bound.SPLIT_TINIER
-_TOTALS_BYTES = 4 * TILE * TILE
 
 
 class FusedSplitParams(NamedTuple):
@@ -35,12 +34,17 @@ class FusedSplitParams(NamedTuple):
     stacked: Int  # its rows or its columns are those of several short matrices
 
 
+def constants_for(width: int, shared_bytes: int) -> dict[str, float]:
+    """For blocks of that many columns, which is 64 or TILE."""
+    slots = pipeline.slots(width, 0, shared_bytes - 4 * TILE * width)  # less the totals
+    constants = abi.constants_of(globals()) | pipeline.CONSTANTS | underflow.CONSTANTS
+    return constants | {"FUSED_WIDTH": width, "FUSED_SLOTS": slots, "LIFT": parts.LIFT}
+
+
 @builds.cached
 def kernel(target: Target) -> Kernel:
     shared = target.shared_bytes
-    slots = pipeline.slots(TILE, 0, shared - _TOTALS_BYTES)
-    constants = abi.constants_of(globals()) | pipeline.CONSTANTS | underflow.CONSTANTS
-    constants |= {"FUSED_SLOTS": slots, "LIFT": parts.LIFT}
+    constants = constants_for(TILE, shared)
     source = Source(["split_fused_sm90.cuh"], [FusedSplitParams], constants, uses_cutlass=True)
     body = fits("tsr::split_fused", shared)
     call = "tsr::split_fused::run(params, maps)"

@@ -16,12 +16,12 @@ namespace tsr::split_fused {
 
 using namespace pipeline;
 
-constexpr int kSums = kTile / 2;
+constexpr int kSums = kFusedWidth / 2;
 using Sums = float[kSums];
 
 // The pipeline loads B's parts as if they were float32 along K: a line is high, low, high, low.
 struct alignas(1024) Stage {
-  float a[kTile * kPipelineDepth], b[kTile * kPipelineDepth];
+  float a[kTile * kPipelineDepth], b[kFusedWidth * kPipelineDepth];
 };
 
 struct SharedStorage : Pipeline<Stage, kFusedSlots> {
@@ -91,7 +91,9 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
 TSR_DEVICE void start_products(SharedStorage const& shared, Sums& sums, Parts& a,
                                unsigned (&lowered)[kSteps][4], int slot) {
   constexpr auto kK = cute::SM90::GMMA::Major::K;
-  using Mma = cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<kK, kK>;
+  using Mma =
+      std::conditional_t<kFusedWidth == kTile, cute::SM90::GMMA::MMA_64x128x16_F32F16F16_RS<kK, kK>,
+                         cute::SM90::GMMA::MMA_64x64x16_F32F16F16_RS<kK, kK>>;
 #pragma unroll
   for (int i = 0; i < 4 * kSteps; ++i) {
     __half2 const pair = __hmul2(reinterpret_cast<__half2 const&>(a.high[i / 4][i % 4]),
@@ -258,8 +260,10 @@ TSR_DEVICE int64_t first_column(FusedSplitParams const& params, Tile corner) {
   return int64_t(panel_of(params, params.cast, corner.batch, corner.column / kTile)) * kTile;
 }
 
+// Calls store(item, sums, factor) if the warp's rows pass. Sum i must be multiplied by factor(i).
+template <class Store>
 TSR_DEVICE void finish(FusedSplitParams const& params, Item const& item,
-                       underflow::Columns const& columns, int warp, Summed& x) {
+                       underflow::Columns const& columns, int warp, Summed& x, Store store) {
   float const alpha = params.slices > 1 ? 1 : params.alpha;
   auto const* own_roots =
       reinterpret_cast<float2 const*>(params.cast.roots + first_column(params, item.at));
@@ -275,14 +279,16 @@ TSR_DEVICE void finish(FusedSplitParams const& params, Item const& item,
       columns.unit == 0 || (in_range(columns.least_root) && in_range(columns.unit));
   if (!scales_fit || !passes(params, item.at, columns, x, root_of))
     return underflow::reject(params.rejected, params.tiles, item.tile, warp);
-  store<2>(params, item, x.sums, [&](int i) { return root_of(i) * root_of(i) * alpha; });
+  store(item, x.sums, [&](int i) { return root_of(i) * root_of(i) * alpha; });
 }
 
-TSR_DEVICE void load(FusedSplitParams const& params, Maps const& maps, SharedStorage& shared) {
+// The loader calls this as it starts each item.
+struct ColumnSummariser {
   unsigned taken = 0;
   int64_t summarised = -1;
   underflow::Columns columns;
-  shared.load<1, true>(params, maps, [&](Tile corner) {
+
+  TSR_DEVICE void operator()(FusedSplitParams const& params, SharedStorage& shared, Tile corner) {
     if (int64_t const first = first_column(params, corner); first != summarised) {
       float roots[4];
       pdl_wait();
@@ -292,20 +298,17 @@ TSR_DEVICE void load(FusedSplitParams const& params, Maps const& maps, SharedSto
     }
     if (threadIdx.x % 32 == 0) shared.columns[taken % shared.kItems] = columns;
     ++taken;
-    return [](int, int) {};
-  });
-}
+  }
+};
 
-TSR_DEVICE void run(FusedSplitParams const& params, Maps const& maps) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<SharedStorage*>(memory);
+// The whole kernel, once its barriers are ready. The last warpgroup calls `load`.
+template <class Load, class Store>
+TSR_DEVICE void specialise(FusedSplitParams const& params, SharedStorage& shared, Load load,
+                           Store store) {
   int const warp = warp_uniform(threadIdx.x / 32);
-  pdl_launch_dependents();
-  shared.begin(params, maps);
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<72>();
-    if (warp == kLoader) load(params, maps, shared);
-    return;
+    return load(warp);
   }
   cutlass::arch::warpgroup_reg_alloc<216>();
   shared.for_each_item(params, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
@@ -313,7 +316,25 @@ TSR_DEVICE void run(FusedSplitParams const& params, Maps const& maps) {
     Summed summed;
     is_along_k(params.a) ? sum_item<true>(params, shared, at, stages, columns, summed)
                          : sum_item<false>(params, shared, at, stages, columns, summed);
-    finish(params, Item(item), columns, warp, summed);
+    finish(params, Item(item), columns, warp, summed, store);
+  });
+}
+
+TSR_DEVICE void run(FusedSplitParams const& params, Maps const& maps) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<SharedStorage*>(memory);
+  pdl_launch_dependents();
+  shared.begin(params, maps);
+  auto load = [&](int warp) {
+    if (warp != kLoader) return;
+    ColumnSummariser summarise;
+    shared.load<1, true>(params, maps, [&](Tile corner) {
+      summarise(params, shared, corner);
+      return [](int, int) {};
+    });
+  };
+  specialise(params, shared, load, [&](Item const& item, Sums& sums, auto factor) {
+    store<2>(params, item, sums, factor);
   });
 }
 

@@ -1,0 +1,1 @@
+"""Convolution as implicit GEMMs on the GEMM's engines. docs/design/convolution.md explains it."""

@@ -1,0 +1,85 @@
+"""The launches of a convolution, or of its gradients."""
+
+from collections.abc import Mapping
+
+from .._gemm.arguments import Gemm, Lists, Panels
+from .._gemm.arguments import Product as Sizes
+from .._gemm.bound import TILE
+from .._gemm.cast import parts
+from .._gemm.mainloops.pipeline import PipelineParams
+from .._gemm.recovery.engine import RawParams, Rejected
+from .._gemm.recovery.split.fused import FusedSplitParams
+from .._runtime.layout import Layout, ceil_div
+from .._runtime.program import Launch, Program, persistent
+from .._runtime.structs import Flags, Matrix
+from .._runtime.target import Target
+from .._runtime.workspace import Workspace, batch_struct, symbol
+from . import costs, geometry
+from .geometry import Array, Product, Settings
+from .kernels import MOST_PHASES, REDUCE_THREADS, ConvolutionParams, kernels
+
+WORDS = (0x3FF << 52,)  # the last slot: the engines' alpha, which is the double 1.0
+_ONLY_LIST = 1
+_SLICES_IN_FLIGHT = 16  # for a thread of the reduction
+
+
+def products(layouts: Mapping[str, Layout], settings: Settings) -> dict[str, Product]:
+    arrays = {name: Array(symbol(slot), x) for slot, (name, x) in enumerate(layouts.items())}
+    return geometry.products(arrays, settings)
+
+
+def _launches(
+    target: Target, product: Product, bias: int, alpha: int, workspace: Workspace
+) -> list[Launch]:
+    windows, phases, n, _ = product
+    m, k = map(max, zip(*map(product.extents, phases), strict=True))
+    depth, width = costs.slice_depth(target, product), costs.width_of(product)
+    slices, down, across = ceil_div(k, depth), ceil_div(m, TILE), ceil_div(n, TILE)
+    count = slices * len(phases)
+    tiles, take = count * down * across, workspace.take
+
+    flags = Flags(take("flags", 4 * (tiles + 2)), tiles + 2)
+    lists = Lists(take("list", 4 * tiles), flags.words + 4 * tiles)
+    data, roots = (
+        take("parts", 4 * count * across * width * depth),
+        take("roots", 4 * count * across * TILE),
+    )
+    cast = Panels(data, roots, roots, (1,), count, n, across, 0)
+    profiles = parts.take_profiles(workspace, "B", count, n)
+    partials = take("partial sums", 4 * slices * n * down * TILE) if slices > 1 else 0
+
+    gemm = Gemm(Sizes(batch_struct((count,)), m, n, k, down, across, tiles), alpha)
+    staged = Matrix(column_stride=windows.makes_filter != windows.is_channels_last)  # along K?
+    rejects = lists.of(_ONLY_LIST, tiles)
+    raw = RawParams(gemm, staged, Matrix(), Matrix(), rejects, 0, slices, depth)
+    rejected = Rejected(lists, flags.words, _ONLY_LIST)
+    engine = FusedSplitParams(
+        PipelineParams(raw, (), (), (), TILE), cast, profiles, rejected, False
+    )
+    log_sharers = min(((slices - 1) // _SLICES_IN_FLIGHT).bit_length(), 2)
+    params = ConvolutionParams(engine, windows, phases, bias, partials, flags, log_sharers)
+
+    own = kernels(target, width)
+    launches = [
+        Launch(own["cast"], (count * across * TILE // 8, 1), params),
+        persistent(target, own["multiply"], tiles, 1, params),
+        persistent(target, own["recompute"], tiles, 1, params),
+    ]
+    if slices > 1:
+        blocks = ceil_div(n * down * TILE << log_sharers, REDUCE_THREADS)
+        launches.append(Launch(own["reduce"], (blocks, 1), params))
+    return launches
+
+
+def program(target: Target, layouts: Mapping[str, Layout], settings: Settings) -> Program:
+    """`layouts` are those of `geometry.products`, and any bias. All are dense.
+
+    The slots are those arrays, the workspace, and WORDS.
+    """
+    slots = {name: symbol(slot) for slot, name in enumerate([*layouts, "workspace", "alpha"])}
+    workspace, launches = Workspace(slots["workspace"]), []
+    for product in products(layouts, settings).values():
+        for first in range(0, len(product.phases), MOST_PHASES):
+            some = product._replace(phases=product.phases[first : first + MOST_PHASES])
+            launches += _launches(target, some, slots.get("bias", 0), slots["alpha"], workspace)
+    return Program(launches, workspace.buffers, workspace.size)
