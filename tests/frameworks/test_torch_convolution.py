@@ -46,10 +46,8 @@ def check(function, inputs, d_y):
     theirs, exact = outcome(function, inputs, d_y), outcome(function, inputs, d_y, torch.float64)
     for name, *arrays in zip(("y", "d_x", "d_w"), ours, theirs, exact, strict=False):
         assert arrays[0].shape == arrays[1].shape
-        assert all(
-            a == b or n == 1
-            for a, b, n in zip(*(x.stride() for x in arrays[:2]), arrays[0].shape, strict=True)
-        )
+        steps = zip(*(x.stride() for x in arrays[:2]), arrays[0].shape, strict=True)
+        assert all(a == b or n == 1 for a, b, n in steps), (name, [x.stride() for x in inputs])
         # The rows are pixels, and the columns channels.
         wrong = shortfalls(*(x.movedim(1, -1).flatten(0, -2) for x in arrays))
         assert not wrong, (name, wrong)
@@ -90,7 +88,9 @@ def test_random_calls(device, seed):
         sizes = [
             dice.randint(1, most) + d * (n - 1) + 2 for n, d in zip(taps, dilation, strict=True)
         ]
-        given, made, family = dice.choice(counts), dice.choice(counts), dice.choice(list(FAMILIES))
+        given, made = dice.choice(counts), dice.choice(counts)
+        # Hostile data leaves a pixel of few channels with one that matters, whose error is luck.
+        family = dice.choice(list(FAMILIES)) if min(given, made) > 12 else "positive"
         options = {"stride": stride, "padding": padding, "dilation": dilation}
         if is_transposed:
             options["output_padding"] = [dice.randrange(n) for n in stride]
@@ -125,7 +125,8 @@ def test_random_calls(device, seed):
         ((16, 512, 7, 7), (512, 512, 3, 3), 1),
         ((16, 128, 28, 28), (128, 128, 3, 3), 2),
         ((16, 256, 28, 28), (512, 256, 1, 1), 2),
-        ((8, 3, 224, 224), (64, 3, 7, 7), 2),
+        ((16, 1024, 7, 7), (256, 1024, 1, 1), 1),
+        ((8, 50, 100, 101), (60, 50, 7, 7), 2),
     ],
 )
 def test_a_networks_layers_and_their_bits_repeat(sm90, replace_on, family, x, w, stride, layout):

@@ -1,47 +1,66 @@
 """How long a product takes, here and in cuDNN's FP32, as measured on Hopper."""
 
+import functools
+import itertools
+from typing import NamedTuple
+
 from .._gemm.bound import TILE
 from .._gemm.mainloops.pipeline import DEPTH
 from .._runtime.layout import ceil_div, round_up
 from .._runtime.target import Target
+from . import loading
 from .geometry import Product
-from .kernels import WIDTHS
+from .kernels import MOST_PHASES, WIDTHS
+from .loading import Loading
 
 SLICE_STEP = 2 * DEPTH  # the BF16 engine takes stages in pairs
 
-# A block's seconds for a stage and for the rest of an item, by its width.
-_STAGE, _ITEM = {64: 0.5e-6, 128: 0.75e-6}, {64: 2e-6, 128: 3e-6}
-_LAUNCHES, _REDUCTION = 12e-6, 3e-6
+# A block's seconds, by its width: for a stage, for a gathered one, and for the rest of an item.
+_STAGE, _GATHERED_STAGE = {64: 0.55e-6, 128: 0.82e-6}, {64: 0.87e-6, 128: 1.3e-6}
+_ITEM = {64: 2e-6, 128: 3.5e-6}
+_LAUNCHES, _REDUCTION = 10e-6, 5e-6
 _SM_BYTES = 20e9  # in a second
 _PARTIAL_BYTES = 48 << 20  # at most
-_CUDNN_SM_RATE = 0.33e12  # FLOP/s, in the layers that it does best
+_CUDNN_SM_RATE = 0.33e12  # FLOP/s
+
+
+class Choice(NamedTuple):
+    """It depends on the shapes and the GPU alone, so bits repeat."""
+
+    seconds: float
+    loading: Loading
+    slice_depth: int  # how much of K each block takes
 
 
 def width_of(product: Product) -> int:
     return WIDTHS[product.columns > WIDTHS[0]]
 
 
-def _seconds(target: Target, product: Product, slices: int) -> float:
+def _estimate(target: Target, product: Product, way: Loading, depth: int) -> Choice:
     width, across = width_of(product), ceil_div(product.columns, TILE)
-    items, work, longest = 0, 0.0, 0.0
+    stage = (_GATHERED_STAGE if way is Loading.GATHERED else _STAGE)[width] / target.speed.fp16
+    items, work, longest, moved = 0, 0.0, 0.0, 0
     for m, k in map(product.extents, product.phases):
-        own = ceil_div(k, slices * DEPTH) * _STAGE[width] / target.speed.fp16 + _ITEM[width]
+        own, slices = ceil_div(min(k, depth), DEPTH) * stage + _ITEM[width], ceil_div(k, depth)
         count = slices * ceil_div(m, TILE) * across
         items, work, longest = items + count, work + count * own, max(longest, own)
     seconds = max(longest, work / items * ceil_div(items, target.sms))
     if slices > 1:
-        seconds += _REDUCTION + 4 * items * TILE * width / target.bandwidth(_SM_BYTES)
-    return seconds
+        seconds, moved = seconds + _REDUCTION, 4 * items * TILE * width
+    if way is Loading.COPIED:
+        moved += 2 * loading.copy_bytes(product)
+    return Choice(seconds + moved / target.bandwidth(_SM_BYTES), way, depth)
 
 
-def slice_depth(target: Target, product: Product) -> int:
-    """How much of K each block takes. It depends on the shapes alone, so bits repeat."""
+@functools.lru_cache(16)
+def choose(target: Target, product: Product) -> Choice:
     m, k = product.extents(product.phases[0])
     each = 4 * round_up(m, TILE) * round_up(product.columns, width_of(product))
     most = min(_PARTIAL_BYTES // each, ceil_div(k, 2 * SLICE_STEP), 2 * target.sms)
     counts = range(1, max(most, 1) + 1 if len(product.phases) == 1 else 2)
-    return round_up(
-        ceil_div(k, min(counts, key=lambda x: _seconds(target, product, x))), SLICE_STEP
+    depths = {round_up(ceil_div(k, x), SLICE_STEP) for x in counts}
+    return min(
+        _estimate(target, product, *x) for x in itertools.product(loading.choices(product), depths)
     )
 
 
@@ -52,6 +71,6 @@ def gain(target: Target, product: Product, flops: float, nbytes: int) -> float:
     k = product.extents(product.phases[0])[1]
     moving = nbytes / target.bandwidth(_SM_BYTES)
     casting = 8 * k * round_up(product.columns, width_of(product)) / target.bandwidth(_SM_BYTES)
-    ours = max(_seconds(target, product, ceil_div(k, slice_depth(target, product))), moving)
+    launching = _LAUNCHES * ceil_div(len(product.phases), MOST_PHASES)
     theirs = max(flops / (target.sms * _CUDNN_SM_RATE * target.speed.fp32), moving)
-    return theirs - ours - casting - _LAUNCHES
+    return theirs - max(choose(target, product).seconds, moving) - casting - launching

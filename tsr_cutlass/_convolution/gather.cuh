@@ -1,5 +1,5 @@
-// The loader for pipeline_sm90.cuh: it gathers the windows into the stages by cp.async, and so
-// takes any strides, padding and channel count.
+// The loop that feeds pipeline_sm90.cuh, and the way of loading windows that takes any strides,
+// padding and channel count.
 #pragma once
 
 #include "pipeline_sm90.cuh"
@@ -12,27 +12,15 @@ using namespace pipeline;
 constexpr int kBoxes = kTile / kLine;
 static_assert(kLine == 4 * kGroup);
 
-// A warp copies one box: 32 pixels by four groups. A lane brings the pixel with its own number, and
-// the group lane % 8 / 2. The box's lines run along the source's contiguous axis.
+// A warp copies one box: 32 pixels by four groups, with a line for each channel. A lane brings the
+// pixel with its own number, and the group lane % 4.
 TSR_DEVICE void gather_box(Windows const& w, Place const& pixel, Place const& group, int channels,
                            unsigned box) {
   int const lane = threadIdx.x % 32;
-  if (w.is_channels_last) {
-    float const* const from = w.source.data + lane % 2 * 4;
-#pragma unroll
-    for (int i = 0; i < kLine; i += 4) {
-      int const line = i + lane / 8;
-      Place const own = pixel.in_lane(line);
-      cp_async_if_less<16>(box + swizzle_128b(line, lane % 8 * 4),
-                           from + (own.offset + group.offset), lane % 2 * 4,
-                           is_inside(w, own, group) ? channels : 0);
-    }
-    return;
-  }
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    Place const own = group.in_lane(2 * j);
-    int const all = __shfl_sync(kWholeWarp, channels, 2 * j);
+    Place const own = group.in_lane(j);
+    int const all = __shfl_sync(kWholeWarp, channels, j);
     int const count = is_inside(w, pixel, own) ? all : 0;
     float const* const from = w.source.data + (pixel.offset + own.offset);
 #pragma unroll
@@ -59,7 +47,7 @@ struct BoxGatherer {
   }
 
   TSR_DEVICE void take_groups(int first) {
-    Group const own(w, phase, first / kGroup + threadIdx.x % 8 / 2);
+    Group const own(w, phase, first / kGroup + threadIdx.x % 4);
     group = own.in_source(w), channels = own.channels;
   }
 
@@ -72,9 +60,13 @@ struct BoxGatherer {
 // The loading warps' loop over `count` items, of which tile_of(i) gives the i-th. It pads each with
 // zeros to a multiple of `Granule` stages. start(part, corner) returns what fills a stage:
 // fill(slot, stage, k), which gives the bytes that it has asked of the bulk copy engine.
-template <int Granule, class Stages, class TileOf, class Start>
+template <int Granule, bool UsesCpAsync, class Stages, class TileOf, class Start>
 TSR_DEVICE void load_items(ConvolutionParams const& params, Stages& shared, int count,
                            TileOf tile_of, Start start) {
+  auto announce = [&](int slot, unsigned bytes, bool ends) {
+    if (UsesCpAsync) return shared.announce(params, slot, bytes, ends);
+    if (threadIdx.x % 32 == 0) shared.loaded[slot].arrive_and_expect_tx(bytes);
+  };
   constexpr int kSlots = std::extent_v<decltype(shared.stages)>;
   bool const leads = threadIdx.x == 32 * kLoader;
   PipelineState<kSlots> at;
@@ -93,12 +85,12 @@ TSR_DEVICE void load_items(ConvolutionParams const& params, Stages& shared, int 
     for (int stage = 0; stage < stages; ++stage, at = at.next()) {
       shared.free[at.slot].wait(at.phase ^ 1);
       unsigned const bytes = fill(at.slot, stage, part.first_k + stage * kPipelineDepth);
-      shared.announce(params, at.slot, bytes, false);
+      announce(at.slot, bytes, false);
     }
   }
   shared.free[at.slot].wait(at.phase ^ 1);
   if (leads) shared.items[taken % shared.kItems].stages = 0;
-  shared.announce(params, at.slot, 0, true);
+  announce(at.slot, 0, true);
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
 
 from .._runtime.abi import Floats, Int, Length, Unsigned
-from .._runtime.layout import Layout, Shape, ceil_div
+from .._runtime.layout import Layout, Shape, ceil_div, round_up
 
 GROUP = 8  # channels that share a tap: the windows' columns come in such groups
-_LINE = 32  # channels in a cache line
+LINE = 32  # channels in a cache line, and in a box of a stage
 
 Axes = Annotated[tuple[Int, ...], Length(3)]
 
@@ -65,7 +65,6 @@ class Windows(NamedTuple):
     dilations: Axes
     channels: Int  # of the source
     log_run: Int  # that many groups in turn share a tap
-    is_channels_last: Int  # the source's are contiguous, in aligned fours
     makes_filter: Int
 
 
@@ -124,18 +123,22 @@ def _windows(
     source: Array, filter: Strided, image: Strided, steps: Shape, dilations: Shape
 ) -> Windows:
     channels = source.layout.shape[1]
-    is_last = source.layout.strides[1] == 1 and not channels % 4
-    log_run = 2 if is_last and not channels % _LINE else 0
+    # Whole lines suit TMA. Few channels would waste too much of them.
+    log_run = 2 if 3 * channels >= 2 * round_up(channels, LINE) else 0
     arrays = source.strided(), filter, image
-    return Windows(*arrays, source.extents, steps, dilations, channels, log_run, is_last, False)
+    return Windows(*arrays, source.extents, steps, dilations, channels, log_run, False)
 
 
 def _phase(
-    source: Array, pixels: Shape, taps: Shape, origin: Shape, offsets: tuple[int, int] = (0, 0)
+    windows: Windows,
+    images: int,
+    pixels: Shape,
+    taps: Shape,
+    origin: Shape,
+    offsets: tuple[int, int] = (0, 0),
 ) -> Phase:
-    images, channels = source.layout.shape[:2]
     divisors = tuple(map(Divisor.of, pixels)), tuple(map(Divisor.of, taps))
-    groups = ceil_div(channels, GROUP) * math.prod(taps)
+    groups = round_up(windows.channels, GROUP << windows.log_run) // GROUP * math.prod(taps)
     return Phase(*divisors, origin, *offsets, images * math.prod(pixels), groups)
 
 
@@ -147,11 +150,17 @@ def making_small(large: Array, weight: Array, small: Array, settings: Settings) 
     steps, dilations = _three(settings.stride, 1), _three(settings.dilation, 1)
     origin = tuple(-x for x in _three(settings.padding, 0))
     windows = _windows(large, weight.strided(), small.strided(), steps, dilations)
-    phase = _phase(large, small.extents, weight.extents, origin)
+    phase = _phase(windows, large.layout.shape[0], small.extents, weight.extents, origin)
     return Product(windows, (phase,), small.layout.shape[1])
 
 
 def making_weight(large: Array, weight: Array, small: Array, settings: Settings) -> Product:
+    is_pointwise = {*weight.extents, *settings.stride} == {1} and not any(settings.padding)
+    if is_pointwise and large.layout.shape[1] < small.layout.shape[1]:
+        # The two arrays can change places, and only the image is cast.
+        shape, strides, dtype = weight.layout
+        swapped = Layout((*shape[1::-1], *shape[2:]), (*strides[1::-1], *strides[2:]), dtype)
+        large, weight, small = small, Array(weight.address, swapped), large
     product = making_small(large, weight, small, settings)
     return product._replace(windows=product.windows._replace(makes_filter=True))
 
@@ -183,17 +192,16 @@ def _axis_phases(
 def making_large(large: Array, weight: Array, small: Array, settings: Settings) -> Product:
     strides, dilations = _three(settings.stride, 1), _three(settings.dilation, 1)
     axes = large.extents, weight.extents, strides, _three(settings.padding, 0), dilations
-    phases = []
-    for own in itertools.product(*map(_axis_phases, *axes)):
-        first_pixels, pixels, first_taps, taps, origin = zip(*own, strict=True)
-        offsets = _dot(first_pixels, large.spatial), _dot(first_taps, weight.spatial)
-        phases.append(_phase(small, pixels, taps, origin, offsets))
     shared = list(map(math.gcd, strides, dilations))
     periods = [x // y for x, y in zip(strides, shared, strict=True)]
     backwards = tuple(-x // y for x, y in zip(dilations, shared, strict=True))
     filter, image = weight.strided(periods, swapped=True), large.strided(strides)
     windows = _windows(small, filter, image, (1, 1, 1), backwards)
-    images, channels = large.layout.shape[:2]
+    (images, channels, *_), phases = large.layout.shape, []
+    for own in itertools.product(*map(_axis_phases, *axes)):
+        first_pixels, pixels, first_taps, taps, origin = zip(*own, strict=True)
+        offsets = _dot(first_pixels, large.spatial), _dot(first_taps, weight.spatial)
+        phases.append(_phase(windows, images, pixels, taps, origin, offsets))
     is_whole = sum(x.pixel_count for x in phases) == images * math.prod(large.extents)
     return Product(windows, tuple(sorted(phases, key=lambda x: -x.groups)), channels, is_whole)
 

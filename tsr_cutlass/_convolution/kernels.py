@@ -13,15 +13,17 @@ from .._gemm.recovery.split import fused
 from .._runtime.abi import Floats, Int, Length
 from .._runtime.jit.build import Build
 from .._runtime.jit.source import Source, entry, fits
-from .._runtime.program import Kernel
+from .._runtime.program import MAPS_PER_KERNEL, Kernel
 from .._runtime.structs import Flags
 from .._runtime.target import Target
-from .geometry import GROUP, Phase, Windows
+from .geometry import GROUP, Phase, Strided, Windows
+from .loading import Loading
 
 WIDTHS = TILE // 2, TILE  # of a block. The narrow one is for a product with no more columns
-MOST_PHASES = 8  # in one launch
+MOST_PHASES = MAPS_PER_KERNEL  # in one launch
 REDUCE_THREADS = 256
-_CAST_THREADS = 512
+_CAST_THREADS = 256
+COPY_SIDE = 64  # the pixels and channels that a block transposes
 _SHARED_BYTES = 195 << 10  # which leaves L1 enough for the windows' overlap
 _FOLDERS = (Path(__file__).parent,)
 
@@ -36,10 +38,15 @@ class ConvolutionParams(NamedTuple):
     partials: Floats
     flags: Flags
     log_sharers: Int  # see `reduce`
+    loading: Int
+    copy: Strided  # of the source, if the loading needs one
+    cast_blocks: Int  # the grid's further blocks make that copy
 
 
-def _entry(name: str, bounds: str) -> str:
-    return entry(name, bounds, ConvolutionParams, f"tsr::convolution::{name}(params)")
+def _entry(name: str, bounds: str, has_maps: bool = False) -> str:
+    call = f"tsr::convolution::{name}(params{', maps' * has_maps})"
+    maps = ", TSR_ARGUMENT(tsr::convolution::PhaseMaps) maps" * has_maps
+    return entry(name, bounds, ConvolutionParams, call, maps)
 
 
 @functools.cache
@@ -47,11 +54,14 @@ def kernels(target: Target, width: int) -> dict[str, Kernel]:
     """By name: cast, multiply, recompute and reduce."""
     threads = pipeline.THREADS
     constants = fused.constants_for(width, _SHARED_BYTES) | parts.CONSTANTS
-    constants |= {"GROUP": GROUP, "CAST_THREADS": _CAST_THREADS}
+    constants |= {"GROUP": GROUP, "CAST_THREADS": _CAST_THREADS, "COPY_SIDE": COPY_SIDE}
+    constants |= {x.name: x.value for x in Loading}
     structs = ConvolutionParams, parts.PartsParams
-    source = Source(["on_split_engine.cuh"], structs, constants, uses_cutlass=True)
-    body = fits("tsr::split_fused", _SHARED_BYTES) + _entry("multiply", f"{threads}, 1")
-    body += _entry("cast", f"{_CAST_THREADS}, 2") + _entry("reduce", str(REDUCE_THREADS))
+    source = Source(
+        ["cast_operand.cuh", "on_split_engine.cuh"], structs, constants, uses_cutlass=True
+    )
+    body = fits("tsr::split_fused", _SHARED_BYTES) + _entry("multiply", f"{threads}, 1", True)
+    body += _entry("cast", f"{_CAST_THREADS}, 3") + _entry("reduce", str(REDUCE_THREADS))
     build = gemm_builds.plain(f"convolution_{width}", target, source, body, folders=_FOLDERS)
     return {
         "cast": Kernel(build, "cast", _CAST_THREADS, pdl_when_first=True),

@@ -74,7 +74,7 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
   shared.begin(params, no_maps);
 
   if (warp >= kMultipliers) {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
+    cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp != kLoader) return shared.convert<true, false>(params.b, warp - kMultipliers);
     auto start = [&](Part const& part, Tile corner) {
       return [&params, &shared, part, corner](int slot, int, int k) {
@@ -83,14 +83,14 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
       };
     };
     auto listed = [&](int item) { return params.list.indices[item]; };
-    return load_items<kInnerDepth / kPipelineDepth>(params, shared, count, listed, start);
+    return load_items<kInnerDepth / kPipelineDepth, true>(params, shared, count, listed, start);
   }
-  cutlass::arch::warpgroup_reg_alloc<224>();
+  cutlass::arch::warpgroup_reg_alloc<232>();
   bf16::Scaling const scaling;
   auto multiply = [&](Item const& item, int stages, auto& at) __attribute__((always_inline)) {
     Fallback::Sums totals = {}, inner = {};
     unsigned const found =
-        is_along_k(params.a)
+        params.windows.makes_filter
             ? Fallback::sum_item<true>(params, shared, at, stages, scaling, totals, inner)
             : Fallback::sum_item<false>(params, shared, at, stages, scaling, totals, inner);
     Tile const corner = item.at;

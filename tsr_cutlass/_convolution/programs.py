@@ -1,5 +1,6 @@
 """The launches of a convolution, or of its gradients."""
 
+import math
 from collections.abc import Mapping
 
 from .._gemm.arguments import Gemm, Lists, Panels
@@ -14,9 +15,10 @@ from .._runtime.program import Launch, Program, persistent
 from .._runtime.structs import Flags, Matrix
 from .._runtime.target import Target
 from .._runtime.workspace import Workspace, batch_struct, symbol
-from . import costs, geometry
+from . import costs, geometry, loading
 from .geometry import Array, Product, Settings
-from .kernels import MOST_PHASES, REDUCE_THREADS, ConvolutionParams, kernels
+from .kernels import COPY_SIDE, MOST_PHASES, REDUCE_THREADS, ConvolutionParams, kernels
+from .loading import Loading
 
 WORDS = (0x3FF << 52,)  # the last slot: the engines' alpha, which is the double 1.0
 _ONLY_LIST = 1
@@ -33,7 +35,7 @@ def _launches(
 ) -> list[Launch]:
     windows, phases, n, _ = product
     m, k = map(max, zip(*map(product.extents, phases), strict=True))
-    depth, width = costs.slice_depth(target, product), costs.width_of(product)
+    (_, way, depth), width = costs.choose(target, product), costs.width_of(product)
     slices, down, across = ceil_div(k, depth), ceil_div(m, TILE), ceil_div(n, TILE)
     count = slices * len(phases)
     tiles, take = count * down * across, workspace.take
@@ -48,8 +50,17 @@ def _launches(
     profiles = parts.take_profiles(workspace, "B", count, n)
     partials = take("partial sums", 4 * slices * n * down * TILE) if slices > 1 else 0
 
+    is_mapped, copy, copying = way in (Loading.MAPPED, Loading.COPIED), windows.source, 0
+    if way is Loading.COPIED:
+        copy = loading.channels_last(
+            product, take("channels-last copy", loading.copy_bytes(product))
+        )
+        sides = math.prod(windows.extents), windows.channels
+        copying = loading.images_of(product) * math.prod(ceil_div(x, COPY_SIDE) for x in sides)
+    maps = tuple(loading.tensor_map(product, x, copy.data) if is_mapped else None for x in phases)
+
     gemm = Gemm(Sizes(batch_struct((count,)), m, n, k, down, across, tiles), alpha)
-    staged = Matrix(column_stride=windows.makes_filter != windows.is_channels_last)  # along K?
+    staged = Matrix(column_stride=windows.makes_filter != is_mapped)  # along K?
     rejects = lists.of(_ONLY_LIST, tiles)
     raw = RawParams(gemm, staged, Matrix(), Matrix(), rejects, 0, slices, depth)
     rejected = Rejected(lists, flags.words, _ONLY_LIST)
@@ -57,12 +68,15 @@ def _launches(
         PipelineParams(raw, (), (), (), TILE), cast, profiles, rejected, False
     )
     log_sharers = min(((slices - 1) // _SLICES_IN_FLIGHT).bit_length(), 2)
-    params = ConvolutionParams(engine, windows, phases, bias, partials, flags, log_sharers)
+    casting = count * across * TILE // 8
+    params = ConvolutionParams(
+        engine, windows, phases, bias, partials, flags, log_sharers, way, copy, casting
+    )
 
     own = kernels(target, width)
     launches = [
-        Launch(own["cast"], (count * across * TILE // 8, 1), params),
-        persistent(target, own["multiply"], tiles, 1, params),
+        Launch(own["cast"], (casting + copying, 1), params),
+        persistent(target, own["multiply"], tiles, 1, params, maps),
         persistent(target, own["recompute"], tiles, 1, params),
     ]
     if slices > 1:
@@ -82,4 +96,5 @@ def program(target: Target, layouts: Mapping[str, Layout], settings: Settings) -
         for first in range(0, len(product.phases), MOST_PHASES):
             some = product._replace(phases=product.phases[first : first + MOST_PHASES])
             launches += _launches(target, some, slots.get("bias", 0), slots["alpha"], workspace)
+            workspace.rewind(0)  # each cast waits for the kernels before it
     return Program(launches, workspace.buffers, workspace.size)

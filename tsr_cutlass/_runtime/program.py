@@ -33,6 +33,9 @@ class TiledMap(NamedTuple):
     strides: tuple[int, ...]  # in bytes, of every axis but the first: multiples of 16
     box: tuple[int, ...]
     swizzle: int = 128  # bytes: 0, 32, 64 or 128. A row of the box must fit in it
+    # For the im2col mode: the lower corners, upper corners and traversal strides of the spatial
+    # axes. The box is then its channels and its pixels.
+    im2col: tuple[tuple[int, ...], ...] = ()
 
 
 class Launch(NamedTuple):

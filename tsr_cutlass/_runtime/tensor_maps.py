@@ -55,18 +55,17 @@ class _Encoder:
             return known
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
-        dtype, dims, strides, box, swizzle = shape
-        self._pack(self._numbers, 0, *dims, *strides, *box)
-        returned = cu.cuTensorMapEncodeTiled(
-            _TYPES[dtype],
-            self._rank,
-            address,
-            *self._lists,
-            _NOT_INTERLEAVED,
-            _SWIZZLES[swizzle],
-            _PROMOTION,
-            _ZERO_FILL,
-        )
+        dtype, dims, strides, box, swizzle, im2col = shape
+        self._pack(self._numbers, 0, *dims, *strides, *(dims if im2col else box))
+        first = _TYPES[dtype], self._rank, address
+        last = _NOT_INTERLEAVED, _SWIZZLES[swizzle], _PROMOTION, _ZERO_FILL
+        if im2col:
+            lower, upper, steps = map(list, im2col)
+            traversal = [cu.cuuint32_t(x) for x in (1, *steps, 1)]
+            window = lower, upper, *box, traversal
+            returned = cu.cuTensorMapEncodeIm2col(*first, *self._lists[:2], *window, *last)
+        else:
+            returned = cu.cuTensorMapEncodeTiled(*first, *self._lists, *last)
         known = self._known[shape] = address, _MAP.from_address(check(returned).getPtr()).raw
         return known
 
