@@ -1,6 +1,8 @@
 """Convolution under `enable`. A CPU runs the NumPy reference."""
 
 import contextlib
+import functools
+import itertools
 import math
 import random
 
@@ -9,6 +11,10 @@ from torch_cases import default_flags, same, torch, tsr
 
 from bench.accuracy_rule import shortfalls
 from bench.convolution_data import FAMILIES
+from tsr_cutlass._convolution import costs, loading
+from tsr_cutlass._convolution.loading import Loading
+from tsr_cutlass._runtime.eviction import RandomCache
+from tsr_cutlass._torch import convolution
 
 nn, functional = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
@@ -47,7 +53,10 @@ def check(function, inputs, d_y):
     for name, *arrays in zip(("y", "d_x", "d_w"), ours, theirs, exact, strict=False):
         assert arrays[0].shape == arrays[1].shape
         steps = zip(*(x.stride() for x in arrays[:2]), arrays[0].shape, strict=True)
-        assert all(a == b or n == 1 for a, b, n in steps), (name, [x.stride() for x in inputs])
+        # With one channel, cuDNN's gradients do not follow PyTorch's own rule for layouts.
+        assert all(a == b or n == 1 for a, b, n in steps) or (
+            name != "y" and 1 in inputs[1].shape[:2]
+        )
         # The rows are pixels, and the columns channels.
         wrong = shortfalls(*(x.movedim(1, -1).flatten(0, -2) for x in arrays))
         assert not wrong, (name, wrong)
@@ -138,6 +147,38 @@ def test_a_networks_layers_and_their_bits_repeat(sm90, replace_on, family, x, w,
         first = check(function, inputs, d_y)
     with taking():
         assert all(map(torch.equal, first, outcome(function, inputs, d_y)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", list(Loading))
+@pytest.mark.parametrize("family", ["after a ReLU", "a field that fades", "one huge pixel"])
+def test_every_way_of_loading(sm90, replace_on, monkeypatch, way, family):
+    choices, used = loading.choices, []
+
+    def only(product):
+        found = [x for x in choices(product) if x == way]
+        used.extend(found)
+        return found or choices(product)
+
+    monkeypatch.setattr(loading, "choices", only)
+    monkeypatch.setattr(convolution, "_known", RandomCache())
+    costs.choose.cache_clear()
+    dice = random.Random(0)
+    for rank, stride, given, made in itertools.product([1, 2, 3], [1, 2], [52, 96], [60, 136]):
+        taps = 1 if way is Loading.POINTWISE else dice.randint(1, 3)
+        options = {"stride": stride, "padding": taps // 2, "dilation": dice.randint(1, 2)}
+        function = functools.partial(getattr(functional, f"conv{rank}d"), **options)
+        shapes = (
+            (3, given, *[(1500,), (35, 44), (7, 13, 20)][rank - 1]),
+            (made, given, *[taps] * rank),
+        )
+        arrays = drawn(replace_on("cuda"), family, function, *shapes)
+        is_last = way is Loading.MAPPED or (way is Loading.PRESPLIT and dice.random() < 0.5)
+        x, w, d_y = map(channels_last, arrays) if is_last and rank > 1 else arrays
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            check(function, [x, w], d_y)
+    costs.choose.cache_clear()
+    assert used
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "parts.cuh"
-#include "stages.cuh"
-#include "windows.cuh"
+#include "presplit.cuh"
 
 namespace tsr::convolution {
 
@@ -86,8 +85,10 @@ TSR_DEVICE void cast_columns(ConvolutionParams const& params) {
   for (auto const& other : tops) top = maximum(top, other[own]);
   float const root = root_for(top, kScaledExponent);
 
-  PartsParams lifted;
-  lifted.lift = kLift, lifted.tiny = lifted.tinier = kSplitTiny / kLift;
+  PartsParams form;
+  form.lift = kLift, form.tiny = form.tinier = kSplitTiny / kLift;
+  if (params.loading == kPresplit)
+    form.lift = 1, form.tiny = kSplitTiny, form.tinier = kSplitTinier;
   Found all = {};
   char* const to = stages_of(params, number, column / kTile);
   // Backwards, since the last runs are still in registers and the others most likely in L2.
@@ -98,7 +99,7 @@ TSR_DEVICE void cast_columns(ConvolutionParams const& params) {
       int const stage = first + i * kWarps;
       if (stage >= stages) break;
       uint4 parts[3];  // high and low lie kMmaDepth apart
-      splitting::split_run(lifted, held[i], inverse_root(root), all,
+      splitting::split_run(form, held[i], inverse_root(root), all,
                            reinterpret_cast<__half*>(parts));
 #pragma unroll
       for (int low = 0; low < 2; ++low) {
@@ -122,30 +123,55 @@ TSR_DEVICE void cast_columns(ConvolutionParams const& params) {
   params.profiles[slot] = splitting::profile_of(all, ~0u, root, part.depth);
 }
 
-// A block turns kCopySide pixels of as many channels.
+// A block copies kCopySide pixels of as many channels.
 TSR_DEVICE void copy_block(ConvolutionParams const& params, int block) {
-  constexpr int kAtOnce = kCastThreads / kCopySide;
-  __shared__ float square[kCopySide][kCopySide + 1];
+  constexpr int kAtOnce = kCastThreads / kCopySide, kOwn = kCopySide / kAtOnce;
+  static_assert(kOwn == kMmaDepth);
+  __shared__ float square[kCopySide][kCopySide + 1];  // [pixel][channel]
   Windows const& w = params.windows;
-  int const pixels = w.source.second, pitch = params.copy.spatial[0];
+  int const pixels = w.extents[0] * w.extents[1] * w.extents[2], pitch = params.copy.spatial[0];
   auto const [image, down, across] =
       tile_at(block, blocks_of(pixels, kCopySide), blocks_of(w.channels, kCopySide));
   int const pixel = down * kCopySide, channel = across * kCopySide;
   int const own = threadIdx.x % kCopySide, first = threadIdx.x / kCopySide;
-  float const* const from = w.source.data + image * w.source.first + channel * pixels + pixel;
-  float* const to = params.copy.data + int64_t(image) * params.copy.first + pixel * pitch + channel;
-  float values[kCopySide / kAtOnce];
+
+  // The threads run along the source's contiguous axis.
+  bool const is_last = w.source.second == 1;
+  int const step = is_last ? w.channels : pixels;
+  int const owns = is_last ? w.channels - channel : pixels - pixel;
+  int const lines = own >= owns ? 0 : is_last ? pixels - pixel : w.channels - channel;
+  float const* const from = w.source.data + image * w.source.first + own +
+                            (is_last ? pixel * step + channel : channel * step + pixel);
+  float values[kOwn];
 #pragma unroll
-  for (int i = 0, line = first; i < kCopySide / kAtOnce; ++i, line += kAtOnce) {
-    bool const inside = channel + line < w.channels && pixel + own < pixels;
-    values[i] = inside ? from[line * pixels + own] : 0;
+  for (int i = 0, line = first; i < kOwn; ++i, line += kAtOnce) {
+    values[i] = line < lines ? from[line * step] : 0;
   }
 #pragma unroll
-  for (int i = 0; i < kCopySide / kAtOnce; ++i) square[first + i * kAtOnce][own] = values[i];
+  for (int i = 0, line = first; i < kOwn; ++i, line += kAtOnce) {
+    (is_last ? square[line][own] : square[own][line]) = values[i];
+  }
   __syncthreads();
+
+  int64_t const corner = int64_t(image) * params.copy.first + pixel * pitch + channel;
+  if (params.loading == kPresplit) {
+    int const line = threadIdx.x / 4, left = threadIdx.x % 4 * kOwn;
 #pragma unroll
-  for (int i = 0, line = first; i < kCopySide / kAtOnce; ++i, line += kAtOnce) {
-    if (pixel + line < pixels && channel + own < pitch) to[line * pitch + own] = square[own][line];
+    for (int i = 0; i < kOwn; ++i) values[i] = square[line][left + i];
+    unsigned parts[kOwn];
+    LineRecord const record = split_half_line(values, parts);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) square[line][left + i] = __uint_as_float(parts[i]);
+    if (threadIdx.x % 2 == 0 && pixel + line < pixels && channel + left < pitch) {
+      static_cast<LineRecord*>(params.records)[(corner + line * pitch + left) / 32] = record;
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0, line = first; i < kOwn; ++i, line += kAtOnce) {
+    if (pixel + line < pixels && channel + own < pitch) {
+      params.copy.data[corner + line * pitch + own] = square[line][own];
+    }
   }
 }
 

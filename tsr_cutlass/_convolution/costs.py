@@ -15,13 +15,20 @@ from .loading import Loading
 
 SLICE_STEP = 2 * DEPTH  # the BF16 engine takes stages in pairs
 
-# A block's seconds, by its width: for a stage, for a gathered one, and for the rest of an item.
-_STAGE, _GATHERED_STAGE = {64: 0.55e-6, 128: 0.82e-6}, {64: 0.87e-6, 128: 1.3e-6}
+# A block's seconds for a stage, and for the rest of an item, by its width.
+_STAGE = {
+    Loading.GATHERED: {64: 0.87e-6, 128: 1.3e-6},
+    Loading.POINTWISE: {64: 0.75e-6, 128: 0.97e-6},
+    Loading.MAPPED: {64: 0.7e-6, 128: 0.92e-6},
+    Loading.COPIED: {64: 0.7e-6, 128: 0.92e-6},
+    Loading.PRESPLIT: {64: 0.4e-6, 128: 0.62e-6},
+}
 _ITEM = {64: 2e-6, 128: 3.5e-6}
 _LAUNCHES, _REDUCTION = 10e-6, 5e-6
 _SM_BYTES = 20e9  # in a second
+_CUDNN_MOVING = 2  # its least time, over that of reading and writing each array once
 _PARTIAL_BYTES = 48 << 20  # at most
-_CUDNN_SM_RATE = 0.33e12  # FLOP/s
+_CUDNN_SM_RATE, _WINOGRAD_SM_RATE = 0.2e12, 0.36e12  # FLOP/s. The second is for unstrided filters
 
 
 class Choice(NamedTuple):
@@ -38,7 +45,7 @@ def width_of(product: Product) -> int:
 
 def _estimate(target: Target, product: Product, way: Loading, depth: int) -> Choice:
     width, across = width_of(product), ceil_div(product.columns, TILE)
-    stage = (_GATHERED_STAGE if way is Loading.GATHERED else _STAGE)[width] / target.speed.fp16
+    stage = _STAGE[way][width] / target.speed.fp16
     items, work, longest, moved = 0, 0.0, 0.0, 0
     for m, k in map(product.extents, product.phases):
         own, slices = ceil_div(min(k, depth), DEPTH) * stage + _ITEM[width], ceil_div(k, depth)
@@ -47,7 +54,7 @@ def _estimate(target: Target, product: Product, way: Loading, depth: int) -> Cho
     seconds = max(longest, work / items * ceil_div(items, target.sms))
     if slices > 1:
         seconds, moved = seconds + _REDUCTION, 4 * items * TILE * width
-    if way is Loading.COPIED:
+    if way.copies:
         moved += 2 * loading.copy_bytes(product)
     return Choice(seconds + moved / target.bandwidth(_SM_BYTES), way, depth)
 
@@ -72,5 +79,8 @@ def gain(target: Target, product: Product, flops: float, nbytes: int) -> float:
     moving = nbytes / target.bandwidth(_SM_BYTES)
     casting = 8 * k * round_up(product.columns, width_of(product)) / target.bandwidth(_SM_BYTES)
     launching = _LAUNCHES * ceil_div(len(product.phases), MOST_PHASES)
-    theirs = max(flops / (target.sms * _CUDNN_SM_RATE * target.speed.fp32), moving)
+    has_taps = any(x.value > 1 for x in product.phases[0].taps)
+    is_unstrided = product.is_whole and len(product.phases) == 1 and max(product.windows.steps) == 1
+    rate = _WINOGRAD_SM_RATE if has_taps and is_unstrided else _CUDNN_SM_RATE
+    theirs = max(flops / (target.sms * rate * target.speed.fp32), _CUDNN_MOVING * moving)
     return theirs - max(choose(target, product).seconds, moving) - casting - launching

@@ -43,12 +43,12 @@ struct BoxGatherer {
   }
 
   TSR_DEVICE void take_pixels(int first) {
-    pixel = Pixel(phase, first + threadIdx.x % 32).in_source(w, phase);
+    pixel = Pixel(phase, first + threadIdx.x % 32).in_source(w, phase, w.source);
   }
 
   TSR_DEVICE void take_groups(int first) {
     Group const own(w, phase, first / kGroup + threadIdx.x % 4);
-    group = own.in_source(w), channels = own.channels;
+    group = own.in_source(w, w.source), channels = own.channels;
   }
 
   TSR_DEVICE void gather(int k, float* box) {

@@ -10,7 +10,7 @@ from .._gemm.cast import parts
 from .._gemm.mainloops import pipeline
 from .._gemm.recovery import bf16
 from .._gemm.recovery.split import fused
-from .._runtime.abi import Floats, Int, Length
+from .._runtime.abi import Floats, Int, Length, Memory
 from .._runtime.jit.build import Build
 from .._runtime.jit.source import Source, entry, fits
 from .._runtime.program import MAPS_PER_KERNEL, Kernel
@@ -40,6 +40,7 @@ class ConvolutionParams(NamedTuple):
     log_sharers: Int  # see `reduce`
     loading: Int
     copy: Strided  # of the source, if the loading needs one
+    records: Memory  # of a presplit copy's lines
     cast_blocks: Int  # the grid's further blocks make that copy
 
 
@@ -51,7 +52,7 @@ def _entry(name: str, bounds: str, has_maps: bool = False) -> str:
 
 @functools.cache
 def kernels(target: Target, width: int) -> dict[str, Kernel]:
-    """By name: cast, multiply, recompute and reduce."""
+    """By name: cast, multiply, multiply_presplit, recompute and reduce."""
     threads = pipeline.THREADS
     constants = fused.constants_for(width, _SHARED_BYTES) | parts.CONSTANTS
     constants |= {"GROUP": GROUP, "CAST_THREADS": _CAST_THREADS, "COPY_SIDE": COPY_SIDE}
@@ -61,11 +62,14 @@ def kernels(target: Target, width: int) -> dict[str, Kernel]:
         ["cast_operand.cuh", "on_split_engine.cuh"], structs, constants, uses_cutlass=True
     )
     body = fits("tsr::split_fused", _SHARED_BYTES) + _entry("multiply", f"{threads}, 1", True)
+    body += _entry("multiply_presplit", f"{threads}, 1", True)
+    body += f"static_assert(sizeof(tsr::convolution::PresplitStorage) <= {target.shared_bytes});\n"
     body += _entry("cast", f"{_CAST_THREADS}, 3") + _entry("reduce", str(REDUCE_THREADS))
     build = gemm_builds.plain(f"convolution_{width}", target, source, body, folders=_FOLDERS)
     return {
         "cast": Kernel(build, "cast", _CAST_THREADS, pdl_when_first=True),
         "multiply": Kernel(build, "multiply", threads, _SHARED_BYTES),
+        "multiply_presplit": Kernel(build, "multiply_presplit", threads, target.shared_bytes),
         "recompute": Kernel(_fallback(target), "recompute", threads, target.shared_bytes),
         "reduce": Kernel(build, "reduce", REDUCE_THREADS),
     }

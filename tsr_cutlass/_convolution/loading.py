@@ -17,6 +17,11 @@ class Loading(enum.IntEnum):
     POINTWISE = 1  # by cp.async, four pixels at a time: one tap, on contiguous pixels
     MAPPED = 2  # by TMA's im2col mode, from a source with contiguous channels
     COPIED = 3  # likewise, from a channels-last copy of the source
+    PRESPLIT = 4  # likewise, from such a copy in FP16 parts: see presplit.cuh
+
+    @property
+    def copies(self) -> bool:
+        return self >= Loading.COPIED
 
 
 def images_of(product: Product) -> int:
@@ -26,12 +31,12 @@ def images_of(product: Product) -> int:
 
 def copy_bytes(product: Product) -> int:
     w = product.windows
-    return 4 * images_of(product) * math.prod(w.extents) * round_up(w.channels, 4)
+    return 4 * images_of(product) * math.prod(w.extents) * round_up(w.channels, LINE)
 
 
 def channels_last(product: Product, address: int) -> Strided:
     w = product.windows
-    shape = 1, *w.extents[::-1], round_up(w.channels, 4)
+    shape = 1, *w.extents[::-1], round_up(w.channels, LINE)
     first, *spatial, _ = dense_strides(shape)
     return Strided(address, first, 1, tuple(spatial[::-1]))
 
@@ -48,10 +53,11 @@ def _corners(product: Product, phase: Phase) -> tuple[list[int], list[int], list
     return lower, upper, reaches
 
 
-def tensor_map(product: Product, phase: Phase, address: int) -> TiledMap:
-    """Of the source as `channels_last` lays it out."""
-    w, x = product.windows, channels_last(product, address)
-    dims, strides = (w.channels, *w.extents, images_of(product)), (*x.spatial, x.first)
+def tensor_map(product: Product, phase: Phase, address: int, way: Loading) -> TiledMap:
+    """Of the source, or of its copy."""
+    w = product.windows
+    dims = round_up(w.channels, LINE if way.copies else 1), *w.extents, images_of(product)
+    strides = dense_strides(dims[::-1])[-2::-1]
     lower, upper, _ = _corners(product, phase)
     box, im2col = (LINE, LINE if w.makes_filter else TILE), (tuple(lower), tuple(upper), w.steps)
     return TiledMap(address, "float32", dims, tuple(4 * n for n in strides), box, 128, im2col)
@@ -65,13 +71,14 @@ def choices(product: Product) -> list[Loading]:
         for own, taps, origin, step, extent in zip(*phase[:3], w.steps, w.extents, strict=True)
     )
     is_alike = all(x[:3] == phase[:3] for x in product.phases)
-    if has_planes and reads_each_once and is_alike and not pixels % 4:
-        return [Loading.POINTWISE]
-    fits = max(w.steps) <= _LARGEST_STEP and copy_bytes(product) >= 4 * _LEAST_MAPPED
+    is_pointwise = has_planes and reads_each_once and is_alike and not pixels % 4
+    found = [Loading.POINTWISE if is_pointwise else Loading.GATHERED]
+    elements = images_of(product) * pixels * w.channels
+    fits = w.log_run > 0 and max(w.steps) <= _LARGEST_STEP and elements >= _LEAST_MAPPED
     for lower, upper, reaches in (_corners(product, x) for x in product.phases):
         fits &= all(x in _CORNERS for x in lower + upper) and max(reaches) <= _LARGEST_OFFSET
-    if not (fits and w.log_run):
-        return [Loading.GATHERED]
-    if w.source.second == 1 and not w.channels % 4:
-        return [Loading.MAPPED]
-    return [Loading.GATHERED, *([Loading.COPIED] if has_planes else [])]
+    if fits and w.source.second == 1 and not w.channels % 4:
+        found = [Loading.MAPPED]
+    elif fits:
+        found.append(Loading.COPIED)
+    return [*found, Loading.PRESPLIT] if fits and not w.makes_filter else found

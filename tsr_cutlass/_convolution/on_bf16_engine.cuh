@@ -21,7 +21,7 @@ TSR_DEVICE void gather_both(ConvolutionParams const& params, Part const& part, T
   int const lane = threadIdx.x % 32, offset = b.offset_of(k + lane), across = b.across();
   int const columns = offset < 0 ? 0 : params.n - corner.column;
   float const* from = b.data() + offset + int64_t(corner.column) * across;
-#pragma unroll 8
+#pragma unroll 4
   for (int column = 0; column < kTile; ++column, from += across) {
     cp_async_if_less<4>(shared_address(stage.b) + swizzle_128b(column, lane), from, column,
                         columns);
@@ -38,8 +38,8 @@ TSR_DEVICE void multiply_in_fp64(ConvolutionParams const& params, Tile at) {
   auto window = [&](int row, int k) {
     int const pixel = w.makes_filter ? k : row, entry = w.makes_filter ? row : k;
     Group const group(w, part.phase, entry / kGroup);
-    Place const first = Pixel(part.phase, pixel).in_source(w, part.phase),
-                second = group.in_source(w);
+    Place const first = Pixel(part.phase, pixel).in_source(w, part.phase, w.source),
+                second = group.in_source(w, w.source);
     bool const inside = entry % kGroup < group.channels && is_inside(w, first, second);
     return inside ? w.source.data[first.offset + second.offset + entry % kGroup * w.source.second]
                   : 0;
@@ -69,20 +69,21 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Fallback::SharedStorage*>(memory);
   begin_kernel();
-  int const count = warp_uniform(*params.list.length), warp = warp_uniform(threadIdx.x / 32);
-  if (blockIdx.x >= count) return;
+  int const warp = warp_uniform(threadIdx.x / 32);
+  if (blockIdx.x >= warp_uniform(*params.list.length)) return;
   shared.begin(params, no_maps);
 
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp != kLoader) return shared.convert<true, false>(params.b, warp - kMultipliers);
-    auto start = [&](Part const& part, Tile corner) {
-      return [&params, &shared, part, corner](int slot, int, int k) {
-        gather_both(params, part, corner, k, shared.stages[slot]);
+    auto start = [&](Part const&, Tile corner) {
+      return [&params, &shared, corner](int slot, int, int k) {
+        gather_both(params, Part(params, opaque(corner.batch)), corner, k, shared.stages[slot]);
         return 0u;
       };
     };
     auto listed = [&](int item) { return params.list.indices[item]; };
+    int const count = *params.list.length;
     return load_items<kInnerDepth / kPipelineDepth, true>(params, shared, count, listed, start);
   }
   cutlass::arch::warpgroup_reg_alloc<232>();
@@ -98,7 +99,7 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
     if (bf16::complete(totals, inner, params.k, found & bf16::kHuge * shared.kEachConverter)) {
       return multiply_in_fp64(params, {corner.batch, corner.row + 16 * warp, corner.column});
     }
-    scatter<4>(params, corner, totals, [&](int) { return scaling.undo(); });
+    scatter<4, 1>(params, corner, totals, [&](int) { return scaling.undo(); });
   };
   shared.for_each_item(params, shared.converted, warp, multiply);
 }

@@ -1,4 +1,5 @@
-// A product on the split engine with fused conversion, which splits the windows in registers.
+// A product on the split engine with fused conversion, which splits the windows in registers
+// unless they are presplit.
 // loading.py describes the ways in which they get to shared memory.
 #pragma once
 
@@ -48,59 +49,96 @@ TSR_DEVICE void fetch_im2col(Part const& part, cute::TmaDescriptor const& map, i
                                       first.image, offsets[0], offsets[1], offsets[2]);
 }
 
-// With cp.async, each warp of the last warpgroup loads one box. With TMA, only the last warp runs.
-template <int Way>
-TSR_DEVICE void load(ConvolutionParams const& params, PhaseMaps const& maps, SharedStorage& shared,
+// A lane copies the record of its own pixel's line.
+TSR_DEVICE void copy_record(Part const& part, Place const& pixel, int k, LineRecord* to) {
+  ConvolutionParams const& p = part.params;
+  Group const group(p.windows, part.phase, k / kGroup);
+  Place const line = group.in_source(p.windows, p.copy);
+  auto const* const from =
+      static_cast<LineRecord*>(p.records) + (pixel.offset + line.offset) / kLine;
+  cp_async_if_less<8>(shared_address(to), from, 0, is_inside(p.windows, pixel, line));
+}
+
+// With cp.async, each warp of the last warpgroup loads for one box of rows. With TMA alone, only
+// the last warp runs.
+template <int Way, class Shared>
+TSR_DEVICE void load(ConvolutionParams const& params, PhaseMaps const& maps, Shared& shared,
                      int warp) {
-  bool const makes_filter = params.windows.makes_filter;
+  constexpr bool kUsesTma = Way == kMapped || Way == kPresplit;
+  bool const makes_filter = Way != kPresplit && params.windows.makes_filter;
   int const box = warp - kMultipliers, lane = threadIdx.x % 32;
-  split_fused::ColumnSummariser summarise;
+  split_fused::ColumnSummariser summarise{Way == kPresplit ? 1 : float(kLift)};
   auto start = [&](Part const& part, Tile corner) {
     if (warp == kLoader) summarise(params, shared, corner);
     char const* const parts = stages_of(params, corner.batch, corner.column / kTile);
     auto const* const map = maps.of + (&part.phase - params.phases);
     BoxGatherer gatherer(part, corner.row + box * kLine);
+    Place const in_copy = Pixel(part.phase, corner.row + box * kLine + lane)
+                              .in_source(params.windows, part.phase, params.copy);
     return [=, &shared](int slot, int stage, int k) mutable -> unsigned {
       auto* const barrier = reinterpret_cast<uint64_t*>(shared.loaded + slot);
-      if (warp == kLoader && lane == 0) {
-        cute::SM90_BULK_COPY_G2S::copy(parts + int64_t(stage) * kStageBytes, barrier,
-                                       shared.stages[slot].b, kStageBytes);
-      }
-      int const own = Way == kMapped ? lane : box, row = corner.row + own * kLine;
+      int const own = kUsesTma ? lane : box, row = corner.row + own * kLine;
       int const pixel = makes_filter ? k : row, entry = makes_filter ? row : k;
       float* const to = shared.stages[slot].a + own * kLine * kLine;
-      if constexpr (Way == kMapped) {
-        if (lane < (makes_filter ? kBoxes : 1)) fetch_im2col(part, *map, pixel, entry, to, barrier);
+      if (warp == kLoader) {
+        if (lane == 0) {
+          cute::SM90_BULK_COPY_G2S::copy(parts + int64_t(stage) * kStageBytes, barrier,
+                                         shared.stages[slot].b, kStageBytes);
+        }
+        if (kUsesTma && lane < (makes_filter ? kBoxes : 1)) {
+          fetch_im2col(part, *map, pixel, entry, to, barrier);
+        }
         __syncwarp();
-        return sizeof(split_fused::Stage);
       }
-      Way == kPointwise ? copy_pointwise(part, pixel, entry, to) : gatherer.gather(k, to);
-      return warp == kLoader ? kStageBytes : 0;
+      if constexpr (Way == kGathered) gatherer.gather(k, to);
+      if constexpr (Way == kPointwise) copy_pointwise(part, pixel, entry, to);
+      if constexpr (Way == kPresplit) {
+        copy_record(part, in_copy, k, shared.records[slot] + box * kLine + lane);
+      }
+      return warp != kLoader ? 0 : kUsesTma ? sizeof(split_fused::Stage) : kStageBytes;
     };
   };
   load_items<1, Way != kMapped>(params, shared, params.tiles, [](int item) { return item; }, start);
 }
 
-TSR_DEVICE void multiply(ConvolutionParams const& params, PhaseMaps const& maps) {
+template <class Shared>
+TSR_DEVICE Shared& begin(bool uses_cp_async) {
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<SharedStorage*>(memory);
-  bool const is_mapped = params.loading == kMapped || params.loading == kCopied;
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kFusedSlots) {
-    shared.loaded[threadIdx.x].init(is_mapped ? 1 : kBoxes * (1 + 32));
+    shared.loaded[threadIdx.x].init(uses_cp_async ? kBoxes * (1 + 32) : 1);
     shared.free[threadIdx.x].init(kMultipliers * kArrivingLanes);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   begin_kernel();
+  return shared;
+}
+
+TSR_DEVICE void multiply(ConvolutionParams const& params, PhaseMaps const& maps) {
+  auto& shared = begin<SharedStorage>(params.loading == kGathered || params.loading == kPointwise);
   auto load_windows = [&](int warp) {
     if (params.loading == kGathered) return load<kGathered>(params, maps, shared, warp);
     if (params.loading == kPointwise) return load<kPointwise>(params, maps, shared, warp);
     if (warp == kLoader) load<kMapped>(params, maps, shared, warp);
   };
   auto store = [&](Item const& item, auto& sums, auto factor) {
-    scatter<2>(params, item.at, sums, factor);
+    scatter<2, 1>(params, item.at, sums, factor);
   };
-  split_fused::specialise(params, shared, load_windows, store);
+  split_fused::specialise(params, shared, load_windows, split_fused::splitting_on_chip(params),
+                          store);
+}
+
+TSR_DEVICE void multiply_presplit(ConvolutionParams const& params, PhaseMaps const& maps) {
+  auto& shared = begin<PresplitStorage>(true);
+  auto load_windows = [&](int warp) { load<kPresplit>(params, maps, shared, warp); };
+  auto with_source = [&](Item const& item, auto sum) { sum(Presplit(params, item)); };
+  auto store = [&](Item const& item, auto& sums, auto factor) {
+    scatter<2, 8>(params, item.at, sums, factor);
+  };
+  Presplit::before_all();
+  split_fused::specialise(params, shared, load_windows, with_source, store);
+  Presplit::after_all();
 }
 
 }  // namespace tsr::convolution

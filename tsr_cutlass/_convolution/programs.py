@@ -22,7 +22,7 @@ from .loading import Loading
 
 WORDS = (0x3FF << 52,)  # the last slot: the engines' alpha, which is the double 1.0
 _ONLY_LIST = 1
-_SLICES_IN_FLIGHT = 16  # for a thread of the reduction
+_SLICES_IN_FLIGHT = 4  # for a thread of the reduction
 
 
 def products(layouts: Mapping[str, Layout], settings: Settings) -> dict[str, Product]:
@@ -50,14 +50,13 @@ def _launches(
     profiles = parts.take_profiles(workspace, "B", count, n)
     partials = take("partial sums", 4 * slices * n * down * TILE) if slices > 1 else 0
 
-    is_mapped, copy, copying = way in (Loading.MAPPED, Loading.COPIED), windows.source, 0
-    if way is Loading.COPIED:
-        copy = loading.channels_last(
-            product, take("channels-last copy", loading.copy_bytes(product))
-        )
-        sides = math.prod(windows.extents), windows.channels
+    is_mapped, copy, copying, records = way >= Loading.MAPPED, windows.source, 0, 0
+    if way.copies:
+        nbytes, sides = loading.copy_bytes(product), (math.prod(windows.extents), windows.channels)
+        copy = loading.channels_last(product, take("channels-last copy", nbytes))
+        records = take("line records", nbytes // 16 * (way is Loading.PRESPLIT))
         copying = loading.images_of(product) * math.prod(ceil_div(x, COPY_SIDE) for x in sides)
-    maps = tuple(loading.tensor_map(product, x, copy.data) if is_mapped else None for x in phases)
+    maps = [loading.tensor_map(product, x, copy.data, way) if is_mapped else None for x in phases]
 
     gemm = Gemm(Sizes(batch_struct((count,)), m, n, k, down, across, tiles), alpha)
     staged = Matrix(column_stride=windows.makes_filter != is_mapped)  # along K?
@@ -67,20 +66,21 @@ def _launches(
     engine = FusedSplitParams(
         PipelineParams(raw, (), (), (), TILE), cast, profiles, rejected, False
     )
-    log_sharers = min(((slices - 1) // _SLICES_IN_FLIGHT).bit_length(), 2)
+    log_sharers = min(((slices - 1) // _SLICES_IN_FLIGHT).bit_length(), 4)
     casting = count * across * TILE // 8
     params = ConvolutionParams(
-        engine, windows, phases, bias, partials, flags, log_sharers, way, copy, casting
+        engine, windows, phases, bias, partials, flags, log_sharers, way, copy, records, casting
     )
 
     own = kernels(target, width)
+    multiply = own["multiply_presplit" if way is Loading.PRESPLIT else "multiply"]
     launches = [
         Launch(own["cast"], (casting + copying, 1), params),
-        persistent(target, own["multiply"], tiles, 1, params, maps),
+        persistent(target, multiply, tiles, 1, params, tuple(maps)),
         persistent(target, own["recompute"], tiles, 1, params),
     ]
     if slices > 1:
-        blocks = ceil_div(n * down * TILE << log_sharers, REDUCE_THREADS)
+        blocks = ceil_div(n * down * TILE // 4 << log_sharers, REDUCE_THREADS)
         launches.append(Launch(own["reduce"], (blocks, 1), params))
     return launches
 

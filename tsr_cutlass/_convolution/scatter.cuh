@@ -27,15 +27,17 @@ struct Destination {
   TSR_DEVICE float const* bias() const { return is_partial ? nullptr : part.params.bias; }
 };
 
-// A thread's sums lie as in pipeline_store.cuh. Sum i is multiplied by factor(i).
-template <int Adjacent, int Sums, class Factor>
+// A thread's sums lie as in pipeline_store.cuh, but its two rows are `Apart`, which is 1 or 8. Sum
+// i is multiplied by factor(i).
+template <int Adjacent, int Apart, int Sums, class Factor>
 TSR_DEVICE void scatter(ConvolutionParams const& params, Tile corner, float (&sums)[Sums],
                         Factor factor) {
   Part const part(params, corner.batch);
   Destination const to(part);
-  int const t = opaque(threadIdx.x), row = corner.row + t / 4 * 2;
+  int const t = opaque(threadIdx.x),
+            row = corner.row + (Apart == 1 ? t / 4 * 2 : t / 32 * 16 + t % 32 / 4);
   int const first = corner.column + t % 4 * Adjacent, columns = params.n - first;
-  int const offsets[] = {to.offset_of(row), to.offset_of(row + 1)};
+  int const offsets[] = {to.offset_of(row), to.offset_of(row + Apart)};
   float* const origin = to.data + int64_t(first) * to.across;
 
   // Calls act(column, sum of the first row, sum of the second) on every `step`-th column.
@@ -62,7 +64,7 @@ TSR_DEVICE void scatter(ConvolutionParams const& params, Tile corner, float (&su
   bool const pairs_columns =
       to.across == 1 && params.n % 2 == 0 && is_even(offsets[0]) && is_even(offsets[1]);
   auto store_pair = [](float* at, float x, float y) { *reinterpret_cast<float2*>(at) = {x, y}; };
-  if (__all_sync(kWholeWarp, pairs_rows)) {
+  if (Apart == 1 && __all_sync(kWholeWarp, pairs_rows)) {
     int const count = offsets[0] < 0 ? 0 : columns;
     for_columns(1, [&](int column, int i, int j) {
       if (column < count) store_pair(origin + (offsets[0] + column * to.across), sums[i], sums[j]);
@@ -83,27 +85,32 @@ TSR_DEVICE void scatter(ConvolutionParams const& params, Tile corner, float (&su
   }
 }
 
-// Adds the slices in FP64, in a fixed order. The lanes of a warp share out each entry's slices, in
-// 2^log_sharers sets.
+// Adds the slices in FP64, in a fixed order. A thread takes four rows of a column, and a warp's
+// lanes share out the slices in 2^log_sharers sets.
 TSR_DEVICE void reduce(ConvolutionParams const& params) {
   int const width = 32 >> params.log_sharers, lane = threadIdx.x % 32;
   int const rows = params.tiles_down * kTile, entries = rows * params.n;
-  int const entry = (blockIdx.x * blockDim.x + threadIdx.x) / 32 * width + lane % width;
-  if (entry >= entries) return begin_kernel();
-  Dense const result = Part(params, 0).result();
-  int const column = entry / rows, offset = result.offset_of(entry % rows);
+  int const entry = 4 * ((blockIdx.x * blockDim.x + threadIdx.x) / 32 * width + lane % width);
+  int const column = entry / rows, row = entry % rows;
   begin_kernel();
-  double total = 0;
-  if (offset >= 0) {
-#pragma unroll 8
+  if (entry >= entries) return;
+  double totals[4] = {};
+  Dense const result = Part(params, 0).result();
+  if (row < params.m) {  // the others may not have been written
+#pragma unroll 4
     for (int slice = lane / width; slice < params.slices; slice += 1 << params.log_sharers) {
-      total += __ldcs(params.partials + int64_t(slice) * entries + entry);
+      float4 const x = __ldcs(reinterpret_cast<float4*>(params.partials + slice * entries + entry));
+      totals[0] += x.x, totals[1] += x.y, totals[2] += x.z, totals[3] += x.w;
     }
   }
-  for (int lanes = width; lanes < 32; lanes *= 2) total += shuffle_xor(total, lanes);
-  if (offset < 0 || lane >= width) return;
-  result.data()[offset + column * result.across()] =
-      total + (params.bias ? params.bias[column] : 0);
+  float const bias = params.bias ? params.bias[column] : 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    for (int lanes = width; lanes < 32; lanes *= 2) totals[i] += shuffle_xor(totals[i], lanes);
+    int const offset = result.offset_of(row + i);
+    if (offset >= 0 && lane < width)
+      result.data()[offset + column * result.across()] = totals[i] + bias;
+  }
 }
 
 }  // namespace tsr::convolution

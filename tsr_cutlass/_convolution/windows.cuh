@@ -54,11 +54,11 @@ struct Pixel {
     image = unravel(number, phase.pixels, at);
   }
 
-  TSR_DEVICE Place in_source(Windows const& w, Phase const& phase) const {
+  TSR_DEVICE Place in_source(Windows const& w, Phase const& phase, Strided const& source) const {
     Place place;
 #pragma unroll
     for (int i = 0; i < 3; ++i) place.at[i] = phase.origin[i] + at[i] * w.steps[i];
-    place.offset = offset_in(w.source, image, 0, place.at);
+    place.offset = offset_in(source, image, 0, place.at);
     if (!exists) place.at[0] = kOutside;
     return place;
   }
@@ -79,11 +79,11 @@ struct Group {
     channels = w.channels - channel;
   }
 
-  TSR_DEVICE Place in_source(Windows const& w) const {
+  TSR_DEVICE Place in_source(Windows const& w, Strided const& source) const {
     Place place;
 #pragma unroll
     for (int i = 0; i < 3; ++i) place.at[i] = tap[i] * w.dilations[i];
-    place.offset = offset_in(w.source, 0, channel, place.at);
+    place.offset = offset_in(source, 0, channel, place.at);
     return place;
   }
 

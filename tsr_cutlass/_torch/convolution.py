@@ -25,7 +25,7 @@ _IN_TF32 = "the program has turned on cuDNN's TF32 flag"
 _TOO_LARGE = "an array has 2³⁰ elements or more"
 _LARGEST = 2**30  # the kernels index with ints
 _WORKSPACE_SHARE, _FIXED_WORKSPACE = 1.2, 128 << 20
-_HOST_SECONDS = 25e-6  # that a product adds, beside one that goes back
+_HOST_SECONDS = 15e-6  # that a product adds, beside one that goes back
 
 
 class Call(NamedTuple):

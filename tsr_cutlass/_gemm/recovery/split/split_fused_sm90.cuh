@@ -50,11 +50,24 @@ struct Row {
   unsigned bits = 0;           // the OR of its values'
 };
 
+// The scale of a row's stage, given its largest magnitude, and one over that.
+TSR_DEVICE unsigned scale_bits(float top) {
+  return __float_as_uint(fmaxf(top * float(1 / kStageTop), float(kLeastScale))) & 0x7f800000;
+}
+TSR_DEVICE float inverse_scale(unsigned bits) { return __uint_as_float(0x7f000000 - bits); }
+
+// Whether a value, as `zero_last` gives it, is below that power of two times the scale. It works in
+// integers, since ptxas 13.0 folds `zero_last(scale * kSplitTiny)` to a constant.
+TSR_DEVICE bool is_below(unsigned least, unsigned scale, int exponent) {
+  return least < 2 * (scale - (-exponent << 23)) - 1;
+}
+constexpr int kTinyExponent = -2, kTinierExponent = -6;
+static_assert(kSplitTiny == 0x1p-2 && kFusedTinier == 0x1p-6);
+
 // With `corrects`, the scale of a row that has shown more than 16 bits is 1 + 2^-23 times larger.
 // That makes up for truncation, as in split.cuh.
 TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows)[2],
                       bool corrects) {
-  constexpr unsigned kExponent = 0x7f800000, kOne = 0x3f800000;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     auto own = [&](int i) { return values[i / 4][i / 2 % 2 * 4 + 2 * r + i % 2]; };
@@ -67,18 +80,15 @@ TSR_DEVICE void split(float const (&values)[kSteps][8], Parts& parts, Row (&rows
     }
     rows[r].tops += top;
     top = fmaxf(top, shuffle_xor(top, 1)), top = fmaxf(top, shuffle_xor(top, 2));
-    unsigned const bits =
-        __float_as_uint(fmaxf(top * float(1 / kStageTop), float(kLeastScale))) & kExponent;
+    unsigned const bits = scale_bits(top);
     float const scale = __uint_as_float(bits);
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) rows[r].bits |= __float_as_uint(own(i));
     parts.scales[r] = __uint_as_float(bits | (corrects && rows[r].bits & kLastByte));
-    float const inverse = __uint_as_float(2 * kOne - bits);
+    float const inverse = inverse_scale(bits);
     rows[r].top = fmaxf(rows[r].top, top);
-    // In integers, since ptxas 13.0 folds `zero_last(scale * kSplitTiny)` to a constant.
-    static_assert(kSplitTiny == 0x1p-2 && kFusedTinier == 0x1p-6);
-    if (least < 2 * (bits - (2 << 23)) - 1) rows[r].tiny += scale;
-    if (least < 2 * (bits - (6 << 23)) - 1) rows[r].tinier += scale;
+    if (is_below(least, bits, kTinyExponent)) rows[r].tiny += scale;
+    if (is_below(least, bits, kTinierExponent)) rows[r].tinier += scale;
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       float2 const y = {own(2 * i) * inverse, own(2 * i + 1) * inverse};
@@ -133,28 +143,51 @@ struct Summed {
   bool may_lose;  // some value of the warp's rows, or of the columns, is tiny
 };
 
-// While one stage is on the Tensor Cores, the next one of A is split.
+// How the main loop gets A's parts: it reads FP32 values from the stage, and splits them.
 template <bool AlongK>
-TSR_DEVICE void sum_item(PipelineParams const& params, SharedStorage& shared,
-                         PipelineState<kFusedSlots>& at, int stages,
-                         underflow::Columns const& columns, Summed& x) {
-  bool const corrects = !(columns.traits & kFewBits);
+struct Splitting {
+  using Parts = split_fused::Parts;
+  using InFlight = unsigned[kSteps][4];  // A's lowered high parts
+  PipelineParams const& params;
   unsigned const first = SharedStorage::first_of_a<AlongK>();
-  Parts a[2];
-  auto prepare = [&](int slot, Parts& parts, bool is_even) {
+
+  TSR_DEVICE void prepare(SharedStorage const& shared, int slot, Parts& parts, Row (&rows)[2],
+                          bool corrects) const {
     float values[kSteps][8];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
       shared.read_a<AlongK>(params.a, first, slot, step, values[step]);
-    split(values, parts, x.rows, corrects && is_even);
+    split(values, parts, rows, corrects);
+  }
+
+  TSR_DEVICE void start(SharedStorage const& shared, Sums& sums, Parts& a, InFlight& lowered,
+                        int slot) const {
+    start_products(shared, sums, a, lowered, slot);
+  }
+
+  static TSR_DEVICE void end(Parts& a, InFlight& lowered) {
+    fence(a.high), fence(a.low), fence(lowered);
+  }
+};
+
+// While one stage is on the Tensor Cores, the next one of A is prepared.
+template <class Source>
+TSR_DEVICE void sum_item(Source const& source, SharedStorage& shared,
+                         PipelineState<kFusedSlots>& at, int stages,
+                         underflow::Columns const& columns, Summed& x) {
+  using Parts = typename Source::Parts;
+  bool const corrects = !(columns.traits & kFewBits);
+  Parts a[2];
+  auto prepare = [&](int slot, Parts& parts, bool is_even) {
+    source.prepare(shared, slot, parts, x.rows, corrects && is_even);
   };
   prepare(at.slot, a[0], true);
   Sums part;
   float scales[2];
   int done = 0;
   auto take_stage = [&](Parts& now, Parts& next, bool is_even) {
-    unsigned lowered[kSteps][4];
-    start_products(shared, part, now, lowered, at.slot);
+    typename Source::InFlight in_flight;
+    source.start(shared, part, now, in_flight, at.slot);
     if (is_even && done && done % kInnerStages == 0) {
       for_each_total(shared, done > kInnerStages,
                      [&](float& total, int i) { promote(total, x.sums[i]); });
@@ -164,7 +197,7 @@ TSR_DEVICE void sum_item(PipelineParams const& params, SharedStorage& shared,
       prepare(at.next().slot, next, !is_even);
     }
     cute::warpgroup_wait<0>();
-    fence(part), fence(now.high), fence(now.low), fence(lowered);
+    fence(part), source.end(now, in_flight);
     shared.release(at.slot), at = at.next();
     scales[0] = now.scales[0], scales[1] = now.scales[1];
 #pragma unroll
@@ -284,6 +317,7 @@ TSR_DEVICE void finish(FusedSplitParams const& params, Item const& item,
 
 // The loader calls this as it starts each item.
 struct ColumnSummariser {
+  float lift = kLift;  // of their low parts
   unsigned taken = 0;
   int64_t summarised = -1;
   underflow::Columns columns;
@@ -292,8 +326,8 @@ struct ColumnSummariser {
     if (int64_t const first = first_column(params, corner); first != summarised) {
       float roots[4];
       pdl_wait();
-      columns.summarise(params.profiles + first, params.cast.roots + first, kSplitStep / kLift,
-                        roots);
+      columns.summarise(params.profiles + first, params.cast.roots + first,
+                        float(kSplitStep) / lift, roots);
       summarised = first;
     }
     if (threadIdx.x % 32 == 0) shared.columns[taken % shared.kItems] = columns;
@@ -301,10 +335,12 @@ struct ColumnSummariser {
   }
 };
 
-// The whole kernel, once its barriers are ready. The last warpgroup calls `load`.
-template <class Load, class Store>
+// The whole kernel, once its barriers are ready. The last warpgroup calls load(warp). For each
+// item, the others call with_source(item, sum), which must call sum(source) with a source for
+// `sum_item`.
+template <class Load, class WithSource, class Store>
 TSR_DEVICE void specialise(FusedSplitParams const& params, SharedStorage& shared, Load load,
-                           Store store) {
+                           WithSource with_source, Store store) {
   int const warp = warp_uniform(threadIdx.x / 32);
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<72>();
@@ -314,10 +350,18 @@ TSR_DEVICE void specialise(FusedSplitParams const& params, SharedStorage& shared
   shared.for_each_item(params, shared.loaded, warp, [&](Item const& item, int stages, auto& at) {
     underflow::Columns const& columns = shared.columns[&item - shared.items];
     Summed summed;
-    is_along_k(params.a) ? sum_item<true>(params, shared, at, stages, columns, summed)
-                         : sum_item<false>(params, shared, at, stages, columns, summed);
+    with_source(item, [&](auto const& source) __attribute__((always_inline)) {
+      sum_item(source, shared, at, stages, columns, summed);
+    });
     finish(params, Item(item), columns, warp, summed, store);
   });
+}
+
+// A `with_source` for an A that the stages hold in FP32.
+TSR_DEVICE auto splitting_on_chip(PipelineParams const& params) {
+  return [&params](Item const&, auto sum) {
+    is_along_k(params.a) ? sum(Splitting<true>{params}) : sum(Splitting<false>{params});
+  };
 }
 
 TSR_DEVICE void run(FusedSplitParams const& params, Maps const& maps) {
@@ -333,9 +377,10 @@ TSR_DEVICE void run(FusedSplitParams const& params, Maps const& maps) {
       return [](int, int) {};
     });
   };
-  specialise(params, shared, load, [&](Item const& item, Sums& sums, auto factor) {
+  auto write = [&](Item const& item, Sums& sums, auto factor) {
     store<2>(params, item, sums, factor);
-  });
+  };
+  specialise(params, shared, load, splitting_on_chip(params), write);
 }
 
 }  // namespace tsr::split_fused
