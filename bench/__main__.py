@@ -23,6 +23,7 @@ SECTIONS = {
     "programs": ("sections.programs.speed", "Whole PyTorch programs"),
     "attention": ("sections.attention.speed", "Attention"),
     "convolution": ("sections.convolution.speed", "Convolution, forward and both gradients"),
+    "search": ("sections.search.speed", "Nearest neighbours"),
     "linalg": ("sections.linalg.speed", "Complex products, Cholesky factors and triangular solves"),
     "flax": ("sections.flax_mlp.speed", "A flax MLP under jit"),
     "special": ("sections.special.speed", "Vectors, tolerances, symmetry and types"),

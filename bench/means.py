@@ -81,6 +81,16 @@ def _convolution(rows: Rows) -> Rows:
     ]
 
 
+def _search(rows: Rows) -> Rows:
+    usual = [x for x in rows if x["data"] == "Gaussian"]
+    hard = [x | {"shape": x["data"]} for x in rows if x not in usual]
+    return [
+        _summary("over FP32", _ratios(usual, "nearest", "FP32"), 9, 5),
+        _summary("over TF32", _ratios(usual, "nearest", "TF32"), 3.5, 2),
+        _summary("hard data, over FP32", _ratios(hard, "nearest", "FP32"), None, 0.25),
+    ]
+
+
 def over_fp32(rows: Rows) -> dict[str, dict[str, float]]:
     """Each setting's speed in each whole program, over strict FP32's."""
     times: dict[str, dict[str, float]] = {}
@@ -121,6 +131,7 @@ MEANS: dict[str, Callable[[Rows], Rows]] = {
     "shapes_sm80": untargeted,
     "programs": _whole_programs,
     "attention": _attention,
+    "search": _search,
     "convolution": _convolution,
 }
 # Tables that follow a section's own.

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import numbers
+import os
 import traceback
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Plan", "matmul"]
 
+_PACKAGE = os.path.dirname(__file__) + os.sep
 _ARGUMENTS = "tau", "atol", "score", "recovery", "epilogue", "out_dtype", "backend"
 
 
@@ -138,7 +140,7 @@ class Plan:
         dtypes.require_supported("B", view.layout.dtype)
         if not view.layout.shape:
             raise ValueError("B is a scalar: pass a vector or a matrix")
-        if not self._uses_numpy(view.device):
+        if not _uses_numpy(self._options.backend, view.device):
             return self._cuda().prepare(framework, view, handle, stream)
         array = host.memory(view).copy()
         layout = view.layout.dense(array.shape, view.layout.dtype)
@@ -165,15 +167,6 @@ class Plan:
 
             object.__setattr__(self, "_cuda_backend", backend := Cuda(self._options))
         return backend
-
-    def _uses_numpy(self, device: int) -> bool:
-        backend = self._options.backend
-        if backend == "numpy" and device != HOST:
-            raise ValueError(
-                f'backend="numpy" takes host arrays, but these are on {_place(device)}: copy them '
-                'to the host, or use backend="auto"'
-            )
-        return backend == "numpy" or (backend == "auto" and device == HOST and _lacks_gpu())
 
     def _execute(
         self,
@@ -261,7 +254,7 @@ class Plan:
         request = Request(framework, views, alpha, beta, scalars, stream, weights, wants_report)
         if views["B"].pointer == a.pointer and not beta and self._options.may_mirror:
             request.symmetric = views["B"].layout.is_transpose_of(a.layout)
-        if self._uses_numpy(views["B"].device):
+        if _uses_numpy(self._options.backend, views["B"].device):
             result, extras, report = numpy_backend.run(request, self._options)
         else:
             try:
@@ -294,6 +287,15 @@ def _came_from_host(array: Any) -> bool:
     return type(array) is Prepared and array._from_host
 
 
+def _uses_numpy(backend: str, device: int) -> bool:
+    if backend == "numpy" and device != HOST:
+        raise ValueError(
+            f'backend="numpy" takes host arrays, but these are on {_place(device)}: copy them '
+            'to the host, or use backend="auto"'
+        )
+    return backend == "numpy" or (backend == "auto" and device == HOST and _lacks_gpu())
+
+
 def _place(device: int) -> str:
     return "the host" if device == HOST else f"GPU {device}"
 
@@ -317,7 +319,9 @@ def _lacks_gpu() -> bool:
             f'no GPU ({reason}), so tsr_cutlass runs its slow NumPy backend; backend="numpy" '
             "silences this",
             RuntimeWarning,
-            stacklevel=next((i for i, name in enumerate(files, 1) if name != __file__), 1),
+            stacklevel=next(
+                (i for i, name in enumerate(files, 1) if not name.startswith(_PACKAGE)), 1
+            ),
         )
     return bool(reason)
 

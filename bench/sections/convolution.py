@@ -1,7 +1,7 @@
 """float32 convolutions under `enable`, against cuDNN, in GPU time from graph replays."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def _resnet() -> Iterator[Layer]:
     given, side = 64, 56
     for width in 64, 128, 256, 512:
         stride = 1 + (width > 64)
-        sizes = [(given, width, side, 1), (width, width, side, 3, stride)]
+        sizes: list[tuple[Any, ...]] = [(given, width, side, 1), (width, width, side, 3, stride)]
         sizes.append((given, 4 * width, side, 1, stride))
         given, side = 4 * width, side // stride
         sizes += (width, given, side, 1), (given, width, side, 1), (width, width, side, 3)

@@ -50,6 +50,12 @@ def test_cholesky(output_of):
     assert float(ours.split()[-1]) <= float(fp32.split()[-1]) < 1e-5
 
 
+def test_kmeans(output_of):
+    rows = [x.split() for x in output_of("kmeans", POINTS=3000, STEPS=4).splitlines()[2:]]
+    assert [int(x[2]) for x in rows] == [0] * 4 and all(int(x[3]) for x in rows)
+    assert float(rows[-1][1]) < float(rows[0][1])
+
+
 def test_sine_network(output_of):
     errors = table_in(output_of("sine_network", SIDE=12, WIDTH=32, STEPS=40))
     assert errors["fused"] < errors["untrained"] / 10

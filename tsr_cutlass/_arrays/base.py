@@ -76,6 +76,9 @@ class Framework(ABC):
         """Work that uses the array has been launched, perhaps in a stream that the framework does
         not know of. See that the memory is not reused before that work has run."""
 
+    def index_type(self) -> str:
+        return dtypes.INDEX
+
     def current_stream(self, device: int) -> int:
         return 0
 

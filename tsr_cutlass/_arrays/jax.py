@@ -58,6 +58,9 @@ class Jax(Framework):
             )
         return array, view.pointer
 
+    def index_type(self) -> str:
+        return jax.dtypes.canonicalize_dtype(super().index_type()).name
+
     def settle(self, view: View, launched: Launched) -> None:
         driver.synchronize(launched.stream)
 

@@ -63,6 +63,7 @@ def _builds(
     from .._convolution import kernels as convolution
     from .._gemm import catalog
     from .._linalg import substitute
+    from .._nearest import kernels as nearest
 
     types = tuple(x for x in _TYPES if not named_types or x in ("float32", *named_types))
     reals = [x for x in _REALS if x in types]
@@ -86,8 +87,9 @@ def _builds(
             variants.setdefault(one, " ".join(word for word in words if word))
     for one in catalog.vector_builds(target, types):
         variants.setdefault(one, "16-bit operands")
-    others = substitute.kernel(target).build, *attention.builds(target), *convolution.builds(target)
-    variants |= dict.fromkeys(others, "")
+    variants[substitute.kernel(target).build] = ""
+    for operation in attention, convolution, nearest:
+        variants |= dict.fromkeys(operation.builds(target), "")
     return variants
 
 

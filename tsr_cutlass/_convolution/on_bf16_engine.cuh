@@ -15,10 +15,10 @@ TSR_DEVICE void gather_both(ConvolutionParams const& params, Part const& part, T
                             bf16::Stage<kTile>& stage) {
 #pragma unroll 1
   for (int box = 0; box < kBoxes; ++box) {
-    BoxGatherer(part, corner.row + box * kLine).gather(k, stage.a + box * kLine * kLine);
+    BoxGatherer(part, corner.row + box * kLine).gather(opaque(k), stage.a + box * kLine * kLine);
   }
   Dense const b = part.b();
-  int const lane = threadIdx.x % 32, offset = b.offset_of(k + lane), across = b.across();
+  int const lane = own_lane(), offset = b.offset_of(k + lane), across = b.across();
   int const columns = offset < 0 ? 0 : params.n - corner.column;
   float const* from = b.data() + offset + int64_t(corner.column) * across;
 #pragma unroll 4
@@ -75,7 +75,8 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
 
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp != kLoader) return shared.convert<true, false>(params.b, warp - kMultipliers);
+    int const own = warp_uniform(own_thread() / 32);  // so that `warp` need not be kept
+    if (own != kLoader) return shared.convert<true, false>(params.b, own - kMultipliers);
     auto start = [&](Part const&, Tile corner) {
       return [&params, &shared, corner](int slot, int, int k) {
         gather_both(params, Part(params, opaque(corner.batch)), corner, k, shared.stages[slot]);

@@ -88,6 +88,7 @@ def with_epilogue(
     body: str,
     epilogue: Epilogue,
     recipes: Sequence[Recipe],
+    folders: Sequence[Path] = (),
 ) -> Build:
     """A kernel that ends in the epilogue's visitor tree."""
     unpaired = lowering.unpaired_operands(epilogue.graph, epilogue.real)
@@ -102,4 +103,4 @@ def with_epilogue(
     lowered = lowering.epilogue(epilogue.graph, epilogue.real, on_tensor_cores)
     if lowered.files:
         source = source._replace(headers=[*source.headers, _FOR_USERS])
-    return plain(name, target, source, body, lowered, recipes, epilogue.real, prelude)
+    return plain(name, target, source, body, lowered, recipes, epilogue.real, prelude, folders)

@@ -13,14 +13,13 @@ struct FirstPass {
   using Warp = typename Base::Warp;
   using Sums = typename Base::Sums;
   using Fragments = typename Base::Fragments;
-  static constexpr int kWidth = Base::kWidth, kDepth = Base::kDepth, kGroups = Base::kGroups;
+  static constexpr int kWidth = Base::kWidth, kDepth = Base::kDepth;
   static constexpr int kStrips = Base::kStrips, kThreads = Base::kThreads;
 
   struct SquarePlace {
     static constexpr TSR_DEVICE int of(int i) { return i / 4 % kStrips * 2 + i % 4 / 2; }
   };
 
-  // Fragments are read one group ahead, so that the barrier hides behind the last group's MMAs.
   static TSR_DEVICE void multiply(FirstPassParams const& params, Base& gemm, Sums& sums,
                                   float (&squares)[2 * kStrips], int stages) {
     static_assert(2 * Warp::Shape::kM == kTile, "a warp's rows are half of a tile's");
@@ -30,16 +29,7 @@ struct FirstPass {
     for (int left = first_segment(params, Base::warp_down()) / kDepth; stages > 0;
          left = params.segment / kDepth) {
       left = min(stages, left), stages -= left;
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (; left > 0; --left) {
-        CUTLASS_PRAGMA_UNROLL
-        for (int group = 0; group < kGroups; ++group) {
-          gemm.read(fragments[(group + 1) % 2], (group + 1) % kGroups);
-          Warp()(sums, fragments[group % 2].a, fragments[group % 2].b, sums);
-          if (group + 1 < kGroups) gemm.fetch(group);
-          if (group + 2 == kGroups) gemm.fetch(group + 1), gemm.next_stage();
-        }
-      }
+      gemm.multiply_stages(fragments, sums, left);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Sums::kElements; ++i)
         squares[SquarePlace::of(i)] = fmaf(sums[i], sums[i], squares[SquarePlace::of(i)]);

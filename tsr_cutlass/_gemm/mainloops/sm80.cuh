@@ -108,6 +108,21 @@ struct Frame : Mma {
     mask_past_the_end();
   }
 
+  // Adds that many stages to the sums. Fragments are read one group ahead, so that the barrier
+  // hides behind the last group's MMAs: the first must have been read already.
+  TSR_DEVICE void multiply_stages(Fragments (&fragments)[2], Sums& sums, int stages) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (; stages > 0; --stages) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        read(fragments[(group + 1) % 2], (group + 1) % kGroups);
+        Warp()(sums, fragments[group % 2].a, fragments[group % 2].b, sums);
+        if (group + 1 < kGroups) fetch(group);
+        if (group + 2 == kGroups) fetch(group + 1), next_stage();
+      }
+    }
+  }
+
   // Replaces `sums` by those of the block at `at`, over `stages` from the stored value `begin` on.
   // `loop(gemm)` is the loop over them.
   template <class Loop>

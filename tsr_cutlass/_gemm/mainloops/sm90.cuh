@@ -72,6 +72,7 @@ struct CurrentWork {
   WorkTile const* work;
   bool complete;      // its sums hold all of K, so the epilogue runs
   float2 squares[2];  // per tile that it reaches into: the checkpoints', in the thread's two rows
+  float const* column_roots;  // the warp's copy, once its cp.async group is complete
 };
 
 TSR_DEVICE Tile own_corner(CurrentWork const& current) {
@@ -305,6 +306,7 @@ struct Mainloop : Stock {
     __syncwarp();
     fetch_rows(*context.call, corner, staging);
     fetch_scales(*context.call, corner, staging);  // which commits both
+    context.current->column_roots = staging.column_roots;
     Policy::template multiply<Cluster>(context.params<Policy>(), *context.current, feed, result);
   }
 

@@ -1,0 +1,89 @@
+// The search's first pass on Hopper: a policy for the GEMM's sm90.cuh.
+#pragma once
+
+#include "least_scores.cuh"
+#include "sm90.cuh"
+
+namespace tsr::sm90 {
+
+// The points' biases stand in for B's scales, so the mainloop fetches them.
+struct SearchPass {
+  using Params = SearchPassParams;
+  static constexpr bool kCheckpoints = false;
+  struct Spare {};
+  struct SharedWork : WorkTile {};
+
+  static TSR_DEVICE int work_count(Params const& params) {
+    return blocks_of(params.m, kClusterRows) * (params.n / kSearchTile);
+  }
+  static TSR_DEVICE bool begin(Params const&) { return begin_kernel(), true; }
+  static TSR_DEVICE int least_width(Params const&) { return kSearchTile; }
+  static TSR_DEVICE void before_loading(Params const&, int, int) {}
+  template <class Scratch>
+  static TSR_DEVICE void run_spare_warp(Params const&, int, Scratch&) {}
+
+  template <class Cluster>
+  static TSR_DEVICE void prepare(Params const& params, int work_id, SharedWork& work) {
+    Tile const at =
+        rasterize(work_id, blocks_of(params.m, kClusterRows), params.n / kSearchTile, kBand);
+    Tile const corner = {0, int(at.row * kClusterRows + blockIdx.x % 2 * kTile),
+                         at.column * kSearchTile};
+    if (own_lane() != 0) return;
+    static_cast<WorkTile&>(work) = {corner, kSearchTile, 0, blocks_of(params.k, kDepth),
+                                    0,      work_id};
+  }
+
+  // The warpgroups take turns over their last stages, so one multiplies while the other reduces.
+  template <class Cluster, class Feed, class Accumulator>
+  static TSR_DEVICE void multiply(Params const& params, CurrentWork& current, Feed& feed,
+                                  Accumulator& sums) {
+    constexpr int kTurnBarriers = 14, kStagesInTurn = 2;  // named barriers 14 and 15
+    int const half = own_half(), stages = blocks_of(params.k, kDepth), clusters = gridDim.x / 2;
+    int const number = warp_uniform(current.work->number), turn = max(stages - kStagesInTurn, 0);
+    auto release = feed.read;
+    warpgroup_fence_operand(sums);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < stages; ++i, ++feed.read) {
+      feed.pipeline.consumer_wait(feed.read);
+      if (i == turn && (half || number >= clusters)) barrier_sync<kConsumers>(kTurnBarriers + half);
+      warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int k = 0; k < kDepth / kMmaDepth; ++k) {
+        feed.template multiply<kSearchTile>(sums, k, k, i || k);
+      }
+      warpgroup_commit_batch();
+      if (i + 1 == stages && (!half || number + clusters < work_count(params))) {
+        barrier_arrive<kConsumers>(kTurnBarriers + 1 - half);
+      }
+      if (i > 0) {
+        warpgroup_wait<1>();
+        feed.pipeline.consumer_release(release);
+        ++release;
+      }
+    }
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(sums);
+    feed.pipeline.consumer_release(release);
+
+    current.complete = false;  // nothing is left for the epilogue
+    Tile const corner = own_corner(current);
+    if (corner.row >= params.m) return;
+    cp_async_wait<0>();
+    __syncwarp();
+    auto const* biases = reinterpret_cast<float2 const*>(current.column_roots) + own_lane() % 4;
+    CUTLASS_PRAGMA_UNROLL
+    for (int block = 0; block < kSearchTile / 8; ++block) {
+      float2 const bias = biases[4 * block];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 4 * block; i < 4 * block + 4; ++i) sums(i) = (i % 2 ? bias.y : bias.x) - sums(i);
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      nearest::visit_row<kSearchTile / 32>(params.search, corner.row + own_lane() / 4 + 8 * r,
+                                           corner.column / kSearchTile,
+                                           [&](int i) { return sums(i / 2 * 4 + 2 * r + i % 2); });
+    }
+  }
+};
+
+}  // namespace tsr::sm90
