@@ -2,6 +2,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=$root/.venv/bin/python
+unset PYTHONDONTWRITEBYTECODE # nothing is compiled at install, so each process would compile PyTorch
 
 make_venv() {
   local candidate
@@ -15,15 +16,19 @@ make_venv() {
   return 1
 }
 
-# Runs pip install, unless it has already succeeded with these arguments and this pyproject.toml.
-provide() {
+# Runs a module, unless it has already succeeded with these arguments and this pyproject.toml.
+once() {
   local stamp
   stamp=$root/.venv/provided-$({ echo "$root $*" && cat "$root/pyproject.toml"; } | cksum | tr ' ' -)
   if [[ ! -e $stamp ]]; then
-    echo "Installing into $root/.venv: $*" >&2
-    (cd "$root" && "$python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2)
+    echo "Running $*" >&2
+    (cd "$root" && "$python" -m "$@" --quiet >&2)
     touch "$stamp"
   fi
+}
+
+provide() {
+  once uv pip install --python "$python" "$@"
 }
 
 has_gpu() {
@@ -38,7 +43,21 @@ provide_compiler() {
   fi
 }
 
+provide_tests() {
+  if has_gpu; then
+    local frameworks=(torch "cupy-cuda${cuda}x" "jax[cuda$cuda]")
+    ((cuda >= 13)) || frameworks+=(torch==2.10.0) # PyPI's later ones are built for CUDA 13
+  else
+    # The exact version lets pip take a CPU build, where its settings offer one. uv ignores those.
+    local frameworks=(torch==2.13.0 jax)
+    once pip install --no-compile --no-deps "${frameworks[0]}"
+  fi
+  provide --editable '.[test]' "${frameworks[@]}" flax transformers
+}
+
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 "$python" -c 'import pip' 2>/dev/null || make_venv
+once pip install 'uv>=0.8'
 provide --editable .
 cuda=$("$python" -c 'from tsr_cutlass._runtime.jit import toolchain; print(min(toolchain.driver_major() or 13, 13))')
 ((cuda >= 13)) || provide --editable '.[cu12]'
