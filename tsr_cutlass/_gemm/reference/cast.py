@@ -67,8 +67,8 @@ def sampled_scales(rows: np.ndarray, may_recast: bool) -> np.ndarray:
 
 def unless_overflowing(rows: np.ndarray, guess: np.ndarray) -> np.ndarray:
     """Each row's guessed scale, unless its true maximum would then overflow."""
-    fits = np.abs(rows).max(-1, keepdims=True) <= guess * bound.HALF_MAX
-    return np.where(fits, guess, row_scales(rows))
+    top = np.abs(rows).max(-1, keepdims=True)
+    return np.where(top <= guess * bound.HALF_MAX, guess, row_scales(top))
 
 
 def hashed(h: np.ndarray) -> np.ndarray:
@@ -89,11 +89,13 @@ def _keys(rows: np.ndarray) -> np.ndarray:
 
 def _digests(rows: np.ndarray) -> np.ndarray:
     """Of the maxima of a row's runs, if its samples are all zero."""
+    unsampled = ~_samples(rows).any(-1).any(-1, keepdims=True)
+    if not unsampled.any():
+        return np.zeros(unsampled.shape, np.uint32)
     starts = np.arange(0, rows.shape[-1], bound.SAMPLE_RUN)
     tops = np.maximum.reduceat(np.abs(rows), starts, -1).astype(np.float32).view(np.uint32)
     digests = hashed(hashed(np.arange(len(starts), dtype=np.uint32)) ^ tops & bound.KEYED_BITS)
-    counted = (tops != 0) & (np.abs(_samples(rows)).max(-1).max(-1, keepdims=True) == 0)
-    return digests.sum(-1, np.uint32, keepdims=True, where=counted)
+    return digests.sum(-1, np.uint32, keepdims=True, where=(tops != 0) & unsampled)
 
 
 def _dither(keys: np.ndarray, depth: int) -> np.ndarray:
@@ -112,7 +114,8 @@ def cast(rows: np.ndarray, stochastic: bool) -> Cast:
 
 def _cast_panel(rows: np.ndarray, stochastic: bool) -> Cast:
     rows = rows.astype(np.float64, order="C")
-    own, keys = unless_overflowing(rows, sampled_scales(rows, may_recast=True)), _keys(rows)
+    top = np.abs(rows).max(-1, keepdims=True)
+    own, keys = unless_overflowing(top, sampled_scales(rows, may_recast=True)), _keys(rows)
     grid, largest = own * bound.SHARED_ROOT**2, panel_maximum(own)
     scale = np.where(grid >= largest, largest, own)
     y = rows / np.where(grid == 0, 1, grid)
@@ -132,5 +135,5 @@ def _cast_panel(rows: np.ndarray, stochastic: bool) -> Cast:
         per_panel(np.add, np.square(rows)),
         per_panel(np.add, variance),
         per_panel(np.maximum, variance),
-        bound.UNDITHERED * np.sqrt(per_panel(np.add, np.square(row_scales(rows)))),
+        bound.UNDITHERED * np.sqrt(per_panel(np.add, np.square(row_scales(top)))),
     )
