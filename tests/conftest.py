@@ -37,6 +37,24 @@ settings.load_profile("seeded")
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
 
+gc.set_threshold(50_000)  # imports and tracers make millions of objects, and little garbage
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for mark in item.iter_markers("release_for"):
+            if all(item.callspec.params[name] in values for name, values in mark.kwargs.items()):
+                item.add_marker(pytest.mark.release)
+    yield  # to -m and -k
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and (reason := driver.why_no_gpu()):
+        # Even a skip takes milliseconds, so one stands for all.
+        first, others = on_gpu[0], set(on_gpu[1:])
+        first.add_marker(pytest.mark.skip(f"needs a GPU, as do {len(others)} more: {reason}"))
+        config.hook.pytest_deselected(items=on_gpu[1:])
+        items[:] = [item for item in items if item not in others]
+
 
 def pytest_collection_finish():
     """Or else each full garbage collection would walk PyTorch, JAX and every test's parameters."""
@@ -45,8 +63,6 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := driver.why_no_gpu()):
-        pytest.skip(f"needs a GPU: {reason}")
     if item.get_closest_marker("nvcc"):
         try:
             toolchain.find()

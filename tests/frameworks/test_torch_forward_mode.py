@@ -104,6 +104,9 @@ def check_transform(device, name, compiler):
 
 @pytest.mark.parametrize("compiler", [None, "aot_eager"])
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.release_for(
+    compiler=["aot_eager"], name=TRANSFORMS.keys() - {"jvp", "dual", "grad of jvp", "vmap of grad"}
+)
 def test_transforms(device, name, compiler):
     check_transform(device, name, compiler)
 

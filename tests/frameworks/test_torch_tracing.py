@@ -110,6 +110,7 @@ def test_constants_under_a_transform_are_right_or_refused(inputs, transform):
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.release_for(entry=["new plan", "run_with_report", "out", "operand"])
 def test_plain_compile_breaks_the_graph_and_compiles_none_of_the_library(inputs, entry):
     operations = []
 

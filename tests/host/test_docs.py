@@ -23,18 +23,21 @@ def examples(page):
 def pages():
     for page in PAGES:
         if blocks := examples(page):
-            compiles = any(".inspect(" in block for block in blocks)
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.nvcc] * compiles)
+            quick = [block for block in blocks if ".inspect(" not in block]
+            yield pytest.param(page, quick, id=page.name)
+            if quick != blocks:
+                marks = pytest.mark.nvcc, pytest.mark.release
+                yield pytest.param(page, blocks, id=f"{page.name} with builds", marks=marks)
 
 
 @pytest.mark.filterwarnings("ignore:no GPU:RuntimeWarning")
-@pytest.mark.parametrize("page", list(pages()))
-def test_examples_run(page, tmp_path, monkeypatch):
-    for name in re.findall(r"^(?:import|from) (torch|jax|flax)", "".join(examples(page)), re.M):
+@pytest.mark.parametrize(("page", "blocks"), list(pages()))
+def test_examples_run(page, blocks, tmp_path, monkeypatch):
+    for name in re.findall(r"^(?:import|from) (torch|jax|flax)", "".join(blocks), re.M):
         pytest.importorskip(name)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in examples(page):
+    for block in blocks:
         exec(compile(block, str(page), "exec"), namespace)
 
 

@@ -55,13 +55,13 @@ def test_the_oracle_agrees_with_the_defining_check():
 EACH_CASE = pytest.mark.parametrize(  # test_entry_floor.py has the rest
     "name", [x for x in CASES if x not in cases.SMALL_ENTRIES]
 )
-# For the slow NumPy backend. Any other case has 4x4 tiles there, in place of 8x8.
+# For the slow NumPy backend. Any other case has 3x3 tiles there, in place of 8x8.
 SMALLER = {"planted": {}, "rise_and_fall": {"n": 16}, **{name: {} for name in THIN}}
 
 
 @EACH_CASE
 def test_cases(backend, name):
-    check_case(backend, name, **SMALLER.get(name, {"n": 512}) if backend == "numpy" else {})
+    check_case(backend, name, **SMALLER.get(name, {"n": 384}) if backend == "numpy" else {})
 
 
 @pytest.mark.release
@@ -199,6 +199,7 @@ def real_operands():
 
 
 @pytest.mark.parametrize("name", ["attention_qkv", "mlp_up", "mlp_down_outliers"])
+@pytest.mark.release_for(backend=["numpy"], name=["attention_qkv", "mlp_up"])
 def test_a_language_models_operands(backend, name):
     if isinstance(pairs := real_operands(), str):
         pytest.skip(pairs)

@@ -37,6 +37,7 @@ def every_block(request, force):
 
 
 @pytest.mark.parametrize("shape", [(2, 132, 140, 200), (3, 67, 35, 131)])
+@pytest.mark.release_for(place=["numpy-torch"])
 def test_every_layout_and_alignment_gives_the_same_bits(place, every_block, shape):
     count, m, n, k = shape
     rng = np.random.default_rng(0)

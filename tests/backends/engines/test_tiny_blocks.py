@@ -19,6 +19,7 @@ from tsr_cutlass._runtime.layout import Layout
         (30, 29, 45, 32),
     ],
 )
+@pytest.mark.release_for(place=["numpy-torch"])
 def test_a_batch_of_tiny_matrices(place, force, m, n, k, side):
     force(route="auto", routed_for=H100)
     rng, plan, count = np.random.default_rng(0), place.plan(0), 1500

@@ -124,6 +124,7 @@ def sweep(make, powers=POWERS):
 
 @ON_PARTS
 @HOSTILE
+@pytest.mark.release_for(backend=["numpy"], fp32_route=["recovered", "split_fused_b_sliced"])
 def test_both_floors_hold_at_every_depth_below_a_rows_largest_value(backend, fp32_route, make):
     settings, (a, b, *c) = fp32_route(backend), sweep(make)
     run_checked(a=a, b=b, c=c[0] if c else None, **settings)

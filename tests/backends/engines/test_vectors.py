@@ -54,6 +54,7 @@ def test_only_a_deep_product_with_few_entries_takes_two_launches():
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 @pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.release_for(place=["numpy-torch"])
 def test_either_side_in_every_layout(place, m, n, k, batch):
     rng, plan = np.random.default_rng(0), place.plan(0)
     a, b, c = (normal(rng, (*batch, *shape)) for shape in ((m, k), (k, n), (m, n)))

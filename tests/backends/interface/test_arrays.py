@@ -31,6 +31,10 @@ def path(request):
     return request.param
 
 
+# The NumPy backend chooses the scored path anyway.
+ONE_PATH_ON_NUMPY = pytest.mark.release_for(place=["numpy-host", "numpy-torch"], path=["chosen"])
+
+
 def assert_engines(path, report, *engines):
     """A chosen path may be a short one instead."""
     assert engines_of(report) == set(engines) or (
@@ -39,6 +43,7 @@ def assert_engines(path, report, *engines):
 
 
 @pytest.mark.parametrize("kind", VIEWS)
+@ONE_PATH_ON_NUMPY
 def test_views_of_operands(place, path, kind):
     a, b = partly_cancelling(131, 203, 261)
     view_a, view_b = (embedded(x, **VIEWS[kind]) for x in (a, b))
@@ -56,6 +61,7 @@ def test_views_of_operands(place, path, kind):
 
 
 @pytest.mark.parametrize("kind", VIEWS)
+@ONE_PATH_ON_NUMPY
 def test_views_of_c_and_out_leave_their_surroundings_alone(place, path, kind):
     a, b = partly_cancelling(131, 203, 261)
     c = embedded(normal(np.random.default_rng(1), (131, 203)), **VIEWS[kind])
@@ -81,6 +87,7 @@ def test_a_view_among_nans_equals_its_copy(place, path, tau):
 
 
 @pytest.mark.parametrize("tau", [TAU, 0])
+@ONE_PATH_ON_NUMPY
 def test_broadcast_views(place, path, tau):
     a, b = operands()
     for part in np.s_[:1], np.s_[:, :1], np.s_[:1, :1]:
@@ -130,6 +137,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
+@ONE_PATH_ON_NUMPY
 def test_shapes_follow_numpys_matmul(place, path, shapes):
     rng = np.random.default_rng(0)
     a, b = (normal(rng, shape) for shape in shapes)
@@ -186,6 +194,7 @@ OVERLAPS = {  # A, B, C and out, from a stack of three square matrices
 
 
 @pytest.mark.parametrize("kind", OVERLAPS)
+@ONE_PATH_ON_NUMPY
 def test_out_may_overlap_the_inputs(place, path, kind):
     stack = np.stack([*partly_cancelling(300, 300, 300), operands(300, 1, 300, seed=1)[0]])
     cancels = kind != "out_is_everything"

@@ -78,6 +78,7 @@ def draw(seed):
 
 @pytest.mark.parametrize("start", [0, 150])
 @pytest.mark.parametrize("place", ["numpy-host", *ON_GPU], indirect=True)
+@pytest.mark.release_for(place=["numpy-host"], start=[150])
 def test_drawn_combinations(place, force, start):
     failures, engines = [], set()
     for seed in range(start, start + 150):

@@ -91,9 +91,10 @@ ROUNDING_UP = [(1, (1 - 2**-24) * 2.0**-x) for x in (110, 112, 114)]
 )
 def test_a_bias_gives_the_bits_of_a_whole_c(backend, tau, spread, size, alpha):
     """Rows that share a scale take a shorter way than others, and so does a C of one row."""
-    a, b = (x * np.float32(size) for x in operands(300, 700, 96))
+    m, n = (130, 140) if backend == "numpy" else (300, 700)
+    a, b = (x * np.float32(size) for x in operands(m, n, 96))
     a[::3] *= spread
-    bias = normal(np.random.default_rng(1), (1, 700)) * np.float32(alpha * size * size)
+    bias = normal(np.random.default_rng(1), (1, n)) * np.float32(alpha * size * size)
     run = functools.partial(Plan(tau, backend=backend).run, a, b, alpha=alpha)
     whole = bias.repeat(len(a), 0)
     np.testing.assert_array_equal(run(bias, beta=0.7), run(whole, beta=0.7))

@@ -87,6 +87,7 @@ def test_a_long_plan_is_pickled_and_freed():
     assert alive() is None
 
 
+@pytest.mark.release
 def test_a_hundred_thousand_operations_are_traced_and_dropped():
     def negations(x):
         for _ in range(100_001):

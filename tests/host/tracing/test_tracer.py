@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.special
+from epilogue_cases import ramp
 from planning import H100, planned
 
 from tsr_cutlass import Plan, epilogues
@@ -379,11 +380,20 @@ def test_names_defaults_and_tolerances_are_not_in_the_key():
     assert keys(fused(plans[0])) == keys(fused(plans[1]))
 
 
+def with_a_visitor_and_a_reduction(acc, slope):
+    x = epilogues.gelu(ramp(acc, slope))
+    return x, {"index": epilogues.reduce_argmin(x, "row")}
+
+
 @pytest.mark.nvcc
-def test_inspect_needs_no_gpu(monkeypatch):
+@pytest.mark.parametrize(
+    "epilogue",
+    [with_a_visitor_and_a_reduction, pytest.param(epilogues.bias_gelu, marks=pytest.mark.release)],
+)
+def test_inspect_needs_no_gpu(monkeypatch, epilogue):
     monkeypatch.setattr("tsr_cutlass._runtime.driver.device_count", lambda: 0)
     monkeypatch.setattr("tsr_cutlass._runtime.driver.gpu", lambda _: pytest.fail("it took a GPU"))
-    kernels = Plan(2e-3, epilogue=epilogues.bias_gelu).inspect()
+    kernels = Plan(2e-3, epilogue=epilogue).inspect()
     assert list(kernels) == ["first_pass", "score", "split", "finish"]
     for name, kernel in kernels.items():
         assert f"'{name}' for 'sm_90a'" in kernel.ptxas
