@@ -120,7 +120,7 @@ def test_without_cuda_it_says_that_it_does_nothing(device, monkeypatch):
         assert replacement.in_force() is None and torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "complex64"])
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "complex128"])
 def test_other_types_are_left_alone(device, dtype):
     (A,) = randn(device, (48, 48), dtype=getattr(torch, dtype))
     with tsr.enable(hand_back=False):

@@ -21,7 +21,7 @@ _STAGE = {
     Loading.POINTWISE: {64: 0.75e-6, 128: 0.97e-6},
     Loading.MAPPED: {64: 0.7e-6, 128: 0.92e-6},
     Loading.COPIED: {64: 0.7e-6, 128: 0.92e-6},
-    Loading.PRESPLIT: {64: 0.4e-6, 128: 0.62e-6},
+    Loading.PRESPLIT: {64: 0.48e-6, 128: 0.7e-6},
 }
 _ITEM = {64: 2e-6, 128: 3.5e-6}
 _LAUNCHES, _REDUCTION = 10e-6, 5e-6

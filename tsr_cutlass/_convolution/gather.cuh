@@ -60,8 +60,8 @@ struct BoxGatherer {
 // The loading warps' loop over `count` items, of which tile_of(i) gives the i-th. It pads each with
 // zeros to a multiple of `Granule` stages. start(part, corner) returns what fills a stage:
 // fill(slot, stage, k), which gives the bytes that it has asked of the bulk copy engine.
-template <int Granule, bool UsesCpAsync, class Stages, class TileOf, class Start>
-TSR_DEVICE void load_items(ConvolutionParams const& params, Stages& shared, int count,
+template <int Granule, bool UsesCpAsync, class Stages, class Count, class TileOf, class Start>
+TSR_DEVICE void load_items(ConvolutionParams const& params, Stages& shared, Count const& count,
                            TileOf tile_of, Start start) {
   auto announce = [&](int slot, unsigned bytes, bool ends) {
     if (UsesCpAsync) return shared.announce(params, slot, bytes, ends);

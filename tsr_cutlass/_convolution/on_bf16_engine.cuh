@@ -75,8 +75,7 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
 
   if (warp >= kMultipliers) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    int const own = warp_uniform(own_thread() / 32);  // so that `warp` need not be kept
-    if (own != kLoader) return shared.convert<true, false>(params.b, own - kMultipliers);
+    if (warp != kLoader) return shared.convert<true, false, false>(params.b, warp - kMultipliers);
     auto start = [&](Part const&, Tile corner) {
       return [&params, &shared, corner](int slot, int, int k) {
         gather_both(params, Part(params, opaque(corner.batch)), corner, k, shared.stages[slot]);
@@ -84,7 +83,7 @@ TSR_DEVICE void recompute(ConvolutionParams const& params) {
       };
     };
     auto listed = [&](int item) { return params.list.indices[item]; };
-    int const count = *params.list.length;
+    int const volatile& count = *params.list.length;  // which then holds no register
     return load_items<kInnerDepth / kPipelineDepth, true>(params, shared, count, listed, start);
   }
   cutlass::arch::warpgroup_reg_alloc<232>();

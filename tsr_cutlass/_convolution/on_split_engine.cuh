@@ -31,41 +31,71 @@ TSR_DEVICE void copy_pointwise(Part const& part, int pixel, int channel, float* 
   }
 }
 
-// One thread starts a load of 32 channels at one tap, from that pixel on. TMA wants each window's
-// least position, and offsets from it that are not negative.
-TSR_DEVICE void fetch_im2col(Part const& part, cute::TmaDescriptor const& map, int pixel, int entry,
-                             float* to, uint64_t* barrier) {
-  Windows const& w = part.params.windows;
-  Pixel const first(part.phase, pixel);
-  Group const group(w, part.phase, entry / kGroup);
-  int at[3], offsets[3];
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    int const least = min((part.phase.taps[i].value - 1) * w.dilations[i], 0);
-    at[i] = part.phase.origin[i] + first.at[i] * w.steps[i] + least;
-    offsets[i] = group.tap[i] * w.dilations[i] - least;
-  }
-  cute::SM90_TMA_LOAD_IM2COL_5D::copy(&map, barrier, to, group.channel, at[0], at[1], at[2],
-                                      first.image, offsets[0], offsets[1], offsets[2]);
-}
+// TMA's coordinates for 32 channels at one tap, from one pixel on. It wants each window's least
+// position, and offsets from that which are not negative.
+struct Im2col {
+  int image, at[3], channel, offsets[3];
 
-// A lane copies the record of its own pixel's line.
-TSR_DEVICE void copy_record(Part const& part, Place const& pixel, int k, LineRecord* to) {
-  ConvolutionParams const& p = part.params;
-  Group const group(p.windows, part.phase, k / kGroup);
-  Place const line = group.in_source(p.windows, p.copy);
-  auto const* const from =
-      static_cast<LineRecord*>(p.records) + (pixel.offset + line.offset) / kLine;
-  cp_async_if_less<8>(shared_address(to), from, 0, is_inside(p.windows, pixel, line));
-}
+  static TSR_DEVICE int least(Part const& part, int axis) {
+    return min((part.phase.taps[axis].value - 1) * part.params.windows.dilations[axis], 0);
+  }
+
+  TSR_DEVICE void take_pixel(Part const& part, int number) {
+    Pixel const pixel(part.phase, number);
+    image = pixel.image;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      at[i] = part.phase.origin[i] + pixel.at[i] * part.params.windows.steps[i] + least(part, i);
+    }
+  }
+
+  TSR_DEVICE void take_group(Part const& part, Group const& group) {
+    channel = group.channel;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      offsets[i] = group.tap[i] * part.params.windows.dilations[i] - least(part, i);
+    }
+  }
+
+  TSR_DEVICE void fetch(cute::TmaDescriptor const& map, float* to, uint64_t* barrier) const {
+    cute::SM90_TMA_LOAD_IM2COL_5D::copy(&map, barrier, to, channel, at[0], at[1], at[2], image,
+                                        offsets[0], offsets[1], offsets[2]);
+  }
+};
+
+// Loads an item's presplit windows, and each line's record. Finding a stage's tap takes longer than
+// multiplying a narrow one, so each lane does that for one stage in 32.
+struct PresplitLoader {
+  Im2col coordinates;
+  Place pixel, line;
+
+  TSR_DEVICE PresplitLoader(Part const& part, int first_row, int own_row) {
+    coordinates.take_pixel(part, first_row);
+    pixel = Pixel(part.phase, own_row).in_source(part.params.windows, part.phase, part.params.copy);
+  }
+
+  TSR_DEVICE void load(Part const& part, cute::TmaDescriptor const* map, int stage, int k,
+                       float* to, LineRecord* record, uint64_t* barrier) {
+    ConvolutionParams const& p = part.params;
+    int const lane = threadIdx.x % 32;
+    if (stage % 32 == 0) {
+      Group const group(p.windows, part.phase, (k + lane * kLine) / kGroup);
+      coordinates.take_group(part, group), line = group.in_source(p.windows, p.copy);
+    }
+    if (map && lane == stage % 32) coordinates.fetch(*map, to, barrier);
+    Place const own = line.in_lane(stage % 32);
+    auto const* const from =
+        static_cast<LineRecord*>(p.records) + (pixel.offset + own.offset) / kLine;
+    cp_async_if_less<8>(shared_address(record), from, 0, is_inside(p.windows, pixel, own));
+  }
+};
 
 // With cp.async, each warp of the last warpgroup loads for one box of rows. With TMA alone, only
 // the last warp runs.
 template <int Way, class Shared>
 TSR_DEVICE void load(ConvolutionParams const& params, PhaseMaps const& maps, Shared& shared,
                      int warp) {
-  constexpr bool kUsesTma = Way == kMapped || Way == kPresplit;
-  bool const makes_filter = Way != kPresplit && params.windows.makes_filter;
+  bool const makes_filter = params.windows.makes_filter;
   int const box = warp - kMultipliers, lane = threadIdx.x % 32;
   split_fused::ColumnSummariser summarise{Way == kPresplit ? 1 : float(kLift)};
   auto start = [&](Part const& part, Tile corner) {
@@ -73,32 +103,40 @@ TSR_DEVICE void load(ConvolutionParams const& params, PhaseMaps const& maps, Sha
     char const* const parts = stages_of(params, corner.batch, corner.column / kTile);
     auto const* const map = maps.of + (&part.phase - params.phases);
     BoxGatherer gatherer(part, corner.row + box * kLine);
-    Place const in_copy = Pixel(part.phase, corner.row + box * kLine + lane)
-                              .in_source(params.windows, part.phase, params.copy);
+    PresplitLoader presplit(part, corner.row, corner.row + box * kLine + lane);
     return [=, &shared](int slot, int stage, int k) mutable -> unsigned {
       auto* const barrier = reinterpret_cast<uint64_t*>(shared.loaded + slot);
-      int const own = kUsesTma ? lane : box, row = corner.row + own * kLine;
+      if (warp == kLoader && lane == 0) {
+        cute::SM90_BULK_COPY_G2S::copy(parts + int64_t(stage) * kStageBytes, barrier,
+                                       shared.stages[slot].b, kStageBytes);
+      }
+      int const own = Way == kMapped ? lane : box, row = corner.row + own * kLine;
       int const pixel = makes_filter ? k : row, entry = makes_filter ? row : k;
       float* const to = shared.stages[slot].a + own * kLine * kLine;
-      if (warp == kLoader) {
-        if (lane == 0) {
-          cute::SM90_BULK_COPY_G2S::copy(parts + int64_t(stage) * kStageBytes, barrier,
-                                         shared.stages[slot].b, kStageBytes);
-        }
-        if (kUsesTma && lane < (makes_filter ? kBoxes : 1)) {
-          fetch_im2col(part, *map, pixel, entry, to, barrier);
-        }
-        __syncwarp();
-      }
       if constexpr (Way == kGathered) gatherer.gather(k, to);
       if constexpr (Way == kPointwise) copy_pointwise(part, pixel, entry, to);
       if constexpr (Way == kPresplit) {
-        copy_record(part, in_copy, k, shared.records[slot] + box * kLine + lane);
+        presplit.load(part, box ? nullptr : map, stage, k, to,
+                      shared.records[slot] + box * kLine + lane, barrier);
       }
-      return warp != kLoader ? 0 : kUsesTma ? sizeof(split_fused::Stage) : kStageBytes;
+      if (Way == kMapped && lane < (makes_filter ? kBoxes : 1)) {
+        Im2col coordinates;
+        coordinates.take_pixel(part, pixel);
+        coordinates.take_group(part, Group(params.windows, part.phase, entry / kGroup));
+        coordinates.fetch(*map, to, barrier);
+      }
+      __syncwarp();
+      return warp != kLoader ? 0 : Way >= kMapped ? sizeof(split_fused::Stage) : kStageBytes;
     };
   };
-  load_items<1, Way != kMapped>(params, shared, params.tiles, [](int item) { return item; }, start);
+  // The phases of a tile run together, since they read the same lines and write the same sectors.
+  // Each block takes them in turn, since they differ in length.
+  auto tile_of = [&](int item) {
+    int const phases = params.slices > 1 ? 1 : params.batch.size, tile = item / phases;
+    return (item + tile * phases / gridDim.x) % phases * params.tiles_down * params.tiles_across +
+           tile;
+  };
+  load_items<1, Way != kMapped>(params, shared, params.tiles, tile_of, start);
 }
 
 template <class Shared>

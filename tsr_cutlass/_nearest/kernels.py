@@ -18,9 +18,9 @@ from ..epilogues._graph import IDENTITY
 from . import bound
 
 CAST_THREADS, ROWS_IN_CAST = 256, 32  # of a block
-SCORE_WARPS = RECOVERY_WARPS = 4
+SCORE_WARPS, RECOVERY_WARPS = 4, 2
 RECOVERED_QUERIES = 16  # by one warp
-RECOVERY_BLOCKS = 3  # on each SM
+RECOVERY_BLOCKS = 4  # on each SM
 CLUSTER_ROWS = 2 * TILE  # Hopper's first pass has clusters of two, which share their points
 BAND = 16  # rows of clusters that are walked together
 _FOLDERS = (Path(__file__).parent,)
@@ -77,6 +77,7 @@ class SearchParams(NamedTuple):
     k: Int = 0
     groups: Int = 0
     groups_in_tile: Int = 0
+    queries_in_warp: Int = 0  # of scoring
     most_measured: Int = 0  # by scoring, for one query
     recovery_items: Int = 0  # that there is room for, if they are more than one to a set of queries
 
@@ -121,9 +122,9 @@ def kernels(target: Target) -> dict[str, Kernel]:
         "find_scale": ("find_scale", CAST_THREADS, 1),
         "cast_points": ("cast<false>", CAST_THREADS, 3),
         "cast_queries": ("cast<true>", CAST_THREADS, 3),
-        "score_queries": ("score", 32 * SCORE_WARPS, 7),
+        "score_queries": ("score", 32 * SCORE_WARPS, 5),
         "recover_queries": ("recover", 32 * RECOVERY_WARPS, RECOVERY_BLOCKS),
-        "merge_rankings": ("merge", 32 * SCORE_WARPS, 1),
+        "join_slices": ("join_slices", 32 * SCORE_WARPS, 1),
     }
     body = "".join(
         entry(name, f"{threads}, {blocks}", SearchParams, f"tsr::nearest::{function}(params)")

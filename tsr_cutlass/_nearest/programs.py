@@ -18,6 +18,7 @@ from .kernels import SearchParams, SearchPassParams, Side
 _PITCH_STEP = 64  # of FP16 rows: a stage of the first pass
 # Queries go in bands, whose records and whose other buffers each fit this.
 _RECORD_BYTES, _OTHER_BYTES = 480 << 20, 128 << 20
+_FEW_GROUPS = 512  # that eight lanes can read
 _RECOVERY_ITEMS = 8192  # several for each warp that can run
 # Scoring measures a point about this many times as slowly as recovery, and with a single warp.
 _SCORING_COST, _MOST_MEASURED = 8, 8192
@@ -99,6 +100,7 @@ def _searching(
         k=k,
         groups=tiles * in_tile,
         groups_in_tile=in_tile,
+        queries_in_warp=4 if k == 1 and tiles * in_tile <= _FEW_GROUPS else 1,
         most_measured=min(points // _SCORING_COST + tile, _MOST_MEASURED),
         recovery_items=items,
     )
@@ -113,14 +115,14 @@ def _searching(
             distances=symbol(2) + 4 * k * first,
             indices=symbol(3) + index_bytes * k * first,
         )
-        scoring = ceil_div(rows, kernels.SCORE_WARPS)
+        scoring = ceil_div(rows, kernels.SCORE_WARPS * params.queries_in_warp)
         recovering = ceil_div(max(items, sets), kernels.RECOVERY_WARPS)
         launches += [
             Launch(own["cast_queries"], (ceil_div(rows, kernels.ROWS_IN_CAST), 1), params),
             _first_pass(target, params),
             Launch(own["score_queries"], (scoring, 1), params),
             persistent(target, own["recover_queries"], recovering, kernels.RECOVERY_BLOCKS, params),
-            persistent(target, own["merge_rankings"], scoring, 8, params),
+            persistent(target, own["join_slices"], scoring, 8, params),
         ]
     return launches
 

@@ -25,7 +25,15 @@ TSR_DEVICE void add_term(bool is_dot, double& sum, double q, double x) {
 }
 
 TSR_DEVICE float distance_of(int metric, double sum) {
-  return metric == kEuclidean ? sqrt(sum) : metric == kCosine ? sum / 2 : -sum;
+  if (metric == kCosine) return 1 - sum < kDotRounding ? 0 : 1 - sum;  // so a copy is at zero
+  return metric == kEuclidean ? sqrt(sum) : -sum;
+}
+
+TSR_DEVICE void write_neighbour(SearchParams const& p, int64_t place, Key key) {
+  float const x = value_of(key);
+  p.distances[place] = p.metric == kInnerProduct ? 0.f - x : x;
+  p.indices[place * p.index_words] = unsigned(key);
+  if (p.index_words == 2) p.indices[2 * place + 1] = 0;
 }
 
 // A whole warp uses one list, which may be in shared or global memory.
@@ -78,13 +86,8 @@ struct Ranking {
   }
 
   TSR_DEVICE void write(SearchParams const& p, int query) const {
-    for (int i = threadIdx.x % 32; i < k; i += 32) {
-      float const x = value_of(keys[i]);
-      p.distances[int64_t(query) * k + i] = p.metric == kInnerProduct ? 0.f - x : x;
-      int* const index = p.indices + (int64_t(query) * k + i) * p.index_words;
-      index[0] = unsigned(keys[i]);
-      if (p.index_words == 2) index[1] = 0;
-    }
+    for (int i = threadIdx.x % 32; i < k; i += 32)
+      write_neighbour(p, int64_t(query) * k + i, keys[i]);
   }
 };
 

@@ -93,11 +93,12 @@ def _measure(points: Points, q: np.ndarray, wanted: np.ndarray, keys: np.ndarray
     for own in _bands(len(all_rows), q.shape[1]):
         rows, columns = all_rows[own], all_columns[own]
         x = points.values[columns] * points.factors[columns, None]
-        if points.metric is Metric.INNER_PRODUCT:
-            found = -(q[rows] * x).sum(1)
+        if points.metric is Metric.EUCLIDEAN:
+            found = np.sqrt(np.square(q[rows] - x).sum(1))
         else:
-            squares = np.square(q[rows] - x).sum(1)
-            found = squares / 2 if points.metric is Metric.COSINE else np.sqrt(squares)
+            found = -(q[rows] * x).sum(1)
+        if points.metric is Metric.COSINE:
+            found = np.where(1 + found < bound.DOT_ROUNDING, 0, 1 + found)
         bits = (found.astype(np.float32) + np.float32(0)).view(np.uint32)
         bits = np.where(np.isnan(found), 2**32 - 1, np.where(bits >> 31, ~bits, bits | 1 << 31))
         keys[rows, columns] = bits.astype(np.uint64) << 32 | columns.astype(np.uint64)
@@ -129,7 +130,8 @@ def _search_band(points: Points, x: np.ndarray, k: int) -> np.ndarray:
     wanted[rows, best[rows, least.argsort(1)[:, :k]]] = True
     _measure(points, q, wanted, keys)
     worst = _values(np.partition(keys, k - 1)[:, k - 1]).astype(np.float64)
-    worst += abs(worst) * bound.KEY_ROUNDING + bound.LEAST_KEY
+    least_step = 2 * bound.DOT_ROUNDING if metric is Metric.COSINE else bound.LEAST_KEY
+    worst += abs(worst) * bound.KEY_ROUNDING + least_step
     scores = slopes * (worst**2 / 2 if metric is Metric.EUCLIDEAN else worst) + offsets
     thresholds = np.where(scores < bound.LARGEST_SCORE, scores, np.inf)[:, None]
 

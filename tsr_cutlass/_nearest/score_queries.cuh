@@ -5,46 +5,51 @@
 // Otherwise the query is listed for recovery.
 #pragma once
 
+#include "least_scores.cuh"
 #include "ranking.cuh"
 #include "vectors.cuh"
 
 namespace tsr::nearest {
 
+// The metric's sum over the channels. Eight lanes share it, and a negative point gives zero.
+TSR_DEVICE double sum_of_terms(SearchParams const& p, int query, int point) {
+  Vectors const queries(p.queries.source, p.width), points(p.points.source, p.width);
+  double sum = 0;
+  if (point >= 0) {
+    double const query_factor = p.queries.factors[query], factor = p.points.factors[point];
+    auto add = [&](auto const& q, auto const& x) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        add_term(p.metric != kEuclidean, sum, __dmul_rn(q.values[i], query_factor),
+                 __dmul_rn(x.values[i], factor));
+      }
+    };
+    int const first = threadIdx.x % kSharers * 4;
+    if (queries.is_plain && points.is_plain) {
+#pragma unroll 4
+      for (int column = first; column < p.width; column += 4 * kSharers) {
+        add(queries.plain_four(query, column), points.plain_four(point, column));
+      }
+    } else {
+#pragma unroll 1
+      for (int column = first; column < p.width; column += 4 * kSharers) {
+        add(queries.four(query, column), points.four(point, column));
+      }
+    }
+  }
+  return sum_over_sharers(sum);
+}
+
 // Each lane brings a point, or a negative number, and gets its key.
 TSR_DEVICE Key measure(SearchParams const& p, int query, int point) {
-  Vectors const queries(p.queries.source, p.width), points(p.points.source, p.width);
   int const lane = threadIdx.x % 32;
   if (point >= p.points.rows) point = -1;
-  double const query_factor = p.queries.factors[query];
   double found = 0;
   for (unsigned left = __ballot_sync(kWholeWarp, point >= 0); left;) {
     int const first = (__ffs(left) - 1) / 4 * 4;
     left &= ~(0xfu << first);
-    int const own = __shfl_sync(kWholeWarp, point, first + lane / kSharers);
-    double sum = 0;
-    if (own >= 0) {
-      double const factor = p.points.factors[own];
-      auto add = [&](auto const& q, auto const& x) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          add_term(p.metric == kInnerProduct, sum, __dmul_rn(q.values[i], query_factor),
-                   __dmul_rn(x.values[i], factor));
-        }
-      };
-      int const first = lane % kSharers * 4;
-      if (queries.is_plain && points.is_plain) {
-#pragma unroll 4
-        for (int column = first; column < p.width; column += 4 * kSharers) {
-          add(queries.plain_four(query, column), points.plain_four(own, column));
-        }
-      } else {
-#pragma unroll 1
-        for (int column = first; column < p.width; column += 4 * kSharers) {
-          add(queries.four(query, column), points.four(own, column));
-        }
-      }
-    }
-    sum = __shfl_sync(kWholeWarp, sum_over_sharers(sum), lane % 4 * kSharers);
+    double sum = sum_of_terms(p, query, __shfl_sync(kWholeWarp, point, first + lane / kSharers));
+    sum = __shfl_sync(kWholeWarp, sum, lane % 4 * kSharers);
     if (lane / 4 * 4 == first) found = sum;
   }
   return point < 0 ? kNoKey : key_of(distance_of(p.metric, found), point);
@@ -54,7 +59,7 @@ TSR_DEVICE Key measure(SearchParams const& p, int query, int point) {
 // key rules out nothing.
 TSR_DEVICE float threshold_of(SearchParams const& p, int query, Key key) {
   double x = value_of(key);
-  x += fabs(x) * kKeyRounding + kLeastKey;
+  x += fabs(x) * kKeyRounding + (p.metric == kCosine ? 2 * kDotRounding : kLeastKey);
   Threshold const line = p.thresholds[query];
   double const score = line.slope * (p.metric == kEuclidean ? x * x / 2 : x) + line.offset;
   return score < kLargestScore ? __double2float_ru(fmax(score, -kLargestScore)) : INFINITY;
@@ -118,8 +123,10 @@ TSR_DEVICE void score_query(SearchParams const& p, int query, Key (&lists)[2][kL
         cost += __popc(all) + members * __popc(__ballot_sync(kWholeWarp, is_whole));
   });
   if (count > kMostDoubts || cost > p.most_measured || threshold == INFINITY) {
-    // Recovery sums in another order, so a distance may round the other way there.
-    Key const limit = threshold == INFINITY ? kNoKey : points.limit + (Key(4) << 32);
+    // Recovery sums in another order, so a distance may round the other way there. A sum of
+    // products may cancel, and then differ by more.
+    bool const has_limit = threshold < INFINITY && p.metric == kEuclidean;
+    Key const limit = has_limit ? points.limit + (Key(4) << 32) : kNoKey;
     if (lane == 0) p.doubtful[atomicAdd(p.doubtful_count, 1)] = {limit, threshold, query};
     return;
   }
@@ -142,12 +149,44 @@ TSR_DEVICE void score_query(SearchParams const& p, int query, Key (&lists)[2][kL
   points.write(p, query);
 }
 
+// For k = 1, eight lanes can finish a query if its best point leaves no other in doubt. Returns
+// whether they did.
+TSR_DEVICE bool settles_at_once(SearchParams const& p, int query) {
+  Record const* const records = p.records + int64_t(query) * p.groups;
+  Record all = {INFINITY, INFINITY};
+  int group = 0;
+  auto see = [&](Record x, int own) {
+    if (x.least < all.least || x.least == all.least && own < group) group = own;
+    merge(all, x);
+  };
+#pragma unroll 4
+  for (int own = threadIdx.x % kSharers; own < p.groups; own += kSharers) see(records[own], own);
+#pragma unroll
+  for (int lanes = 1; lanes < kSharers; lanes *= 2) {
+    see({shuffle_xor(all.least, lanes), shuffle_xor(all.second, lanes)}, shuffle_xor(group, lanes));
+  }
+  int const best = min(best_of(p, group, all.least), p.points.rows - 1);
+  Key key = key_of(distance_of(p.metric, sum_of_terms(p, query, best)), best);
+  bool const settles = all.second > threshold_of(p, query, key);
+  if (settles && threadIdx.x % kSharers == 0) write_neighbour(p, query, key);
+  return settles;
+}
+
+// A warp takes one query, or four if most will settle at once.
 TSR_DEVICE void score(SearchParams const& p) {
   __shared__ Key lists[kScoreWarps][2][kLargestK];
-  int const warp = warp_uniform(threadIdx.x / 32), query = blockIdx.x * kScoreWarps + warp;
+  int const warp = warp_uniform(threadIdx.x / 32);
+  int const first = (blockIdx.x * kScoreWarps + warp) * p.queries_in_warp;
   begin_kernel();
-  if (query >= p.queries.rows) return;
-  score_query(p, query, lists[warp]);
+  if (first >= p.queries.rows) return;
+  unsigned left = 1;  // a bit for each query's first lane
+  if (p.queries_in_warp > 1) {
+    int const query = first + threadIdx.x % 32 / kSharers;
+    bool const settles = settles_at_once(p, min(query, p.queries.rows - 1));
+    left = __ballot_sync(kWholeWarp, !settles && query < p.queries.rows) & 0x01010101;
+  }
+#pragma unroll 1
+  for (; left; left &= left - 1) score_query(p, first + __ffs(left) / kSharers, lists[warp]);
 }
 
 }  // namespace tsr::nearest

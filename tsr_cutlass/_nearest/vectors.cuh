@@ -26,9 +26,12 @@ struct Vectors {
     return value;
   }
 
-  TSR_DEVICE Packed<float, 4> plain_four(int row, int column) const {
-    auto const* from = static_cast<float const*>(x.data) + row * x.row_stride + column;
-    return *reinterpret_cast<Packed<float, 4> const*>(from);
+  TSR_DEVICE float const* row(int number) const {
+    return static_cast<float const*>(x.data) + number * x.row_stride;
+  }
+
+  TSR_DEVICE Packed<float, 4> plain_four(int number, int column) const {
+    return *reinterpret_cast<Packed<float, 4> const*>(row(number) + column);
   }
 
   // `column` is a multiple of four.

@@ -111,8 +111,9 @@ def untracked() -> Iterator[None]:
 
 def are_plain(first: Tensor, *others: Tensor) -> bool:
     """Whether they share a type and a device, and have memory that no tracer is watching."""
+    dtype, device = first.dtype, first.get_device()
     for x in first, *others:
-        if x.dtype is not first.dtype or x.device != first.device or is_named(x) or is_lazy_zero(x):
+        if x.dtype is not dtype or x.get_device() != device or is_named(x) or is_lazy_zero(x):
             return False
     return not tracer()
 

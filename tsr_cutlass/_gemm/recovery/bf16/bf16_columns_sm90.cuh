@@ -89,8 +89,8 @@ struct SplittingPipeline : Pipeline<Stage<Width>, Slots, false, Listed> {
   };
 
   // A box has four runs of K. Each converter takes one run of every box, and they share the fourth
-  // runs round-robin.
-  template <bool AlongK, bool Lowers>
+  // runs round-robin. Unless it is `Hurried`, it takes fewer registers.
+  template <bool AlongK, bool Lowers, bool Hurried = !Lowers>
   TSR_DEVICE void convert(Matrix const& b, unsigned warp) {
     constexpr unsigned kRounds = kBoxes + (kBoxes + kConverters - 1) / kConverters;
     Task<AlongK> const own(warp);
@@ -108,7 +108,7 @@ struct SplittingPipeline : Pipeline<Stage<Width>, Slots, false, Listed> {
       Fragments parts;
       Largest largest;
       float values[2][8];
-      if (!ends && !Lowers) {
+      if (!ends && Hurried) {
         // With no test in the way, each task's loads hide behind the one before.
         own.read(b, stage, 0, values[0]);
 #pragma unroll
@@ -120,13 +120,13 @@ struct SplittingPipeline : Pipeline<Stage<Width>, Slots, false, Listed> {
         }
       }
       unsigned found = largest.reaches(kSafe) ? kHuge : 0;
-      if (__builtin_expect(Lowers ? !ends : found && largest.reaches(Scaling::kUnraisable),
+      if (__builtin_expect(Hurried ? found && largest.reaches(Scaling::kUnraisable) : !ends,
                            false)) {
         found = 0;
 #pragma unroll 1
         for (unsigned round = 0; round < kRounds && exists(round); ++round) {
           task(round).read(b, stage, later(round), values[0]);
-          found |= Lowers ? split(values[0], parts, {true}) : split_any(values[0], parts, {});
+          found |= Hurried ? split_any(values[0], parts, {}) : split(values[0], parts, {Lowers});
           task(round).write(stage, later(round), parts);
         }
       }
