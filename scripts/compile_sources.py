@@ -12,6 +12,7 @@ VARIANTS = {
     *("fp32_kk", "fp32_mk", "fp32_mn"),
     *("cast_nearest", "cast_stochastic_any_type"),
     *("bf16_sm90_any_type", "attention_64_fp16", "attention_128_bf16", "convolution_64"),
+    "search_sm80",
 }
 # test_inspect_needs_no_gpu compiles these with an epilogue, and allows no spill either.
 TESTED = {"first_pass_sm90_128x256", "split_sm90", "finish"}

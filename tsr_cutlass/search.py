@@ -27,6 +27,9 @@ class Index:
     backend, stream: as for `Plan` and its `run`.
     """
 
+    _on_host: reference.Points | None = None
+    _home: int | None = None  # the stream whose memory pool owns the copy
+
     @torch_tracing.breaks_graph
     def __init__(
         self, points: Any, metric: str = "euclidean", *, backend: str = "auto", stream: Any = None
@@ -60,8 +63,6 @@ class Index:
             raise ValueError(f"points has shape {shape}: pass a matrix with a point in each row")
         self._metric, self._backend, self._shape = _METRICS[metric], backend, shape
         self._points, self._device, self._is_prepared = view, view.device, False
-        self._on_host: reference.Points | None = None
-        self._home: int | None = None  # the stream whose memory pool owns the copy
         return framework, view, handle
 
     def __len__(self) -> int:

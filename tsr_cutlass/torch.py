@@ -36,11 +36,11 @@ __all__ = [
 def enable(
     tau: float = 0.0, *, atol: float = 0.0, recovery: str = "auto", hand_back: bool = True
 ) -> replacement.Switched:
-    """Send the whole process's FP32 products, Cholesky factors and solves through the library.
+    """Send the process's FP32 products, attention, convolutions and solves through the library.
 
     It applies on GPUs, until `disable` or the next `enable`. In a `with` statement, it holds for
     the block. The `summary()` of what it returns says which calls it took, and why not the others.
-    It turns off PyTorch's TF32 flags, which makes cuDNN's convolutions and RNNs slower and more
+    It turns off PyTorch's TF32 flags, which makes convolutions and RNNs slower and more
     accurate. To undo that, set `torch.backends.cudnn.allow_tf32 = True` afterwards.
 
     tau, atol, recovery: as for `Plan`. They apply to every product, gradients included. All

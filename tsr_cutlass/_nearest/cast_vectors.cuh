@@ -107,7 +107,7 @@ TSR_DEVICE void cast(SearchParams const& p) {
   });
   squares = sum_over_sharers(squares), errors = sum_over_sharers(errors);
   if (AreQueries && !is_centred) along_centre = sum_over_sharers(along_centre);
-  if (threadIdx.x % kSharers || AreQueries && row >= side.rows) return;
+  if (threadIdx.x % kSharers) return;
 
   if (row >= side.rows || !isfinite(squares)) factor = NAN;
   // (n + e)^2, without the roots.
@@ -116,6 +116,7 @@ TSR_DEVICE void cast(SearchParams const& p) {
   double const half = p.metric == kInnerProduct ? 0 : squares / 2;
   side.factors[row] = factor;
   if (AreQueries) {
+    if (row >= side.rows) return;
     double const slope = is_centred ? scale * scale : scale * *p.scale;
     p.thresholds[row] = {slope, slack - half + (is_centred ? 0 : slope * along_centre)};
   } else {
