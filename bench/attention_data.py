@@ -48,6 +48,13 @@ def _leftovers(x: Inputs) -> None:
     x.v[:, :, hidden] *= 1e30
 
 
+def _growing_beside_leftovers(x: Inputs) -> None:
+    """The hidden rows share tiles with the others, and have a narrow range."""
+    hidden = torch.arange(x.k.shape[2], device=x.k.device) % 2 == 1
+    _ramp(x.v, -1, 1, 1e12)[:, :, hidden] = 1e20 * torch.randn_like(x.v[:, :, hidden])
+    x.bias = x.q.new_zeros(1, 1, 1, len(hidden)).masked_fill(hidden, -math.inf)
+
+
 def _biased(x: Inputs) -> None:
     x.bias = 3 * torch.randn(1, *x.q.shape[1:3], x.k.shape[2], device=x.q.device)
 
@@ -80,6 +87,7 @@ FAMILIES: dict[str, Callable[[Inputs], object]] = {
     "gradients that fade across channels": lambda x: _ramp(x.d_out, -1, 1, 1e-12),
     "a gradient in one row": lambda x: x.d_out[:, :, :-1].zero_(),
     "leftovers behind a mask": _leftovers,
+    "values that grow across channels, beside leftovers": _growing_beside_leftovers,
     "a bias": _biased,
     "a bias of -1e9": lambda x: x.hide(-1e9),
     "float32's least bias": lambda x: x.hide(torch.finfo(torch.float32).min),

@@ -147,5 +147,6 @@ def test_what_gains_nothing_or_does_not_fit_the_kernels_goes_back(device):
         return " ".join(enabled.summary()["attention"])
 
     assert "sooner" in reasons(1, 2, 64, 64, hand_back=True)
+    assert "sooner" in reasons(8192, 8, 16, 16, hand_back=True)  # which padding would multiply
     assert "width" in reasons(1, 2, 64, 12, hand_back=False)
     assert "width" in reasons(1, 2, 64, 136, hand_back=False)

@@ -177,6 +177,12 @@ def test_every_way_of_loading(sm90, replace_on, monkeypatch, way, family):
         x, w, d_y = map(channels_last, arrays) if is_last and rank > 1 else arrays
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             check(function, [x, w], d_y)
+        if family == "after a ReLU":
+            x[(1, 3, *[2] * rank)] = math.nan
+            with taking():
+                found = function(x, w)
+            reached = function(x.isnan().double(), torch.ones_like(w).double()) > 0.5
+            assert torch.equal(found.isnan(), reached)
     costs.choose.cache_clear()
     assert used
 
@@ -258,6 +264,7 @@ def test_bad_input_gets_pytorchs_errors(device):
         lambda: functional.conv2d(x, w.double()),
         lambda: functional.conv2d(x, w, stride=0),
         lambda: functional.conv2d(x, w, padding=-1),
+        lambda: functional.conv2d(x, w, dilation=0),
         lambda: functional.conv2d(x, w, stride=(1, 1, 1)),
         lambda: functional.conv2d(x, w[0]),
         lambda: functional.conv_transpose2d(x, w, padding=9),

@@ -46,18 +46,19 @@ def test_arguments_and_status_pass_through(device, replace_on, folder, options, 
     assert torch.equal(D, Plan(tau).run(A, A))
 
 
+@pytest.mark.parametrize("between", ["pass", "import tsr_cutlass.torch as t; t.enable()"])
 def test_the_report_is_printed_at_exit_even_if_the_script_fails(
-    device, replace_on, folder, capsys, monkeypatch
+    device, replace_on, folder, capsys, monkeypatch, between
 ):
     handlers = []
     monkeypatch.setattr("atexit.register", lambda *call: handlers.append(call))
-    script = f"import torch; A = torch.eye(9, device={replace_on(device)!r}); A @ A; 1 / 0"
-    (folder / "fails.py").write_text(script)
+    script = f"import torch; A = torch.eye(9, device={replace_on(device)!r}); A @ A"
+    (folder / "fails.py").write_text(f"{script}; {between}; A @ A; 1 / 0")
     with pytest.raises(ZeroDivisionError):
         main(["exec", "--report", "fails.py"])
     function, *args = handlers[0]
     function(*args)
-    assert "100.0%  went back: PyTorch would finish sooner" in capsys.readouterr().err
+    assert " 2      100.0%  went back: PyTorch would finish sooner" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Cholesky factors and triangular solves under `enable`."""
 
+import functools
 import itertools
 
 import pytest
@@ -106,6 +107,10 @@ def test_a_negated_view(device, n):
     assert negated.is_neg()
     with tsr.enable(hand_back=False):
         assert torch.equal(linalg.cholesky(negated), linalg.cholesky(a))
+        for solve in functools.partial(linalg.solve_triangular, upper=False), torch.cholesky_solve:
+            factor = linalg.cholesky(a)
+            flipped = torch._neg_view(-factor)
+            assert torch.equal(solve(flipped, flipped), solve(factor, factor))
 
 
 @pytest.mark.parametrize("value", [-1.0, torch.nan])

@@ -10,6 +10,7 @@ tsr = pytest.importorskip("tsr_cutlass.torch")
 pytest.importorskip("torch.utils.checkpoint")
 nn, sdpa = torch.nn, torch.nn.functional.scaled_dot_product_attention
 checkpoint = torch.utils.checkpoint.checkpoint
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 pytestmark = pytest.mark.gpu
 
 
@@ -96,7 +97,10 @@ def test_strided_rows_and_an_expanded_gradient():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled(name, dynamic):
     function, inputs = spelled(name)
-    with taking(2), torch._functorch.config.patch(enable_autograd_cache=False):
+    if not dynamic:  # which leaves an unfused graph in the cache
+        with_gradients(torch.compile(function, fullgraph=True, dynamic=False), inputs)
+        torch.compiler.reset()
+    with taking(2):
         found = with_gradients(torch.compile(function, fullgraph=True, dynamic=dynamic), inputs)
     close(found, with_gradients(function, inputs))
 
@@ -173,7 +177,7 @@ def test_what_unfused_attention_allows_still_works(name):
     function, inputs = spelled(name)
     q, *rest = inputs
 
-    def twice():
+    def twice(inputs=inputs):
         first = torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
         return torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
 
@@ -184,6 +188,7 @@ def test_what_unfused_attention_allows_still_works(name):
     uses = (
         twice,
         batched,
+        lambda: make_fx(lambda *x: twice(x))(*inputs)(*inputs),
         lambda: torch.func.jvp(lambda x: function(x, *rest), (q,), (q.cos(),)),
         lambda: [torch.func.vmap(lambda x: function(x, *rest))(torch.stack([q, -q]))],
         lambda: torch.autograd.grad(function(*inputs).relu_().view(-1).sum(), q),
@@ -192,6 +197,14 @@ def test_what_unfused_attention_allows_still_works(name):
         with tsr.enable(hand_back=False):
             found = use()
         close(found, use(), 1e-5)
+
+
+def test_unfused_attention_is_counted_and_ignores_tau():
+    q, k, v = randn(*[(2, 256, 256)] * 3)
+    with tsr.enable(2e-3, hand_back=False) as enabled:
+        found = sdpa(q, k, v)
+    close([found], [sdpa(q.double(), k.double(), v.double())])
+    assert "width" in " ".join(enabled.summary()["attention"])
 
 
 def test_a_second_derivative_sees_the_same_dropout():

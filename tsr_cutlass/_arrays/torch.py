@@ -116,8 +116,8 @@ class PyTorch(Framework):
         _check_untraced(name, array)
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{name} needs a gradient, which plan.run does not record: use "
-                f"tsr_cutlass.torch.matmul, or pass {name}.detach()"
+                f"{name} needs a gradient, which this call does not record: pass {name}.detach(), "
+                "or use tsr_cutlass.torch.matmul for a product"
             )
         if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
             raise TypeError(

@@ -29,8 +29,9 @@ def gain(
         return max(blocks, least_blocks) * rows * walked * score / target.speed.fp16
 
     padded = padded_width(width)
-    ours = seconds(TILE * warpgroups(FP16_PARTS), _SCORE[padded][0], 1)
-    ours += heads * (queries + 2 * keys) * padded * _SPLIT_BYTES / target.bandwidth(_SM_BYTES)
+    rows = TILE * warpgroups(FP16_PARTS)
+    split = heads * (round_up(queries, rows) + 2 * round_up(keys, rows)) * padded
+    ours = seconds(rows, _SCORE[padded][0], 1) + split * _SPLIT_BYTES / target.bandwidth(_SM_BYTES)
     theirs = seconds(TILE, _SCORE[padded][1], _PYTORCH_BLOCKS)
     our_passes, their_passes, host = _PASSES[trains]
     return their_passes * theirs - our_passes * ours - host

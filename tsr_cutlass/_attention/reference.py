@@ -13,6 +13,7 @@ from .constants import (
     LEAST_SHARE,
     LEAST_UNIT,
     LIFT,
+    MOST_SMALL,
     SMALL,
     TILE,
 )
@@ -46,6 +47,7 @@ def _has_wide_range(tile: np.ndarray) -> bool:
         return False
     kept, columns = sizes > SMALL * sizes.max(1, keepdims=True), sizes.max(0)
     weak = (LEAST_SHARE * kept.sum(0) < len(kept)) | (columns <= SMALL * columns.max())
+    weak |= (~kept & (sizes > 0)).sum(0) > MOST_SMALL
     return bool((LEAST_SHARE * kept.sum(1) < len(columns)).any() or weak[columns > 0].any())
 
 

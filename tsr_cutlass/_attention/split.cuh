@@ -1,7 +1,8 @@
 // Scales each row of Q, K, V and dO, and splits it into parts. A block takes one tile at a time.
 //
 // The FP16 build also checks the range within the rows. A head fails if a row or a column of any
-// tile is mostly too small for two parts. The BF16 build then splits those heads again.
+// tile has too many values that two parts cannot hold. The BF16 build then splits those heads
+// again.
 #pragma once
 
 #include "tiles.cuh"
@@ -29,10 +30,11 @@ struct RangeCheck {
   struct Shared {
     unsigned largest[kWidth];     // per column, as bits
     unsigned counts[kWidth / 4];  // a byte per column: its values that are not small
+    unsigned smalls[kWidth / 4];  // and those that are, but are not zero
     unsigned rows, top;           // those that are not zero, and the largest value's bits
   };
   float largest[8] = {};
-  unsigned counts[2] = {}, rows = 0;
+  unsigned counts[2] = {}, smalls[2] = {}, rows = 0;
   bool fails = false;
 
   static TSR_DEVICE unsigned add(unsigned x, unsigned y) { return x + y; }
@@ -44,6 +46,7 @@ struct RangeCheck {
       float const size = finite_size(x[i]);
       unsigned const is_kept = size > row_largest * float(kSmall);
       largest[i] = fmaxf(largest[i], size), counts[i / 4] += is_kept << i % 4 * 8, kept += is_kept;
+      smalls[i / 4] += unsigned(size > 0 && !is_kept) << i % 4 * 8;
     }
     kept = over_lanes<1, kLanesInRow>(kept, add);
     rows += row_largest > 0, fails |= row_largest > 0 && kept * kLeastShare < width;
@@ -51,6 +54,7 @@ struct RangeCheck {
 
   // The whole block calls this. It returns the tile's largest value.
   TSR_DEVICE float conclude(Shared& shared) {
+    static_assert(sizeof shared <= 4 * kSplitThreads);
     int const thread = threadIdx.x, group = thread % kLanesInRow;
     bool const leads = own_lane() < kLanesInRow;
     __syncthreads();
@@ -66,6 +70,7 @@ struct RangeCheck {
     for (int i = 0; i < 2; ++i) {
       unsigned const own = over_lanes<kLanesInRow, 32>(counts[i], add);
       if (leads) atomicAdd(&shared.counts[2 * group + i], own);
+      if (smalls[i]) atomicAdd(&shared.smalls[2 * group + i], smalls[i]);
     }
     rows = over_lanes<kLanesInRow, 32>(rows, add), top = warp_max(top);
     if (own_lane() == 0)
@@ -73,8 +78,8 @@ struct RangeCheck {
     __syncthreads();
     top = __uint_as_float(shared.top);
     if (thread < kWidth && shared.largest[thread]) {
-      unsigned const kept = shared.counts[thread / 4] >> thread % 4 * 8 & 0xff;
-      fails |= kept * kLeastShare < shared.rows;
+      auto own = [&](unsigned const* bytes) { return bytes[thread / 4] >> thread % 4 * 8 & 0xff; };
+      fails |= own(shared.counts) * kLeastShare < shared.rows || own(shared.smalls) > kMostSmall;
       fails |= __uint_as_float(shared.largest[thread]) <= top * float(kSmall);
     }
     return top;

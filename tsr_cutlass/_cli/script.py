@@ -11,8 +11,12 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from .._gemm.options import RECOVERIES
+
+if TYPE_CHECKING:
+    from .._torch.policy import Policy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +50,23 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
             raise ModuleNotFoundError(f"there is no module {script}")
     elif not os.path.exists(script):
         raise FileNotFoundError(f"there is no script {script}")
+    from .._torch.replacement import in_force
     from ..torch import enable
 
     settings = {"atol": arguments.atol, "recovery": arguments.recovery}
-    enabled = enable(arguments.tau, hand_back=not arguments.no_hand_back, **settings)
+    enable(arguments.tau, hand_back=not arguments.no_hand_back, **settings)
     if arguments.report:
-        atexit.register(_report, enabled.summary, os.getpid())
+        atexit.register(_report, in_force(), os.getpid())
     return lambda: _run(words, arguments.m)
 
 
-def _report(summary: Callable[[], object], process: int) -> None:
+def _report(first: "Policy | None", process: int) -> None:
+    from .._torch.replacement import in_force
+    from .._torch.summary import summarize
+
     if os.getpid() == process:  # a forked child inherits the handler
-        print(summary(), file=sys.stderr)
+        policies = {first, in_force()}  # the script may have called `enable` itself
+        print(summarize(*(x.counts for x in policies if x)), file=sys.stderr)
 
 
 def _run(words: list[str], is_module: bool) -> None:

@@ -10,6 +10,7 @@ from .geometry import LINE, Phase, Product, Strided
 
 _CORNERS, _LARGEST_OFFSET, _LARGEST_STEP = range(-16, 16), 31, 8  # im2col's limits, in five axes
 _LEAST_MAPPED = 1 << 15  # elements. Drivers up to CUDA 13.1 encode a smaller array's map wrongly
+_SPARE_BYTES = 64 << 20  # for the channels that pad a copy
 
 
 class Loading(enum.IntEnum):
@@ -77,8 +78,10 @@ def choices(product: Product) -> list[Loading]:
     fits = w.log_run > 0 and max(w.steps) <= _LARGEST_STEP and elements >= _LEAST_MAPPED
     for lower, upper, reaches in (_corners(product, x) for x in product.phases):
         fits &= all(x in _CORNERS for x in lower + upper) and max(reaches) <= _LARGEST_OFFSET
+    results = 0 if w.makes_filter else sum(x.pixel_count for x in product.phases) * product.columns
+    may_copy = fits and copy_bytes(product) <= 4 * (elements + results) + _SPARE_BYTES
     if fits and w.source.second == 1 and not w.channels % 4:
         found = [Loading.MAPPED]
-    elif fits:
+    elif may_copy:
         found.append(Loading.COPIED)
-    return [*found, Loading.PRESPLIT] if fits and not w.makes_filter else found
+    return [*found, Loading.PRESPLIT] if may_copy and not w.makes_filter else found

@@ -1,4 +1,4 @@
-"""The search in NumPy, stage by stage as the kernels do it."""
+"""The search in NumPy, with the kernels' cast, first pass and threshold."""
 
 from typing import NamedTuple
 
@@ -133,6 +133,7 @@ def _search_band(points: Points, x: np.ndarray, k: int) -> np.ndarray:
     least_step = 2 * bound.DOT_ROUNDING if metric is Metric.COSINE else bound.LEAST_KEY
     worst += abs(worst) * bound.KEY_ROUNDING + least_step
     scores = slopes * (worst**2 / 2 if metric is Metric.EUCLIDEAN else worst) + offsets
+    scores = scores.clip(-bound.LARGEST_SCORE / 2)  # a clipped slack leaves its point in doubt
     thresholds = np.where(scores < bound.LARGEST_SCORE, scores, np.inf)[:, None]
 
     wanted[:, groups] = (second <= thresholds)[..., None]

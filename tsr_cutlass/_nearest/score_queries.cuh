@@ -62,7 +62,8 @@ TSR_DEVICE float threshold_of(SearchParams const& p, int query, Key key) {
   x += fabs(x) * kKeyRounding + (p.metric == kCosine ? 2 * kDotRounding : kLeastKey);
   Threshold const line = p.thresholds[query];
   double const score = line.slope * (p.metric == kEuclidean ? x * x / 2 : x) + line.offset;
-  return score < kLargestScore ? __double2float_ru(fmax(score, -kLargestScore)) : INFINITY;
+  // A point whose slack was clipped scores about -kLargestScore, and must stay in doubt.
+  return score < kLargestScore ? __double2float_ru(fmax(score, -kLargestScore / 2)) : INFINITY;
 }
 
 TSR_DEVICE int best_of(SearchParams const& p, int group, float least) {

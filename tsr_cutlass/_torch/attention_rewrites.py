@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._gemm.problem import broadcasts
-from . import attention, internals
+from . import attention, internals, summary
 
 if TYPE_CHECKING:
     from .policy import Policy
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_UNFUSED = "it must stay unfused"
 
 
 def _may_fuse(*tensors: Tensor) -> bool:
@@ -89,27 +90,29 @@ def sdpa(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
-    """None leaves the call as it is."""
+) -> Tensor | str | None:
+    """The result, or why the call stays unfused. None if there is nothing to rewrite."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if q.dtype is not torch.float32 or _is_fused_as_it_is(*tensors):
         return None
-    if not (q.dtype is k.dtype is v.dtype and _may_fuse(*tensors)):
-        return None
-    if (batch := _batch_of(q, k, v, enable_gqa)) is None:
-        return None
+    if not _may_fuse(*tensors):
+        return _UNFUSED
+    if not (q.dtype is k.dtype is v.dtype) or (batch := _batch_of(q, k, v, enable_gqa)) is None:
+        return summary.ODD
     if mask is not None:
         fits = mask.ndim > 1 and broadcasts(mask.shape, (*q.shape[:-1], k.shape[-2]))
         if is_causal or not fits or mask.dtype not in (torch.bool, torch.float32):
-            return None
+            return summary.ODD
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     call = attention.Call(q, k, v, mask, trains, dropout, is_causal, scale)
-    if attention.reason_to_hand_back(policy, call, math.prod(batch)):
-        return None
+    if reason := attention.reason_to_hand_back(policy, call, math.prod(batch)):
+        return reason
+    if trains and internals.tracer() and not internals.is_in_compiler():
+        return _UNFUSED  # other tracers' graphs may be differentiated twice
     may_differentiate_twice, state = trains and not internals.tracer(), None
     if may_differentiate_twice and dropout:
         if torch.cuda.is_current_stream_capturing():  # `_unfused` could not repeat the choices
-            return None
+            return _UNFUSED
         state = attention.random_state(q.device)
 
     bias = None if mask is None else _bias(mask, batch, k.shape[-2], q)
@@ -167,23 +170,23 @@ def multi_head(
     need_weights: bool = True,
     average_weights: bool = True,
     mask_type: int | None = None,
-) -> tuple[Tensor, None] | None:
+) -> tuple[Tensor, None] | str | None:
     """Without a mask, PyTorch's kernel calls the fused attention itself."""
-    if mask is None or need_weights or x.dtype is not torch.float32 or x.is_nested:
+    if x.dtype is not torch.float32 or x.is_nested or (mask is None and not need_weights):
         return None
-    if not _may_fuse(x, mask):
-        return None
+    if mask is None or need_weights or not _may_fuse(x, mask):
+        return _UNFUSED
     if not (x is key is value and x.ndim == 3 and x.shape[2] == width and not width % heads):
-        return None
+        return summary.ODD
     batch, length, _ = x.shape
     if mask_type == 1 and mask.ndim == 2:  # a padding mask
         mask = mask[:, None, None]
     one_head = x[..., : width // heads]
     call = attention.Call(one_head, one_head, one_head, None, False)
     if not broadcasts(mask.shape, (batch, heads, length, length)):
-        return None
-    if attention.reason_to_hand_back(policy, call, batch * heads):
-        return None
+        return summary.ODD
+    if reason := attention.reason_to_hand_back(policy, call, batch * heads):
+        return reason
     with internals.untracked():
         distinct = mask[tuple(slice(None if step else 1) for step in mask.stride())]
         projected = functional.linear(x, in_weight, in_bias).unflatten(2, (3, heads, -1))

@@ -96,7 +96,6 @@ class _Planned(NamedTuple):
     copied: frozenset[str]  # the inputs that are not yet so
     unwritten: frozenset[str]  # the results that have pixels with no taps
     loaded: launching.Loaded
-    gain: float  # seconds
 
 
 def _dense(shape: Shape, memory_format: torch.memory_format) -> Layout:
@@ -109,7 +108,7 @@ def _is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or (x.ndim > 2 and x.movedim(1, -1).is_contiguous())
 
 
-def _plan(inputs: dict[str, Tensor], call: Call) -> _Planned | str:
+def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned | str:
     x, w = inputs["x"], inputs["w"]
     if call.groups != 1:
         return _GROUPED
@@ -119,6 +118,8 @@ def _plan(inputs: dict[str, Tensor], call: Call) -> _Planned | str:
     memory_format = internals.convolution_format(x, w, inputs.get("bias"), call)
     if memory_format is None or not (3 <= x.ndim == w.ndim <= 5 and x.numel() and w.numel()):
         return summary.ODD
+    if min(call.settings.dilation) < 1:
+        return summary.ODD
     shape = _result_shape(call, x.shape, w.shape)
     is_padded_too_far = any(
         extra >= max(stride, dilation)
@@ -127,10 +128,8 @@ def _plan(inputs: dict[str, Tensor], call: Call) -> _Planned | str:
     if min(shape) < 1 or is_padded_too_far or ("d_y" in inputs and inputs["d_y"].shape != shape):
         return summary.ODD
     reach = [n * step for n, step in zip(w.shape[2:], call.settings.dilation, strict=True)]
-    if (
-        max(x.numel(), w.numel(), math.prod(shape), 4 * max(*reach, *call.settings.padding))
-        >= _LARGEST
-    ):
+    farthest = max(*reach, *call.settings.padding, *call.settings.stride)
+    if max(x.numel(), w.numel(), math.prod(shape), 4 * farthest) >= _LARGEST:
         return _TOO_LARGE
 
     copied = frozenset(name for name, y in inputs.items() if not _is_dense(y))
@@ -143,19 +142,19 @@ def _plan(inputs: dict[str, Tensor], call: Call) -> _Planned | str:
         gradients = {"d_x": tuple(x.shape), "d_w": tuple(w.shape)}.items()
         results = dict(itertools.compress(gradients, call.wanted))
     layouts |= {name: _dense(own, memory_format) for name, own in results.items()}
-    products, program = (
-        programs.products(layouts, call.settings),
-        programs.program(target, layouts, call.settings),
-    )
+    products = programs.products(layouts, call.settings)
+    each = _flops(call, x.shape, w.shape), 4 * (x.numel() + w.numel() + math.prod(shape))
+    gains = (costs.gain(target, own, *each) - _HOST_SECONDS for own in products.values())
+    if hands_back and sum(gains) <= 0:
+        return summary.SOONER
+    program = programs.program(target, layouts, call.settings)
     nbytes = sum(own.nbytes for own in layouts.values())
     if not program.launches:
         return summary.SOONER
     if program.workspace_bytes > _WORKSPACE_SHARE * nbytes + _FIXED_WORKSPACE:
         return summary.NO_MEMORY
-    each = _flops(call, x.shape, w.shape), 4 * (x.numel() + w.numel() + math.prod(shape))
-    gain = sum(costs.gain(target, own, *each) - _HOST_SECONDS for own in products.values())
     unwritten = frozenset(name for name, own in products.items() if not own.is_whole)
-    return _Planned(call, layouts, copied, unwritten, launching.Loaded(program), gain)
+    return _Planned(call, layouts, copied, unwritten, launching.Loaded(program))
 
 
 def _tidied(x: Tensor) -> Layout:
@@ -176,12 +175,12 @@ def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) 
     if args[0] is None or not internals.are_plain(*inputs.values()):
         return summary.ODD
     first = inputs["x"]
-    key = call, first.get_device(), *[(x.shape, x.stride()) for x in inputs.values()]
-    planned = _known.get(key) or _known.setdefault(key, _plan(inputs, call))
+    layouts = [(x.shape, x.stride()) for x in inputs.values()]
+    # Without cuDNN, PyTorch's results have other layouts.
+    key = call, first.get_device(), policy.hands_back, torch.backends.cudnn.enabled, *layouts
+    planned = _known.get(key) or _known.setdefault(key, _plan(inputs, call, policy.hands_back))
     if isinstance(planned, str):
         return planned
-    if policy.hands_back and planned.gain <= 0:
-        return summary.SOONER
     try:
         arrays = _run(planned, inputs)
         if operator is FORWARD:

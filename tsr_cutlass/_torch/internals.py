@@ -165,6 +165,11 @@ def is_batched(x: Tensor) -> bool:
     return functorch.is_batchedtensor(x) or functorch.is_legacy_batchedtensor(x)
 
 
+def is_in_compiler() -> bool:
+    """Whether torch.compile is what is tracing."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def forget_kernels(operator: Any) -> None:
     """Tracers remember which of an operator's keys has a kernel."""
     operator._dispatch_cache.clear()

@@ -46,7 +46,7 @@ def _column_major(x: Tensor, other: Tensor) -> Tensor:
 
 
 def _over_batch(a: Tensor, x: Tensor) -> Tensor:
-    return a.expand(*x.shape[:-2], -1, -1)
+    return a.resolve_neg().expand(*x.shape[:-2], -1, -1)
 
 
 # These take the operators' arguments.

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 from torch import complex64, float32
+from torch.compiler import config as compiler_config
 
 from . import flags, internals
 from .attention_rewrites import REWRITES, SDPA
@@ -23,6 +24,9 @@ from .summary import Summary, summarize
 aten = torch.ops.aten
 
 _COMPOSITES = {aten.mv.default, aten.mv.out, aten.dot.out}  # these call addmv or dot
+
+# torch.compile's caches must not mix graphs whose attention was rewritten with others.
+_CACHE_TAG = "+tsr_cutlass"
 
 _policy: Policy | None = None
 _library: torch.library.Library | None = None
@@ -50,15 +54,24 @@ def _kernel(operator: Any) -> Callable[..., Any]:
 def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
     rewrite, redispatch = REWRITES[operator], internals.redispatcher(operator)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        policy, result = _policy, None
-        if policy and args[0].is_cuda and policy.dispatch_key == "CUDA":
-            result = rewrite(policy, *args, **kwargs)
-        if result is not None:
-            return result
+    def unchanged(keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if below_autograd:
             return redispatch(internals.below_backend_select(keys)[0], *args, **kwargs)
         return internals.decompose(operator, *args, **kwargs)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        policy = _policy
+        if not (policy and args[0].is_cuda and policy.dispatch_key == "CUDA"):
+            return unchanged(keys, args, kwargs)
+        result = rewrite(policy, *args, **kwargs)
+        if type(result) is str:
+            if not internals.tracer():
+                policy.counts["attention", result][0] += 1  # its products count the arithmetic
+        elif result is not None:
+            return result
+        if operator is SDPA:  # so that any products in it run at tau=0
+            return internals.without_tf32(unchanged, keys, args, kwargs)
+        return unchanged(keys, args, kwargs)
 
     return internals.never_compiled(kernel)
 
@@ -93,6 +106,8 @@ def switch(policy: Policy | None) -> Policy | None:
         elif before and not policy:
             flags.STRICT.__exit__()
         _policy = policy
+        tag = compiler_config.cache_key_tag.removesuffix(_CACHE_TAG)
+        compiler_config.cache_key_tag = tag + _CACHE_TAG if policy else tag
         # A call in flight fails if one of its keys loses its kernel. So while other threads exist,
         # the kernels stay registered and redispatch every call.
         if _library and not policy and internals.is_only_thread():

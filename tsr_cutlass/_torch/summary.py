@@ -57,9 +57,13 @@ class Summary(dict[str, dict[str, Count]]):
     __repr__ = __str__
 
 
-def summarize(counts: Mapping[tuple[str, str], Sequence[float]]) -> Summary:
-    """`counts` has the calls and FLOP of each kind and outcome. The most arithmetic comes first."""
-    rows = sorted(dict(counts).items(), key=lambda row: -row[1][1])  # others may be adding to it
+def summarize(*counts: Mapping[tuple[str, str], Sequence[float]]) -> Summary:
+    """Each has the calls and FLOP of each kind and outcome. The most arithmetic comes first."""
+    sums = defaultdict[tuple[str, str], tuple[float, float]](lambda: (0, 0))
+    for some in counts:
+        for key, (calls, flops) in dict(some).items():  # others may be adding to it
+            sums[key] = sums[key][0] + calls, sums[key][1] + flops
+    rows = sorted(sums.items(), key=lambda row: -row[1][1])
     total = sum(flops for _, (_, flops) in rows) or 1
     kinds = defaultdict[str, dict[str, Count]](dict)
     for (kind, outcome), (calls, flops) in rows:

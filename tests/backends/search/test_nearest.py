@@ -75,6 +75,12 @@ def test_a_point_is_at_zero_from_its_copies_which_come_in_order(backend, metric,
     assert distances.tolist() == [[0, 0]] and indices.tolist() == [list(places[:2])]
 
 
+def test_points_whose_slack_is_past_float32(backend):
+    points = np.float32(1e-20) * drawn("Gaussian", 0, 2000, 8)[1]
+    points[200], points[300] = 1e15, 3e15
+    assert nearest(np.ones(8, np.float32), points, 1, "inner_product", backend=backend)[1] == [300]
+
+
 def test_ordinary_data_leaves_few_points_in_doubt(monkeypatch):
     measured, measure = [], reference._measure
 

@@ -25,6 +25,10 @@ def table(out):
     return {row[0]: dict(zip(titles[1:], row[1:], strict=True)) for row in rows}
 
 
+def is_quiet(printed):
+    return all(line.startswith("tsr_cutlass: buil") for line in printed.err.splitlines())
+
+
 def errors(out, column="error"):
     return {name: float(row[column]) for name, row in table(out).items()}
 
@@ -88,7 +92,7 @@ def test_vectors_batches_and_empty_products(succeeds, backend, kind):
     save(*kind)
     printed = succeeds(f"run A.npy B.npy --backend {backend}")
     found = errors(printed.out)
-    assert found["tau=0"] < 1e-5 and max(found.values()) < 2e-2 and not printed.err
+    assert found["tau=0"] < 1e-5 and max(found.values()) < 2e-2 and is_quiet(printed)
 
 
 def test_inf_and_nan_are_left_out_but_an_overflow_is_not(succeeds):
@@ -97,14 +101,14 @@ def test_inf_and_nan_are_left_out_but_an_overflow_is_not(succeeds):
     np.save("A.npy", a * 1e200)
     printed = succeeds(RUN)
     found = errors(printed.out)
-    assert found["tau=0"] < 1e-14 and found["FP32 (NumPy)"] == np.inf and not printed.err
+    assert found["tau=0"] < 1e-14 and found["FP32 (NumPy)"] == np.inf and is_quiet(printed)
     assert "inf or NaN entries" in printed.out and "rounds the operands" in printed.out
 
 
 def check_gpu_rows(printed, library):
     rows, found = table(printed.out), errors(printed.out)
     fp32, tf32 = f"FP32 ({library})", f"TF32 ({library})"
-    assert list(rows) == ["tau=0", "tau=0.002", fp32, tf32] and not printed.err
+    assert list(rows) == ["tau=0", "tau=0.002", fp32, tf32] and is_quiet(printed)
     assert max(found["tau=0"], found[fp32]) < 1e-5 < min(found["tau=0.002"], found[tf32])
     for row in rows.values():
         speed = float(rows[fp32]["ms"]) / float(row["ms"])

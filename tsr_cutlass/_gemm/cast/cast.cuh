@@ -73,12 +73,12 @@ TSR_DEVICE void count_pilots(CastParams const& params) {
 // shares. The same counter says when the guesses are done.
 template <Mode M>
 TSR_DEVICE void take_items(Shared& shared, CastParams const& params) {
-  __shared__ int place, next, after, done;
+  __shared__ int volatile place, next, after, done;  // so that no load takes in its neighbours
   __shared__ bool is_last;
   auto& progress = *static_cast<Progress*>(params.progress);  // which the guesses zero
   auto shares = [&] { return shared.again ? params.recast_shares : params.shares; };
   auto items = [&] { return params.pilots.blocks + panels_to_cast(params) * shares(); };
-  auto item = [&] { return warp_uniform(const_cast<int volatile&>(next)); };
+  auto item = [&] { return warp_uniform(int(next)); };
   auto share = [&] { return item() - params.pilots.blocks; };
   auto take = [&] {
     return shared.again ? params.pilots.blocks + progress.take() : borrowed[place].take();
@@ -86,8 +86,9 @@ TSR_DEVICE void take_items(Shared& shared, CastParams const& params) {
   auto await_guesses = [&] {
     if (!done) borrowed[place].await(panels_to_cast(params));
   };
-  // By one thread, once the second phase has no item left for it.
+  // By one thread, with each ticket. It ends the second phase once that has no item left for it.
   auto end_phase = [&] {
+    if (shared.again || next < items()) return;
     if (next == items() + params.blocks - 1) await_guesses(), give_back(place);  // the last ticket
     if (!done) return;
     is_last = Progress::done(progress.report(done)) == items();
@@ -95,10 +96,12 @@ TSR_DEVICE void take_items(Shared& shared, CastParams const& params) {
   };
   if (threadIdx.x < 32) {
     int const own = find_borrowed(params.progress);
-    if (threadIdx.x == 0) place = own, done = is_last = shared.again = 0, next = take();
+    if (threadIdx.x == 0) {
+      place = own, done = 0, is_last = shared.again = false;
+      next = take(), end_phase();
+    }
   }
   for (;;) {
-    if (opaque(threadIdx.x) == 0 && !shared.again && next >= items()) end_phase();
     __syncthreads();
     if (__all_sync(kWholeWarp, next >= items())) break;
     // While many items are left, the next ticket's latency can hide behind this item.
@@ -111,7 +114,7 @@ TSR_DEVICE void take_items(Shared& shared, CastParams const& params) {
       if (threadIdx.x == 0) await_guesses();
     }
     __syncthreads();
-    if (threadIdx.x == 0) next = after < 0 ? take() : after, ++done;
+    if (threadIdx.x == 0) next = after < 0 ? take() : after, done = done + 1, end_phase();
   }
   if (M == Mode::kStochastic && params.pilots.blocks && __all_sync(kWholeWarp, is_last))
     judge_pilots(params);
