@@ -41,4 +41,4 @@ def groups_in_tile(points: int, k: int, tile: int) -> int:
     """Four smaller groups take more memory. But where two of a query's candidates share a group,
     all of that group must be measured."""
     measured = k * (k - 0.9) * tile**2 / (2 * points)  # on average, if a tile is one group
-    return 4 if measured > max(8, k / 2) else 1
+    return 4 if measured > k / 2 else 1

@@ -154,14 +154,6 @@ TSR_DEVICE void score_query(SearchParams const& p, int query, Key (&lists)[2][kL
 // whether they did.
 TSR_DEVICE bool settles_at_once(SearchParams const& p, int query) {
   Record const* const records = p.records + int64_t(query) * p.groups;
-  // Each step below waits for the last, so all that they read of the query is asked for now.
-  auto prefetch = [](void const* x) { asm volatile("prefetch.global.L1 [%0];" ::"l"(x)); };
-  prefetch(p.thresholds + query), prefetch(p.queries.factors + query);
-  if (Vectors const queries(p.queries.source, p.width); queries.is_plain) {
-    for (int column = threadIdx.x % kSharers * 8; column < p.width; column += 8 * kSharers) {
-      prefetch(queries.row(query) + column);
-    }
-  }
   Record all = {INFINITY, INFINITY};
   int group = 0;
   auto see = [&](Record x, int own) {

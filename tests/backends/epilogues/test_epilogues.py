@@ -119,6 +119,8 @@ def test_a_function_is_accurate_over_the_whole_range(backend, name, dtype):
     d = plan.run(x, np.ones((1, 1), dtype), y=x, which=which(name))
     with np.errstate(all="ignore"):
         expected = OPERATIONS[name][1](*[x.astype(np.float64)] * 2).astype(dtype)
+    if name == "cos" and dtype == np.float64 and backend != "numpy":
+        expected[abs(x) == nearest] = -4.687165924254627611e-19  # some NumPy builds miss it
     np.testing.assert_allclose(d, expected, rtol=4 * limits.eps, atol=2 * limits.smallest_subnormal)
 
 

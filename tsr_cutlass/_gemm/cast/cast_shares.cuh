@@ -50,9 +50,9 @@ TSR_DEVICE void cast_share(Shared& shared, CastParams const& params, Item item,
     if (again() && __all_sync(kWholeWarp, !panel.operand.marks[panel.number])) return;
     int const t = opaque(threadIdx.x), share = item() % shares();
     Walk walk(params, panel, share, shares());
+    if (t == 0) await_guesses();
+    __syncthreads();
     if (t < kTile) {
-      if (t == 0) await_guesses();
-      __syncwarp(), barrier_sync<kTile>();
       PanelInfo const& info = panel.info();
       Rounding own = {guess_of(info.rows[t]), info.keys[t]};
       if (shared.again) own = {own_root(info.maxima[t], own.root), own.key + info.digests[t]};
