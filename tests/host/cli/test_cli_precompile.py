@@ -10,11 +10,15 @@ from planning import GEFORCE, H100, L40S, planned
 
 import tsr_cutlass
 from tsr_cutlass import Plan
+from tsr_cutlass._attention import kernels as attention
+from tsr_cutlass._convolution import kernels as convolution
 from tsr_cutlass._gemm import catalog, tuning
 from tsr_cutlass._gemm.backends import inspection
 from tsr_cutlass._gemm.builds import Epilogue
 from tsr_cutlass._gemm.first_pass import first_pass
 from tsr_cutlass._gemm.options import RECOVERIES
+from tsr_cutlass._linalg import substitute
+from tsr_cutlass._nearest import kernels as nearest
 from tsr_cutlass._runtime import driver, dtypes
 from tsr_cutlass._runtime.jit import build
 from tsr_cutlass._runtime.target import Target
@@ -52,7 +56,10 @@ def test_precompile_covers_every_route_and_type(target, succeeds, requested):
     calls = [(x, x, None) for x in dtypes.IN_PRODUCTS]
     calls += [(x, x, out) for x in ("float32", "float64") for out in dtypes.OUT_DTYPES]
     calls += [(*pair, None) for pair in itertools.permutations(real[:4], 2)]
-    needed = set()
+    needed = {substitute.kernel(target).build}
+    needed |= {
+        x for operation in (attention, convolution, nearest) for x in operation.builds(target)
+    }
     for own, shape, (a, b, out_dtype) in itertools.product(settings, shapes, calls):
         plan = Plan(**own, out_dtype=out_dtype)
         program = planned(plan, target, *shape, dtype=a, b_dtype=b, wants_report=True).program
