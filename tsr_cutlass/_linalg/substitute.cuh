@@ -44,7 +44,8 @@ TSR_DEVICE float quotient(float x, float divisor, float reciprocal) {
 }
 
 TSR_KERNEL(substitute, kLeaf, 2)(TSR_ARGUMENT(SubstituteParams) p) {
-  __shared__ Square squares[kWarps][2];
+  extern __shared__ Square squares[][2];  // for each warp
+  static_assert(kWarps * sizeof squares[0] == kSharedBytes);
   __shared__ float solved[2][32][32];
   int const warp = warp_uniform(threadIdx.x / 32), lane = threadIdx.x % 32, top = 32 * warp;
   int const groups = blocks_of(p.columns, 32), steps = blocks_of(p.rows, 32);

@@ -15,6 +15,7 @@ from .._runtime.workspace import Matrices, batch_struct, in_slots
 
 LEAF = 256  # rows. A block has as many threads
 _COLUMNS = 32  # of B, in a block
+_SHARED_BYTES = 2 * LEAF * 36 * 4  # two padded squares for each warp
 
 
 class SubstituteParams(NamedTuple):
@@ -28,9 +29,11 @@ class SubstituteParams(NamedTuple):
 
 @functools.cache
 def kernel(target: Target) -> Kernel:
-    source = Source(["substitute.cuh"], [SubstituteParams], {"LEAF": LEAF})
+    source = Source(
+        ["substitute.cuh"], [SubstituteParams], {"LEAF": LEAF, "SHARED_BYTES": _SHARED_BYTES}
+    )
     build = build_of("substitute", target, source, folders=[Path(__file__).parent])
-    return Kernel(build, "substitute", LEAF, pdl_when_first=True)
+    return Kernel(build, "substitute", LEAF, _SHARED_BYTES, pdl_when_first=True)
 
 
 def _reversed(x: Matrices, axis: int) -> Matrices:
