@@ -162,6 +162,10 @@ def test_matlab_version_7_3(read, refusal):
             [[1, 3], [-0.5, 4]],
         ),
         ("a.MTX.GZ", "coordinate real symmetric\n2 2 1\n2 1 0.1\n", [[0, 0.1], [0.1, 0]]),
+        ("a.mtx", "array real symmetric\n\n2 2\n+1e+1\n\n\t+2\n3\n", [[10, 2], [2, 3]]),
+        ("a.mtx", "array real skew-symmetric\n2 2\n5\n", [[0, -5], [5, 0]]),
+        ("a.mtx", "coordinate real Symmetric\n2 2 2\n1 1 1\n1 2 +3\n", [[1, 3], [3, 0]]),
+        ("a.mtx", "coordinate real symmetric\n2 2 0\n", np.zeros((2, 2))),
         ("a.mtx", "array real general\n0 2\n", np.zeros((0, 2))),
         ("a.mtx.bz2", "coordinate pattern general\n2 2 1\n1 2\n", [[0, 1], [0, 0]]),
         ("a.mm", "coordinate integer skew-symmetric\n2 2 1\n2 1 7\n", [[0, -7], [7, 0]]),
@@ -178,6 +182,25 @@ def test_matrix_market(read, name, text, expected):
 def test_matrix_market_numbers_that_would_be_misread(refusal, field, word):
     Path("a.mtx").write_text(f"{BANNER} coordinate {field} general\n1 1 1\n1 1 {word}\n")
     assert f"a.mtx has '{word}' on line 3" in refusal("a.mtx")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("array real symmetric\n2 2\n1\n2\n", "has 2 entries, and its symmetric matrix needs 3"),
+        ("array real skew-symmetric\n2 2\n", "has 0 entries"),
+        ("array complex hermitian\n2 2\n1 0\n2 1\n", "has 2 entries"),
+        ("array real general\n2 1\n1 2\n3 4\n", "must be 1, and it is 2"),
+        ("coordinate real general\n2 2 1\n1 1 1 5\n", "must be 3, and it is 4"),
+        ("coordinate pattern general\n2 2 1\n1 1 5\n", "must be 2, and it is 3"),
+        ("coordinate real general\n2 2 1\n1 2.0 7\n", "'2.0' on line 3, which is not an index"),
+        ("coordinate real symmetric\n2 2 2\n1 2 2\n2 1 2\n", "lists both (2, 1) and (1, 2)"),
+        ("coordinate real symmetric\n3 2 1\n2 1 1\n", "3 rows and 2 columns"),
+    ],
+)
+def test_matrix_market_entries_that_contradict_the_header(refusal, text, cause):
+    Path("a.mtx").write_text(f"{BANNER} {text}")
+    assert cause in refusal("a.mtx")
 
 
 def test_a_sparse_matrix_too_large_to_make_dense(refusal):
