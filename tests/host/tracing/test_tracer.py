@@ -76,6 +76,7 @@ def row_sum(x):
         (lambda x: round(x), "rounding"),
         (lambda x: math.sin(x), "math.sin"),
         (lambda x: np.tan(x), "numpy.tan"),
+        (lambda x: scipy.special.erfc(x), "the ufunc erfc"),
         (lambda x: np.where(x), "numpy.where"),
         (lambda x: np.asarray(x), "conversion to an array"),
         (lambda x: x.sum(), "attribute .sum"),
