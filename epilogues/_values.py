@@ -193,11 +193,13 @@ class Value:
         _unsupported(f"the attribute .{name}", name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> "Value":
+        name = ufunc.__name__
+        shown = f"numpy.{name}" if hasattr(np, name) else f"the ufunc {name}"  # such as SciPy's
         if method != "__call__":
-            _unsupported(f"numpy.{ufunc.__name__}.{method}")
-        if ufunc.__name__ not in UFUNCS or kwargs:
-            _unsupported(f"numpy.{ufunc.__name__}")
-        return apply(UFUNCS[ufunc.__name__], *args)
+            _unsupported(f"{shown}.{method}")
+        if name not in UFUNCS or kwargs:
+            _unsupported(shown)
+        return apply(UFUNCS[name], *args)
 
     def __array_function__(
         self, function: Callable[..., Any], _: Any, args: Any, kwargs: Any

@@ -77,6 +77,8 @@ def load(source: str, transpose: bool) -> Operand:
         subject = source
         saved = loader()
         array = _converted(saved)
+        if not array.ndim:
+            raise Unfit("is a scalar: pass a vector or a matrix")
     except Unfit as error:
         raise ValueError(f"{subject} {error}") from None
     except ModuleNotFoundError as error:

@@ -61,7 +61,7 @@ def _problem(a: np.ndarray, b: np.ndarray, arguments: argparse.Namespace) -> Pro
         return analyse(layouts, None)
     except ValueError as error:
         cures = []
-        if min(a.ndim, b.ndim) and (k := a.shape[-1]) != (rows := b.shape[-2:][0]):
+        if (k := a.shape[-1]) != (rows := b.shape[-2:][0]):
             for name, fits in ("b", b.shape[-1] == k), ("a", a.shape[-2:][0] == rows):
                 verb = "drop" if getattr(arguments, f"transpose_{name}") else "pass"
                 cures += [f"{verb} --transpose-{name}"] * fits

@@ -86,6 +86,15 @@ def test_pytorch_checkpoints(read, refusal, torch):
     same(read("old.pth"), -1j * W)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_tensors_that_numpy_cannot_view(read, refusal, torch):
+    w = torch.from_numpy(W)
+    torch.save({"half": (1j * w).chalf(), "meta": w.to("meta"), "step": torch.tensor(3)}, "m.pt")
+    same(read("m.pt:half"), 1j * W)
+    assert "m.pt:meta is a meta tensor" in refusal("m.pt:meta")
+    assert refusal("m.pt:step").endswith("m.pt:step is a scalar: pass a vector or a matrix")
+
+
 def test_a_pickles_code_is_not_run(refusal, torch, monkeypatch):
     class MakesAFolder:
         def __reduce__(self):
@@ -126,6 +135,15 @@ def test_matlab_doubles_that_are_stored_as_bytes(read):
     saved[144] = 6  # the variable's class becomes double, as MATLAB saves eye(3)
     Path("m.mat").write_bytes(saved)
     same(read("m.mat"), np.eye(3))
+
+
+def test_text_and_plain_hdf5_are_not_called_damaged(refusal):
+    Path("octave.mat").write_text("# name: A\n# type: matrix\n# rows: 1\n# columns: 2\n 1 2\n")
+    np.savetxt("ascii.mat", W)
+    for name in "octave.mat", "ascii.mat":
+        assert "is text" in refusal(name) and "-v7" in refusal(name)
+    pytest.importorskip("h5py").File("plain.mat", "w").close()
+    assert "is plain HDF5" in refusal("plain.mat")
 
 
 def test_matlab_version_7_3(read, refusal):

@@ -13,6 +13,8 @@ from . import RESULT, Arrays, Unfit, dense
 
 MOST_BYTES = 2**31 - 2**10  # of one variable, less its header
 NOT_A_MATRIX = "is a cell, a struct array or an object: save the matrix as a variable of its own"
+_HEADER_BYTES = 128  # every binary version has a zero byte among them
+_CURE = "save it with save('-v7', ...) or scipy.io.savemat"
 
 
 def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -43,6 +45,11 @@ def _load(path: Path, name: str, value: Any) -> np.ndarray:
 
 def read(path: Path) -> Arrays:
     with open(path, "rb") as file:
+        start = file.read(_HEADER_BYTES)
+        if start.startswith(b"\x89HDF"):
+            raise Unfit(f"is plain HDF5, with no MATLAB header: {_CURE}")
+        if start and b"\0" not in start and not start.startswith(b"MATLAB"):
+            raise Unfit(f"is text, as Octave saves by default and MATLAB with -ascii: {_CURE}")
         major, _ = scipy.io.matlab.matfile_version(file)
     if major == 2:
         from . import matlab_hdf5

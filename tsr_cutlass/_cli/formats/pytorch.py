@@ -18,9 +18,13 @@ _CURE = "save only tensors, as in torch.save(model.state_dict(), path)"
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.is_meta:
+        raise Unfit("is a meta tensor, which has no values: save it after loading its weights")
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
         tensor = tensor.float()  # NumPy lacks bfloat16 and FP8
+    elif tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
     return tensor.numpy(force=True)
 
 
