@@ -7,7 +7,7 @@ import math
 import random
 
 import pytest
-from torch_cases import default_flags, same, torch, tsr
+from torch_cases import default_flags, raise_pytorchs_errors, same, torch, tsr
 
 from bench.accuracy_rule import shortfalls
 from bench.convolution_data import FAMILIES
@@ -269,9 +269,4 @@ def test_bad_input_gets_pytorchs_errors(device):
         lambda: functional.conv2d(x, w[0]),
         lambda: functional.conv_transpose2d(x, w, padding=9),
     )
-    for call in calls:
-        with pytest.raises(RuntimeError) as theirs:
-            call()
-        with tsr.enable(hand_back=False), pytest.raises(RuntimeError) as ours:
-            call()
-        assert str(ours.value) == str(theirs.value)
+    raise_pytorchs_errors(calls)

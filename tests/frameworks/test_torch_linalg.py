@@ -4,7 +4,7 @@ import functools
 import itertools
 
 import pytest
-from torch_cases import error, taken, torch, tsr
+from torch_cases import error, raise_pytorchs_errors, taken, torch, tsr
 
 from tsr_cutlass._linalg import blocked, substitute
 
@@ -178,12 +178,7 @@ def test_bad_calls_get_pytorchs_errors(device, n):
         lambda: torch.cholesky_solve(a, a.double()),
         lambda: torch.cholesky_inverse(a[1:]),
     )
-    for call in calls:
-        with pytest.raises(RuntimeError) as theirs:
-            call()
-        with tsr.enable(hand_back=False), pytest.raises(RuntimeError) as ours:
-            call()
-        assert str(ours.value) == str(theirs.value)
+    raise_pytorchs_errors(calls)
 
 
 def likelihood(a, y):

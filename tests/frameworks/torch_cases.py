@@ -33,6 +33,15 @@ def same(actual, expected, error_bound=FP32_ERROR):
     assert (actual - expected).norm() <= error_bound * size, f"off by {error(actual, expected):.1e}"
 
 
+def raise_pytorchs_errors(calls):
+    for call in calls:
+        with pytest.raises(RuntimeError) as theirs:
+            call()
+        with tsr.enable(hand_back=False), pytest.raises(theirs.type) as ours:
+            call()
+        assert str(ours.value) == str(theirs.value)
+
+
 def watch(tau=0.0, report="site", **options):
     return tsr.intercept(tau, report=report, quiet=True, **options)
 
