@@ -35,7 +35,7 @@ def same(actual, expected, error_bound=FP32_ERROR):
 
 def raise_pytorchs_errors(calls):
     for call in calls:
-        with pytest.raises(RuntimeError) as theirs:
+        with pytest.raises((RuntimeError, IndexError)) as theirs:
             call()
         with tsr.enable(hand_back=False), pytest.raises(theirs.type) as ours:
             call()

@@ -40,30 +40,15 @@ struct SearchPass {
     constexpr int kTurnBarriers = 14, kStagesInTurn = 2;  // named barriers 14 and 15
     int const half = own_half(), stages = blocks_of(params.k, kDepth), clusters = gridDim.x / 2;
     int const number = warp_uniform(current.work->number), turn = max(stages - kStagesInTurn, 0);
-    auto release = feed.read;
-    warpgroup_fence_operand(sums);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; i < stages; ++i, ++feed.read) {
-      feed.pipeline.consumer_wait(feed.read);
+    auto take_turn = [&](int i) {
       if (i == turn && (half || number >= clusters)) barrier_sync<kConsumers>(kTurnBarriers + half);
-      warpgroup_arrive();
-      CUTLASS_PRAGMA_UNROLL
-      for (int k = 0; k < kDepth / kMmaDepth; ++k) {
-        feed.template multiply<kSearchTile>(sums, k, k, i || k);
-      }
-      warpgroup_commit_batch();
+    };
+    auto give_turn = [&](int i) {
       if (i + 1 == stages && (!half || number + clusters < work_count(params))) {
         barrier_arrive<kConsumers>(kTurnBarriers + 1 - half);
       }
-      if (i > 0) {
-        warpgroup_wait<1>();
-        feed.pipeline.consumer_release(release);
-        ++release;
-      }
-    }
-    warpgroup_wait<0>();
-    warpgroup_fence_operand(sums);
-    feed.pipeline.consumer_release(release);
+    };
+    feed.template multiply_stages<kSearchTile>(sums, stages, false, take_turn, give_turn);
 
     current.complete = false;  // nothing is left for the epilogue
     Tile const corner = own_corner(current);

@@ -73,26 +73,13 @@ struct FirstPass {
                                           int length, int left, int held) {
     constexpr int kLeadBarrier = 14;  // which CUTLASS leaves free
     int const half = own_half();
-    auto release = feed.read;
-    warpgroup_fence_operand(sums);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; i < length; ++i, ++feed.read) {
+    auto wait_for_lead = [&](int i) {
       if (half && left - i == held) barrier_sync<kConsumers>(kLeadBarrier);
-      feed.pipeline.consumer_wait(feed.read);
-      warpgroup_arrive();
-      CUTLASS_PRAGMA_UNROLL
-      for (int k = 0; k < kDepth / kMmaDepth; ++k) feed.template multiply<Width>(sums, k, k, true);
-      warpgroup_commit_batch();
+    };
+    auto end_lead = [&](int i) {
       if (!half && held && left - i == 1) barrier_arrive<kConsumers>(kLeadBarrier);
-      if (i > 0) {
-        warpgroup_wait<1>();
-        feed.pipeline.consumer_release(release);
-        ++release;
-      }
-    }
-    warpgroup_wait<0>();
-    warpgroup_fence_operand(sums);
-    feed.pipeline.consumer_release(release);
+    };
+    feed.template multiply_stages<Width>(sums, length, true, wait_for_lead, end_lead);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < Width / 2; ++i)
       squares[SquarePlace::of(i)] = fmaf(sums(i), sums(i), squares[SquarePlace::of(i)]);

@@ -181,6 +181,33 @@ struct Feed {
     wgmma<Width>(sums, a[of_a * kRun + read.index() * (kTile * kRow)],
                  b[of_b * kRun + read.index() * (Widest * kRow)], adds);
   }
+
+  // Multiplies and releases the next `count` stages. It calls `before(i)` before it waits for stage
+  // i, and `issued(i)` once that stage's products are under way.
+  template <int Width, class Accumulator, class Before, class Issued>
+  TSR_DEVICE void multiply_stages(Accumulator& sums, int count, bool adds, Before before,
+                                  Issued issued) {
+    auto release = read;
+    warpgroup_fence_operand(sums);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < count; ++i, ++read) {
+      before(i);
+      pipeline.consumer_wait(read);
+      warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int k = 0; k < kDepth / kMmaDepth; ++k) multiply<Width>(sums, k, k, adds || i || k);
+      warpgroup_commit_batch();
+      issued(i);
+      if (i > 0) {
+        warpgroup_wait<1>();
+        pipeline.consumer_release(release);
+        ++release;
+      }
+    }
+    warpgroup_wait<0>();
+    warpgroup_fence_operand(sums);
+    pipeline.consumer_release(release);
+  }
 };
 
 // CUTLASS's TMA and wgmma mainloop, run in segments. Its tensor maps come from cuda-python, and

@@ -4,9 +4,8 @@ import contextlib
 import math
 
 import pytest
+from torch_cases import raise_pytorchs_errors, torch, tsr
 
-torch = pytest.importorskip("torch")
-tsr = pytest.importorskip("tsr_cutlass.torch")
 pytest.importorskip("torch.utils.checkpoint")
 nn, sdpa = torch.nn, torch.nn.functional.scaled_dot_product_attention
 checkpoint = torch.utils.checkpoint.checkpoint
@@ -253,12 +252,7 @@ def test_bad_input_gets_pytorchs_errors():
         lambda: sdpa(q, q, q, mask(5, 5)),
         lambda: sdpa(q[0, 0, 0], q, q),
     )
-    for call in calls:
-        with pytest.raises((RuntimeError, IndexError)) as theirs:
-            call()
-        with tsr.enable(hand_back=False), pytest.raises(theirs.type) as ours:
-            call()
-        assert str(ours.value) == str(theirs.value)
+    raise_pytorchs_errors(calls)
 
 
 def test_bits_repeat_and_the_workspace_is_linear():
