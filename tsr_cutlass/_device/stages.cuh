@@ -38,4 +38,23 @@ TSR_DEVICE void arrive_as_warp(cutlass::arch::ClusterBarrier& barrier) {
   if (kArrivingLanes > 1 || cute::elect_one_sync()) barrier.arrive();
 }
 
+// For data that one warp writes and others read, where the order runs through a lone lane's arrival
+// on some other barrier. It shows racecheck that order, and adds none: `check` traps if it is
+// early. In an ordinary build it is empty.
+struct Witness {
+#ifdef TSR_EVERY_LANE_ARRIVES
+  cutlass::arch::ClusterBarrier barrier;
+
+  TSR_DEVICE void init() { barrier.init(32); }
+  TSR_DEVICE void written() { barrier.arrive(); }
+  TSR_DEVICE void check(unsigned phase) const {
+    if (!barrier.test_wait(phase)) __trap();
+  }
+#else
+  TSR_DEVICE void init() {}
+  TSR_DEVICE void written() {}
+  TSR_DEVICE void check(unsigned) const {}
+#endif
+};
+
 }  // namespace tsr

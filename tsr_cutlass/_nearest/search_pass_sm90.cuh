@@ -11,7 +11,7 @@ struct SearchPass {
   using Params = SearchPassParams;
   static constexpr bool kCheckpoints = false;
   struct Spare {};
-  struct SharedWork : WorkTile {};
+  struct SharedWork : WorkTile, Witness {};
 
   static TSR_DEVICE int work_count(Params const& params) {
     return blocks_of(params.m, kClusterRows) * (params.n / kSearchTile);
@@ -28,9 +28,9 @@ struct SearchPass {
         rasterize(work_id, blocks_of(params.m, kClusterRows), params.n / kSearchTile, kBand);
     Tile const corner = {0, int(at.row * kClusterRows + blockIdx.x % 2 * kTile),
                          at.column * kSearchTile};
-    if (own_lane() != 0) return;
-    static_cast<WorkTile&>(work) = {corner, kSearchTile, 0, blocks_of(params.k, kDepth),
-                                    0,      work_id};
+    WorkTile const own = {corner, kSearchTile, 0, blocks_of(params.k, kDepth), 0, work_id};
+    if (own_lane() == 0) static_cast<WorkTile&>(work) = own;
+    work.written();
   }
 
   // The warpgroups take turns over their last stages, so one multiplies while the other reduces.

@@ -12,7 +12,7 @@ struct FirstPass {
   using Params = FirstPassParams;
   static constexpr bool kCheckpoints = true;
   using Spare = summing::Scratch;
-  struct SharedWork : WorkTile {
+  struct SharedWork : WorkTile, Witness {
     int const* uneven[kTouchedPanels];  // see `find_uneven`
   };
 
@@ -38,8 +38,9 @@ struct FirstPass {
     int const first = slice * (params.split_k.depth / kDepth);
     int const stages = blocks_of(depth_of(params.split_k, slice, params.k), kDepth);
     if (own_lane() < kTouchedPanels) work.uneven[own_lane()] = find_uneven(params, corner);
-    if (own_lane() != 0) return;
-    static_cast<WorkTile&>(work) = {corner, params.width, first, stages, slice, cluster_tile};
+    if (own_lane() == 0)
+      static_cast<WorkTile&>(work) = {corner, params.width, first, stages, slice, cluster_tile};
+    work.written();
   }
 
   static TSR_DEVICE void before_loading(Params const&, int, int) {}

@@ -7,7 +7,7 @@
 //   kCheckpoints    whether `multiply` leaves the squares of checkpoints
 //   work_count      how many work tiles there are. The grid's clusters take them round-robin
 //   begin           waits for the previous kernel, and says whether this one still has to run
-//   SharedWork      a WorkTile, with anything that the policy adds to it
+//   SharedWork      a WorkTile and its Witness, with anything that the policy adds
 //   prepare         run by the loading warp: puts a work tile's SharedWork in shared memory
 //   least_width     of any work tile
 //   before_loading  what the loading warp does first, for each work tile
@@ -23,6 +23,7 @@
 #include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
 #include "cutlass/epilogue/collective/collective_builder.hpp"
 #include "cutlass/gemm/kernel/sm90_gemm_tma_warpspecialized_cooperative.hpp"
+#include "stages.cuh"
 #include "strips.cuh"
 #include "wgmma.cuh"
 
@@ -327,6 +328,7 @@ struct Mainloop : Stock {
         describe(shared.smem_B.data())};
     if (taken == 0) begin_or_end(context.params<Policy>());
     pipeline.consumer_wait(state);
+    scratch(context).works[taken % kWorkTiles].check(taken / kWorkTiles % 2);
     context.current->work = scratch(context).works + taken++ % kWorkTiles;
     Tile const corner = own_corner(*context.current);
     auto& staging = scratch(context).warps[own_warp()];
@@ -397,6 +399,7 @@ TSR_DEVICE void run(typename Policy::Params const& params, Maps const& maps) {
   extern __shared__ __align__(1024) char memory[];
   CurrentWork current = {};
   auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(memory);
+  if (threadIdx.x < kWorkTiles) shared.tensors.epilogue.works[threadIdx.x].init();
   Context const context{&params, &maps, &current, &shared.tensors.epilogue};
   uint32_t const stage_bytes = (kTile + Policy::least_width(params)) * kRowBytes;
   typename Kernel::Params const emitted{cutlass::gemm::GemmUniversalMode::kBatched,

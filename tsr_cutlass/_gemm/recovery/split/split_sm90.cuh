@@ -15,7 +15,7 @@ struct Split {
   static constexpr bool kCheckpoints = false;
   static constexpr int kNeedsBarrier = 13;  // a named barrier that CUTLASS does not use
   struct Spare {};                          // the spare warps need no shared memory of their own
-  struct SharedWork : WorkTile {
+  struct SharedWork : WorkTile, Witness {
     TileNeeds tile_needs;
   };
   struct WarpTile {
@@ -100,6 +100,7 @@ struct Split {
       pdl_wait();
       entry.tile_needs.write(params, {at.batch, at.row / kTile, at.column / kTile});
       if (own_lane() == 0 && entry.tile_needs.needs_fallback) entry.stages = 1;
+      entry.written();
       __syncwarp();
       barrier_sync<2 * 32>(kNeedsBarrier);
     }
