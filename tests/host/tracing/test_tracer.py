@@ -286,7 +286,8 @@ def test_a_closure_is_read_when_the_plan_is_made():
 def fused(plan, real="float32"):
     """The builds that hold the plan's epilogue."""
     target, epilogue = Target.of(90, "auto"), Epilogue.of(plan._options, real)
-    first = first_pass.kernel(target, epilogue, first_pass.shipped(target)[0])
+    widest = first_pass.shipped(target, first_pass.needs_narrow(epilogue))[0]
+    first = first_pass.kernel(target, epilogue, widest)
     others = split.kernel(target, epilogue), finish.kernel(target, epilogue)
     return [kernel.build for kernel in (first, *others)]
 
