@@ -10,17 +10,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 import tsr_cutlass.torch as tsr
 from tsr_cutlass._gemm.options import FP16_TAU
+from tsr_cutlass._torch import internals
 from tsr_cutlass._torch.flags import allowing_tf32
 
 from ..programs import Program, language, networks, numerical, work
 from ..timing import PAUSE_SECONDS, Candidate, Row, Timing, median, wall_time
 
-ROUNDS = 3
+PROGRAM_ROUNDS, OPERATION_ROUNDS = 7, 3  # the host is noisier than the GPU
 SAMPLE_SECONDS = 0.1
 _WARMING_RUNS = 3  # TorchScript optimises a function on its first few
 _MOST_LOSS, _SMALL_ERROR = 2, 1e-6  # tau=0 may have twice FP32's error, or this one
@@ -62,9 +64,15 @@ SETTINGS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
 }
 
 
+def leaving_no_kernels() -> contextlib.AbstractContextManager[Any]:
+    """Some libraries leave an idle thread. Our kernels would then outlast `disable`, and slow the
+    peers."""
+    return mock.patch.object(internals, "is_only_thread", lambda: True)
+
+
 @contextlib.contextmanager
 def under(setting: str) -> Iterator[None]:
-    with allowing_tf32(False), SETTINGS[setting]():
+    with leaving_no_kernels(), allowing_tf32(False), SETTINGS[setting]():
         yield
 
 
@@ -91,13 +99,13 @@ def prepare(case: Case) -> Candidate:
     return Candidate(program, error)
 
 
-def race(program: Candidate, settings: Sequence[str] = tuple(SETTINGS)) -> dict[str, Timing]:
+def race(program: Candidate, settings: Sequence[str], rounds: int) -> dict[str, Timing]:
     """Each setting's median over shuffled rounds."""
     with under("FP32"):
         calls = math.ceil(SAMPLE_SECONDS / wall_time(program, 1)[0])
     samples: dict[str, list[Timing]] = {name: [] for name in settings}
     order = random.Random(0)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in order.sample(settings, len(settings)):
             with under(name):
                 time.sleep(PAUSE_SECONDS)
@@ -111,7 +119,7 @@ def against_fp32(operation: Candidate, least: float | None) -> Row:
     for setting in "FP32", "tau=0":
         with under(setting):
             wall_time(operation, 2)
-    theirs, ours = race(operation, ("FP32", "tau=0")).values()
+    theirs, ours = race(operation, ("FP32", "tau=0"), OPERATION_ROUNDS).values()
     ratio = theirs.seconds / ours.seconds
     return {
         "ms": 1e3 * ours.seconds,
@@ -126,7 +134,7 @@ def against_fp32(operation: Candidate, least: float | None) -> Row:
 
 def rows(case: Case) -> Iterator[Row]:
     program, times = prepare(case), {}
-    timings = race(program)
+    timings = race(program, tuple(SETTINGS), PROGRAM_ROUNDS)
     for setting in SETTINGS:
         with under(setting):
             times[setting] = work.milliseconds(program.run)

@@ -12,6 +12,7 @@ import tsr_cutlass.torch as tsr
 from tsr_cutlass import Plan
 
 from ..timing import Row
+from .programs import leaving_no_kernels
 
 _SIDE = 128
 _BURST, _BURSTS = 20, 15  # so few calls that none waits for room in the launch queue
@@ -63,7 +64,7 @@ def host() -> Iterator[Row]:
     ):
         yield _row(what, ours, "plan.run", theirs, _MOST_ADDED)
 
-    with tsr.enable(plan.tau, hand_back=False):
+    with leaving_no_kernels(), tsr.enable(plan.tau, hand_back=False):
         yield _row("taken by enable", _microseconds(lambda: a @ b), "plan.run", plain, None)
     on_cpu = torch.randn(4, 4)
     for what, call in (
@@ -72,5 +73,5 @@ def host() -> Iterator[Row]:
         ("on the CPU", lambda: on_cpu @ on_cpu),
     ):
         own = _microseconds(call)
-        with tsr.enable():
+        with leaving_no_kernels(), tsr.enable():
             yield _row(f"{what}, under enable", _microseconds(call), "PyTorch", own, None)
