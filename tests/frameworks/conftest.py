@@ -36,6 +36,22 @@ def replace_on(monkeypatch):
 
 
 @pytest.fixture
+def unregistering(monkeypatch):
+    """`disable` removes the kernels, although pytest may have idle threads."""
+    from torch_cases import tsr
+
+    monkeypatch.setattr("tsr_cutlass._torch.internals.is_only_thread", lambda: True)
+    tsr.disable()
+    yield
+    tsr.disable()
+
+
+@pytest.fixture
+def without_shortcut(unregistering, monkeypatch):
+    monkeypatch.setattr("tsr_cutlass._torch.shortcut.load", lambda: None)
+
+
+@pytest.fixture
 def inductor():
     """The backend's name. It spares Inductor its probe of the CPU's vector instructions, which
     compiles a program and starts a Python for each instruction set."""

@@ -7,14 +7,14 @@ import math
 import random
 
 import pytest
-from torch_cases import default_flags, raise_pytorchs_errors, same, torch, tsr
+from torch_cases import default_flags, raise_pytorchs_errors, randn, same, torch, tsr
 
 from bench.accuracy_rule import shortfalls
 from bench.convolution_data import FAMILIES
 from tsr_cutlass._convolution import costs, loading
 from tsr_cutlass._convolution.loading import Loading
 from tsr_cutlass._runtime.eviction import RandomCache
-from tsr_cutlass._torch import convolution
+from tsr_cutlass._torch import convolution, internals
 
 nn, functional = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
@@ -217,6 +217,28 @@ def test_only_the_gradients_that_are_wanted(device):
         with taking():
             ours = torch.autograd.grad(layer(x).square().sum(), wanted)
         same(ours, torch.autograd.grad(layer(x).square().sum(), wanted))
+
+
+def test_an_input_of_which_only_the_shape_matters_is_not_copied(device, monkeypatch):
+    x, w, d_y = randn(device, (2, 8, 9, 9), (4, 8, 3, 3), (2, 4, 7, 7))
+    made, empty = [], internals.empty
+    monkeypatch.setattr(internals, "empty", lambda *args: made.append(args[1]) or empty(*args))
+
+    def gradients():
+        return nn.grad.conv2d_input(x.shape, w, d_y), nn.grad.conv2d_weight(x, w.shape, d_y)
+
+    with taking():
+        ours = gradients()
+    same(ours, gradients())
+    assert made.count(x.shape) == made.count(w.shape) == 1
+
+
+def test_a_known_shape_of_another_kind(device):
+    x, w = randn(device, (2, 8, 9, 9), (4, 8, 3, 3))
+    zero = torch._efficientzerotensor(x.shape, device=device)  # which has no memory
+    with taking():
+        assert functional.conv2d(x, w).any() and not functional.conv2d(zero, w).any()
+    raise_pytorchs_errors([lambda: functional.conv2d(x.double(), w)])
 
 
 @pytest.mark.parametrize("how", ["twice", "compiled", "in a CUDA graph"])

@@ -73,9 +73,7 @@ def test_it_holds_until_it_is_undone_and_blocks_nest(device):
         assert torch.equal(A @ B, own)
 
 
-def test_only_what_it_takes_pays_for_it_and_only_while_it_holds(device, monkeypatch):
-    monkeypatch.setattr(internals, "is_only_thread", lambda: True)  # pytest may have idle ones
-    tsr.disable()
+def test_only_what_it_takes_pays_for_it_and_only_while_it_holds(device, unregistering):
     before = registered()
     with tsr.enable():
         added = registered() - before

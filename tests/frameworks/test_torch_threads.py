@@ -47,7 +47,7 @@ def repeating(function):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
-def test_pytorchs_kernel_runs_with_the_gil_released(replace_on, dtype):
+def test_pytorchs_kernel_runs_with_the_gil_released(replace_on, without_shortcut, dtype):
     """The interpreter never takes the GIL from the multiplying thread here, so the other can run
     only while a kernel has released it."""
     (A,) = randn(replace_on("cpu"), (192, 192), dtype=getattr(torch, dtype))

@@ -61,12 +61,11 @@ def execute(arguments: argparse.Namespace) -> Callable[[], None]:
 
 
 def _report(first: "Policy | None", process: int) -> None:
-    from .._torch.replacement import in_force
-    from .._torch.summary import summarize
+    from .._torch.replacement import in_force, summary_of
 
     if os.getpid() == process:  # a forked child inherits the handler
         policies = {first, in_force()}  # the script may have called `enable` itself
-        print(summarize(*(x.counts for x in policies if x)), file=sys.stderr)
+        print(summary_of(*policies), file=sys.stderr)
 
 
 def _run(words: list[str], is_module: bool) -> None:

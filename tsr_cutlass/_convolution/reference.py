@@ -50,8 +50,8 @@ def _run_phase(
 def run(
     layouts: Mapping[str, Layout], settings: Settings, arrays: Mapping[str, np.ndarray]
 ) -> None:
-    """Does what the program for these layouts does. `arrays` has the flat memory of each."""
-    memory = {symbol(slot): arrays[name] for slot, name in enumerate(layouts)}
+    """Does what the program for these layouts does. `arrays` has the flat memory that it uses."""
+    memory = {symbol(slot): arrays[x] for slot, x in enumerate(layouts) if x in arrays}
     for windows, phases, columns, _ in programs.products(layouts, settings).values():
         for phase in phases:
             _run_phase(windows, phase, columns, memory, arrays.get("bias"))

@@ -26,23 +26,23 @@ _TOO_LARGE = "an array has 2³⁰ elements or more"
 _LARGEST = 2**30  # the kernels index with ints
 _WORKSPACE_SHARE, _FIXED_WORKSPACE = 1.2, 128 << 20
 _HOST_SECONDS = 15e-6  # that a product adds, beside one that goes back
+_UNREAD: dict[tuple[str, ...], str] = {("d_x",): "x", ("d_w",): "w"}  # by the results
+
+
+def _options(operator: Any, args: Any) -> tuple[Any, ...]:
+    """The arguments of either operator, but for its tensors, as a key."""
+    return tuple([tuple(x) if type(x) is list else x for x in args[3 + (operator is BACKWARD) :]])
 
 
 class Call(NamedTuple):
-    """The arguments of either operator, but for its tensors."""
-
     settings: Settings
     output_padding: Shape
     groups: int
     wanted: tuple[bool, ...] = ()  # the gradients of the input, the weight and the bias
 
     @classmethod
-    def of(cls, operator: Any, args: Any) -> "Call":
-        stride, padding, dilation, is_transposed, extra, groups, *wanted = args[
-            3 if operator is FORWARD else 4 :
-        ]
-        settings = Settings(tuple(stride), tuple(padding), tuple(dilation), is_transposed)
-        return cls(settings, tuple(extra), groups, *map(tuple, wanted))
+    def of(cls, options: tuple[Any, ...]) -> "Call":
+        return cls(Settings(*options[:4]), *options[4:])
 
     def with_rank(self, rank: int) -> "Call":
         """One number may stand for all of the axes."""
@@ -72,7 +72,6 @@ def _result_shape(call: Call, x: Shape, w: Shape) -> Shape:
     return x[0], w[1] * call.groups if is_transposed else w[0], *sizes
 
 
-@functools.lru_cache(8192)
 def _flops(call: Call, x: Shape, w: Shape) -> float:
     """Of one product."""
     try:
@@ -84,16 +83,22 @@ def _flops(call: Call, x: Shape, w: Shape) -> float:
         return 0
 
 
+@functools.lru_cache(8192)
+def _description(options: tuple[Any, ...], x: Shape, w: Shape) -> tuple[str, float]:
+    call = Call.of(options)
+    return "convolution", (sum(call.wanted[:2]) if call.wanted else 1) * _flops(call, x, w)
+
+
 def describe(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, float]:
-    call, (x, w) = Call.of(operator, args), args[:2] if operator is FORWARD else args[1:3]
-    products = 1 if operator is FORWARD else call.wanted[0] + call.wanted[1]
-    return "convolution", products * _flops(call, x.shape, w.shape)
+    x, w = args[:2] if operator is FORWARD else args[1:3]
+    return _description(_options(operator, args), x.shape, w.shape)
 
 
 class _Planned(NamedTuple):
     call: Call
     layouts: dict[str, Layout]  # of the inputs and then the results, as the kernels take them
     copied: frozenset[str]  # the inputs that are not yet so
+    unread: str | None  # the input of which only the shape matters, if there is one
     unwritten: frozenset[str]  # the results that have pixels with no taps
     loaded: launching.Loaded
 
@@ -110,6 +115,8 @@ def _is_dense(x: Tensor) -> bool:
 
 def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned | str:
     x, w = inputs["x"], inputs["w"]
+    if not internals.are_plain(*inputs.values()):
+        return summary.ODD
     if call.groups != 1:
         return _GROUPED
     if (target := launching.hopper(x.get_device())) is None:
@@ -154,7 +161,8 @@ def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned |
     if program.workspace_bytes > _WORKSPACE_SHARE * nbytes + _FIXED_WORKSPACE:
         return summary.NO_MEMORY
     unwritten = frozenset(name for name, own in products.items() if not own.is_whole)
-    return _Planned(call, layouts, copied, unwritten, launching.Loaded(program))
+    unread = _UNREAD.get(tuple(results))
+    return _Planned(call, layouts, copied, unread, unwritten, launching.Loaded(program))
 
 
 def _tidied(x: Tensor) -> Layout:
@@ -171,42 +179,44 @@ _known = RandomCache[_Planned | str]()
 def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if flags.convolution_allows_tf32():
         return _IN_TF32
-    inputs, call = _inputs(operator, args), Call.of(operator, args)
-    if args[0] is None or not internals.are_plain(*inputs.values()):
+    if args[0] is None or internals.tracer():
         return summary.ODD
-    first = inputs["x"]
-    layouts = [(x.shape, x.stride()) for x in inputs.values()]
+    inputs, options = _inputs(operator, args), _options(operator, args)
+    layouts = [(x.shape, x.stride(), x.dtype, x.get_device()) for x in inputs.values()]
     # Without cuDNN, PyTorch's results have other layouts.
-    key = call, first.get_device(), policy.hands_back, torch.backends.cudnn.enabled, *layouts
-    planned = _known.get(key) or _known.setdefault(key, _plan(inputs, call, policy.hands_back))
+    key = options, policy.hands_back, internals.is_cudnn_enabled(), *layouts
+    if (planned := _known.get(key)) is None:
+        planned = _known.setdefault(key, _plan(inputs, Call.of(options), policy.hands_back))
     if isinstance(planned, str):
         return planned
     try:
         arrays = _run(planned, inputs)
         if operator is FORWARD:
             return arrays["y"]
-        d_bias = args[0].sum((0, *range(2, first.ndim))) if call.wanted[2] else None
+        d_bias = args[0].sum((0, *range(2, args[0].ndim))) if planned.call.wanted[2] else None
     except torch.OutOfMemoryError:
         return summary.NO_MEMORY
     return arrays.get("d_x"), arrays.get("d_w"), d_bias
 
 
 def _run(planned: _Planned, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    call, layouts, copied, unread, unwritten, loaded = planned
     arrays, first = {}, inputs["x"]
-    for name, (shape, strides, _) in planned.layouts.items():
-        x = inputs.get(name)
-        if x is None or name in planned.copied or x.data_ptr() % VECTOR_BYTES:
-            given, x = x, internals.empty(first, shape, strides)
-            if given is not None:
-                x.copy_(given.detach())
-            elif name in planned.unwritten and "bias" in inputs:
-                x.movedim(1, -1).copy_(inputs["bias"].detach())
-            elif name in planned.unwritten:
-                x.zero_()
+    for name, (shape, strides, _) in layouts.items():
+        if (x := inputs.get(name)) is None:
+            x = internals.empty(first, shape, strides)
+        elif (name in copied or x.data_ptr() % VECTOR_BYTES) and name != unread:
+            x = internals.empty(first, shape, strides).copy_(x.detach())
         arrays[name] = x
+    for name in unwritten:
+        if "bias" in inputs:
+            arrays[name].movedim(1, -1).copy_(inputs["bias"].detach())
+        else:
+            arrays[name].zero_()
     if first.is_cuda:
-        planned.loaded.run(list(arrays.values()), programs.WORDS)
+        loaded.run(list(arrays.values()), programs.WORDS)
     else:
-        flat = {x: y.detach().as_strided((y.numel(),), (1,)).numpy() for x, y in arrays.items()}
-        reference.run(planned.layouts, planned.call.settings, flat)
+        read = {x: y.detach() for x, y in arrays.items() if x != unread}
+        flat = {x: y.as_strided((y.numel(),), (1,)).numpy() for x, y in read.items()}
+        reference.run(layouts, call.settings, flat)
     return arrays

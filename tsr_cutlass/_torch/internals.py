@@ -18,6 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.utils import RegistrationHandle
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
@@ -69,6 +70,15 @@ def on_device(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def unregister(library: torch.library.Library) -> None:
     """Remove the library's kernels now, rather than when it is garbage collected."""
     library._destroy()
+
+
+def when_unregistered(library: torch.library.Library, function: Callable[[], None]) -> None:
+    """Have it called then, or as Python exits."""
+    library._registration_handles.append(RegistrationHandle(function))
+
+
+def name_and_overload(operator: Any) -> tuple[str, str]:
+    return operator._schema.name, operator._schema.overload_name
 
 
 def is_only_thread() -> bool:
@@ -176,6 +186,8 @@ def forget_kernels(operator: Any) -> None:
 
 
 # Convolution
+
+is_cudnn_enabled = torch._C._get_cudnn_enabled  # as `torch.backends.cudnn.enabled`, but quicker
 
 
 def convolution_format(

@@ -16,9 +16,9 @@ import torch
 from torch import complex64, float32
 from torch.compiler import config as compiler_config
 
-from . import flags, internals
+from . import flags, internals, shortcut
 from .attention_rewrites import REWRITES, SDPA
-from .policy import OPERATIONS, Policy
+from .policy import OPERATIONS, PRODUCTS, Policy
 from .summary import Summary, summarize
 
 aten = torch.ops.aten
@@ -85,11 +85,20 @@ def _register() -> torch.library.Library:
     # Autograd decomposes this operator, so it comes down to BackendSelect only in inference mode.
     library.impl(SDPA, _rewriting(SDPA, False), "AutogradCUDA", with_keyset=True)
     internals.forget_kernels(SDPA)
+    if native := shortcut.load():
+        native.cover(library, PRODUCTS.keys() - _COMPOSITES)
     return library
 
 
 def in_force() -> Policy | None:
     return _policy
+
+
+def summary_of(*policies: Policy | None) -> Summary:
+    with _lock:
+        if _policy and (native := shortcut.load()):
+            native.move_counts(_policy)
+    return summarize(*(x.counts for x in policies if x))
 
 
 def switch(policy: Policy | None) -> Policy | None:
@@ -106,6 +115,10 @@ def switch(policy: Policy | None) -> Policy | None:
         elif before and not policy:
             flags.STRICT.__exit__()
         _policy = policy
+        if _library and (native := shortcut.load()):
+            native.follow(policy)
+            if before:
+                native.move_counts(before)
         tag = compiler_config.cache_key_tag.removesuffix(_CACHE_TAG)
         compiler_config.cache_key_tag = tag + _CACHE_TAG if policy else tag
         # A call in flight fails if one of its keys loses its kernel. So while other threads exist,
@@ -131,7 +144,7 @@ class Switched:
 
     def summary(self) -> Summary:
         """The calls so far under these settings, by kind. It does not wait for the GPU."""
-        return summarize(self._policy.counts if self._policy else {})
+        return summary_of(self._policy)
 
     def __repr__(self) -> str:
         plan = self._policy and self._policy.plan

@@ -1,0 +1,106 @@
+"""The native kernel that hands small products back, and `enable` where it cannot be built."""
+
+import contextlib
+import functools
+import shutil
+import sys
+
+import pytest
+from torch_cases import randn, torch, tsr
+
+from tsr_cutlass._torch import internals, shortcut
+
+pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
+
+
+@pytest.fixture
+def device(device, replace_on, unregistering):
+    return replace_on(device)
+
+
+@pytest.fixture
+def load_anew(monkeypatch):
+    """After `load_anew()`, `enable` looks for the shortcut as a new process would."""
+    load = shortcut.load.__wrapped__
+    return lambda: monkeypatch.setattr(shortcut, "load", functools.cache(load))
+
+
+@contextlib.contextmanager
+def python_kernels():
+    entered = []
+    sys.setprofile(lambda x, event, _: entered.extend([x] * (x.f_code.co_name == "kernel")))
+    try:
+        yield entered
+    finally:
+        sys.setprofile(None)
+
+
+def products(device, dtype=torch.float32):
+    torch.manual_seed(0)
+    a, b, c, v = randn(device, (2, 5, 7), (2, 7, 3), (2, 5, 3), (7,), dtype=dtype)
+    return [
+        *(a @ b, a[0] @ b[0], a[0] @ v, v @ v),
+        torch.addmm(c[0], a[0], b[0], beta=2, alpha=3),
+        torch.baddbmm(c, a, b, out=torch.empty_like(c)),
+        torch.mm(a[0], b[0], out=torch.empty_like(c[0])),
+        c[0, :, 0].clone().addmv_(a[0], v),
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
+def test_it_gives_what_the_python_kernels_give(device, request, dtype):
+    def outcome():
+        with tsr.enable() as enabled, python_kernels() as entered:
+            results = products(device, getattr(torch, dtype))
+        return results, enabled.summary(), entered
+
+    results, summary, entered = outcome()
+    request.getfixturevalue("without_shortcut")
+    expected, counted, all_entered = outcome()
+    assert all_entered and not entered
+    assert summary == counted and all(map(torch.equal, results, expected))
+
+
+def test_each_policy_counts_its_own_calls(device):
+    (a,) = randn(device, (4, 4))
+    with tsr.enable() as outer:
+        a @ a
+        with tsr.enable(1e-2) as inner:
+            a @ a, a @ a
+            assert [x.calls for x in outer.summary()["products"].values()] == [1]
+        a @ a, a @ a
+    a @ a
+    assert [x.calls for x in outer.summary()["products"].values()] == [3]
+    assert [x.calls for x in inner.summary()["products"].values()] == [2]
+
+
+def test_kernels_that_outlast_disable_stay_out_of_python(device, monkeypatch):
+    with monkeypatch.context() as patch, tsr.enable(hand_back=False):
+        patch.setattr(internals, "is_only_thread", lambda: False)
+        tsr.disable()
+        with python_kernels() as entered:
+            products(device)
+    assert not entered
+
+
+def test_a_cached_shortcut_needs_no_compiler(device, monkeypatch, load_anew):
+    assert shortcut.load()
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    load_anew()
+    assert shortcut.load()
+
+
+@pytest.mark.parametrize("fault", ["no g++", "error", "cannot write"])
+def test_enable_works_without_it(device, monkeypatch, tmp_path, capsys, load_anew, fault):
+    (source := tmp_path / "shortcut.cpp").write_text("#error of another PyTorch\n")
+    monkeypatch.setattr(shortcut, "SOURCE", source)
+    monkeypatch.setenv("TSR_CUTLASS_CACHE", str(source if fault == "cannot write" else tmp_path))
+    if fault == "no g++":
+        monkeypatch.setattr(shutil, "which", lambda _: None)
+    load_anew()
+    expected = products(device)
+    with tsr.enable() as enabled:
+        assert all(map(torch.equal, products(device), expected))
+    assert list(enabled.summary()["products"]) == ["PyTorch would finish sooner"]
+    said = capsys.readouterr().err
+    assert not said if fault == "no g++" else fault in said

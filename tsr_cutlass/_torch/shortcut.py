@@ -1,0 +1,84 @@
+"""Hands small products, and those of other types, back to PyTorch without entering Python.
+
+A Python kernel adds more than half to a small product's host time, whatever it then does. So
+shortcut.cpp covers `enable`'s kernels, and calls them only for the products that they might take.
+It changes no result and no count, so where it cannot be built, they see every call.
+"""
+
+import ctypes
+import functools
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._runtime.jit import cache
+from ..errors import BuildError
+from . import hand_back, internals, summary
+from .policy import Policy
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+_BINARY = "shortcut.so"
+# In the order of kTypes.
+_OUTCOMES = summary.SOONER, *map(summary.of_type, (torch.float64, torch.float16, torch.bfloat16))
+
+
+class Shortcut:
+    def __init__(self, path: Path) -> None:
+        self._native = ctypes.PyDLL(str(path))
+
+    def cover(self, library: torch.library.Library, operators: Iterable[Any]) -> None:
+        """Stand before the library's kernels for these products, for as long as it has them."""
+        for operator in operators:
+            self._native.cover(*map(str.encode, internals.name_and_overload(operator)))
+        internals.when_unregistered(library, self._native.uncover)
+
+    def follow(self, policy: Policy | None) -> None:
+        size = ctypes.c_double(hand_back.LEAST_SIZE if policy and policy.hands_back else 0)
+        self._native.configure((policy.dispatch_key if policy else "Undefined").encode(), size)
+
+    def move_counts(self, policy: Policy) -> None:
+        """Add the calls that went back since the last time to the policy's counts."""
+        found = (ctypes.c_double * 2)()
+        for row, outcome in enumerate(_OUTCOMES):
+            self._native.take_counts(row, found)
+            calls, flops = found
+            if calls:
+                count = policy.counts["products", outcome]
+                count[0] += calls
+                count[1] += flops
+
+
+def _compile(folder: Path) -> None:
+    print(f"tsr_cutlass: building shortcut for PyTorch {torch.__version__}", file=sys.stderr)
+    home = Path(torch.__file__).parent
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
+    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", abi, f"-I{home}/include"]
+    command += [str(SOURCE), "-o", _BINARY, f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        errors = (x for x in done.stderr.splitlines() if "error" in x)
+        raise BuildError(next(errors, f"g++ exited with status {done.returncode}"))
+
+
+@functools.cache
+def load() -> Shortcut | None:
+    """From the kernel cache. `cpp_extension.load` would need a compiler in every process."""
+    inputs = SOURCE.read_bytes(), torch.version.git_version, platform.machine(), platform.libc_ver()
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
+    entry = cache.root() / "torch" / f"shortcut-{torch.__version__}-{digest}"
+    try:
+        if not cache.is_whole(entry):
+            if not shutil.which("g++"):
+                return None
+            cache.fill(entry, _compile)
+        return Shortcut(entry / _BINARY)
+    except (BuildError, OSError) as error:
+        print(f"tsr_cutlass: small products will take more host time: {error}", file=sys.stderr)
+        return None
