@@ -1,4 +1,4 @@
-"""The native kernel that hands small products back, and `enable` where it cannot be built."""
+"""The native kernel that hands small calls back, and `enable` where it cannot be built."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from torch_cases import randn, torch, tsr
+from torch_cases import default_flags, randn, torch, tsr
 
 from tsr_cutlass._torch import internals, shortcut
 
@@ -35,11 +35,26 @@ def python_kernels():
         sys.setprofile(None)
 
 
+def convolutions(device, dtype=torch.float32):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(
+        torch.nn.Conv2d(4, 6, 3, 2),
+        torch.nn.Conv2d(6, 6, 3, groups=3, padding=2).requires_grad_(False),
+        torch.nn.ConvTranspose2d(6, 5, 2, 2),
+    ).to(device, dtype)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        y = layers(*randn(device, (2, 4, 9, 11), dtype=dtype))
+        gradients = torch.autograd.grad(y.sum(), [layers[0].weight, layers[2].bias])
+        torch.backends.cudnn.allow_tf32 = True
+        return [y, *gradients, layers[2](y.new_ones(1, 6, 2, 3))]
+
+
 def products(device, dtype=torch.float32):
     torch.manual_seed(0)
+    long = torch.randn(2**17, device=device, dtype=dtype)
     a, b, c, v = randn(device, (2, 5, 7), (2, 7, 3), (2, 5, 3), (7,), dtype=dtype)
     return [
-        *(a @ b, a[0] @ b[0], a[0] @ v, v @ v),
+        *(a @ b, a[0] @ b[0], a[0] @ v, v @ v, long[None] @ long[:, None]),
         torch.addmm(c[0], a[0], b[0], beta=2, alpha=3),
         torch.baddbmm(c, a, b, out=torch.empty_like(c)),
         torch.mm(a[0], b[0], out=torch.empty_like(c[0])),
@@ -48,10 +63,11 @@ def products(device, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
-def test_it_gives_what_the_python_kernels_give(device, request, dtype):
+@pytest.mark.parametrize("calls", [products, convolutions])
+def test_it_gives_what_the_python_kernels_give(device, request, calls, dtype):
     def outcome():
-        with tsr.enable() as enabled, python_kernels() as entered:
-            results = products(device, getattr(torch, dtype))
+        with default_flags(), tsr.enable() as enabled, python_kernels() as entered:
+            results = calls(device, getattr(torch, dtype))
         return results, enabled.summary(), entered
 
     results, summary, entered = outcome()

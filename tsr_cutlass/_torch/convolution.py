@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 OPERATORS = FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 
-_GROUPED = "it is grouped or depthwise"
-_IN_TF32 = "the program has turned on cuDNN's TF32 flag"
+GROUPED = "it is grouped or depthwise"
+IN_TF32 = "the program has turned on cuDNN's TF32 flag"
 _TOO_LARGE = "an array has 2³⁰ elements or more"
 _LARGEST = 2**30  # the kernels index with ints
 _WORKSPACE_SHARE, _FIXED_WORKSPACE = 1.2, 128 << 20
 _HOST_SECONDS = 15e-6  # that a product adds, beside one that goes back
+LEAST_WORK = 2**28  # multiplications, if it had no stride. With fewer, cuDNN finishes sooner
 _UNREAD: dict[tuple[str, ...], str] = {("d_x",): "x", ("d_w",): "w"}  # by the results
 
 
@@ -115,15 +116,17 @@ def _is_dense(x: Tensor) -> bool:
 
 def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned | str:
     x, w = inputs["x"], inputs["w"]
-    if not internals.are_plain(*inputs.values()):
-        return summary.ODD
     if call.groups != 1:
-        return _GROUPED
+        return GROUPED
+    if not internals.are_plain(*inputs.values()) or min(x.ndim, w.ndim) < 3:
+        return summary.ODD
+    if hands_back and x.numel() * w.numel() < LEAST_WORK * x.shape[1]:
+        return summary.SOONER
     if (target := launching.hopper(x.get_device())) is None:
         return summary.NOT_HOPPER
     call = call.with_rank(w.ndim - 2)
     memory_format = internals.convolution_format(x, w, inputs.get("bias"), call)
-    if memory_format is None or not (3 <= x.ndim == w.ndim <= 5 and x.numel() and w.numel()):
+    if memory_format is None or not (x.ndim == w.ndim <= 5 and x.numel() and w.numel()):
         return summary.ODD
     if min(call.settings.dilation) < 1:
         return summary.ODD
@@ -178,7 +181,7 @@ _known = RandomCache[_Planned | str]()
 
 def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if flags.convolution_allows_tf32():
-        return _IN_TF32
+        return IN_TF32
     if args[0] is None or internals.tracer():
         return summary.ODD
     inputs, options = _inputs(operator, args), _options(operator, args)

@@ -85,10 +85,13 @@ class Policy:
         else:
             result = summary.of_type(dtype)
         result, outcome = (None, result) if type(result) is str else (result, summary.TAKEN)
-        count = self.counts[kind, outcome]
-        count[0] += 1
-        count[1] += flops
+        self.count(kind, outcome, 1, flops)
         return result
+
+    def count(self, kind: str, outcome: str, calls: float, flops: float) -> None:
+        count = self.counts[kind, outcome]
+        count[0] += calls
+        count[1] += flops
 
     @property
     def taken(self) -> int:

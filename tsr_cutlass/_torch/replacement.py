@@ -18,7 +18,7 @@ from torch.compiler import config as compiler_config
 
 from . import flags, internals, shortcut
 from .attention_rewrites import REWRITES, SDPA
-from .policy import OPERATIONS, PRODUCTS, Policy
+from .policy import OPERATIONS, Policy
 from .summary import Summary, summarize
 
 aten = torch.ops.aten
@@ -66,7 +66,7 @@ def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
         result = rewrite(policy, *args, **kwargs)
         if type(result) is str:
             if not internals.tracer():
-                policy.counts["attention", result][0] += 1  # its products count the arithmetic
+                policy.count("attention", result, 1, 0)  # its products count the arithmetic
         elif result is not None:
             return result
         if operator is SDPA:  # so that any products in it run at tau=0
@@ -78,7 +78,8 @@ def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for operator in OPERATIONS.keys() - _COMPOSITES:
+    operators = OPERATIONS.keys() - _COMPOSITES
+    for operator in operators:
         library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
     for operator in REWRITES:
         library.impl(operator, _rewriting(operator, True), "BackendSelect", with_keyset=True)
@@ -86,7 +87,7 @@ def _register() -> torch.library.Library:
     library.impl(SDPA, _rewriting(SDPA, False), "AutogradCUDA", with_keyset=True)
     internals.forget_kernels(SDPA)
     if native := shortcut.load():
-        native.cover(library, PRODUCTS.keys() - _COMPOSITES)
+        native.cover(library, operators)
     return library
 
 

@@ -1,4 +1,4 @@
-// Stands before the Python kernels of aten's products. See shortcut.py.
+// Stands before the Python kernels of products and convolutions. See shortcut.py.
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -14,49 +15,97 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-constexpr at::ScalarType kTypes[] = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16};
-constexpr int kTypeCount = std::size(kTypes);
+using Arguments = c10::ArrayRef<c10::IValue>;  // the positional ones
+
+enum Kind { kProducts, kConvolution, kKinds };
+enum Reason { kSooner, kGrouped, kInTf32, kFloat64, kFloat16, kBFloat16, kAskPython };
+
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
 std::atomic<DispatchKey> policy_key = DispatchKey::Undefined;
-std::atomic<double> least_size;
-std::atomic<double> calls[kTypeCount], flops[kTypeCount];
+std::atomic<bool> hands_back;
+std::atomic<double> least_size, least_work;
+std::atomic<double> calls[kKinds][kAskPython], flops[kKinds][kAskPython];
 auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;  // it must outlive Python
 
-// flags.py and products.py then decide how to keep the product out of TF32.
-bool may_use_tf32() {
+struct Verdict {
+  Reason reason = kAskPython;
+  double flops = 0;
+  bool is_per_result = false;  // whether those are for each of its elements
+};
+
+Reason of_type(at::ScalarType type) {
+  if (type == at::kDouble) return kFloat64;
+  if (type == at::kHalf) return kFloat16;
+  return type == at::kBFloat16 ? kBFloat16 : kAskPython;
+}
+
+bool allows_tf32(at::Float32Op op) {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==
+         at::Float32Precision::TF32;
+}
+
+// These two repeat `describe` and the first tests of `compute`, in products.py and convolution.py.
+
+Verdict of_product(Arguments args) {
+  at::Tensor const &a = args[args.size() - 2].toTensor(), &b = args.back().toTensor();
+  int64_t const m = a.dim() > 1 ? a.size(-2) : 1, n = b.dim() > 1 ? b.size(-1) : 1;
+  double const work = 2.0 * a.numel() * n;
+  if (auto type = args[0].toTensor().scalar_type(); type != at::kFloat)
+    return {of_type(type), work};
   char const* const forced = std::getenv("NVIDIA_TF32_OVERRIDE");
-  return (forced && std::string_view(forced) != "0") ||
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-             at::Float32Precision::TF32;
+  if ((forced && std::string_view(forced) != "0") || allows_tf32(at::Float32Op::MATMUL)) return {};
+  bool const is_slight = m == 1 || n == 1 || double(a.numel()) * b.numel() < least_size;
+  return {hands_back && is_slight ? kSooner : kAskPython, work};
+}
+
+Verdict of_convolution(Arguments args) {
+  bool const is_backward = args.back().isList();  // of the gradients that are wanted
+  Arguments const own = args.slice(is_backward);
+  at::Tensor const &first = args[0].toTensor(), &x = own[0].toTensor(), &w = own[1].toTensor();
+  if (!first.defined() || x.dim() < 3 || w.dim() < 3 || !x.numel() || !w.numel()) return {};
+  bool const is_transposed = own[6].toBool(), is_grouped = own[8].toInt() != 1;
+  Verdict found{kAskPython, 2.0 * w.numel() / w.size(0), !is_transposed && !is_backward};
+  if (!found.is_per_result) found.flops *= (is_transposed ? x : first).numel();
+  if (is_backward) found.flops *= int(own[9].toBoolList()[0]) + int(own[9].toBoolList()[1]);
+  if (auto type = args[1].toTensor().scalar_type(); type != at::kFloat) {
+    found.reason = of_type(type);
+  } else if (allows_tf32(at::Float32Op::CONV)) {
+    found.reason = kInTf32;
+  } else if (is_grouped) {
+    found.reason = kGrouped;
+  } else if (hands_back && double(x.numel()) * w.numel() < least_work * x.size(1)) {
+    found.reason = kSooner;
+  }
+  return found;
 }
 
 struct Shortcut final : c10::OperatorKernel {
+  Kind const kind;
   c10::SafeKernelFunction const python;
-  int const arguments, positional;  // A and B are the last two that are positional
+  size_t const arguments, positional;
 
-  Shortcut(c10::OperatorHandle const& op, std::vector<c10::Argument> const& all)
-      : python(op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect)),
-        arguments(all.size()),
-        positional(std::ranges::count(all, false, &c10::Argument::kwarg_only)) {}
+  Shortcut(Kind kind, c10::OperatorHandle const& op)
+      : kind(kind),
+        python(op.getComputedKernelForDispatchKey(DispatchKey::BackendSelect)),
+        arguments(op.schema().arguments().size()),
+        positional(std::ranges::count(op.schema().arguments(), false, &c10::Argument::kwarg_only)) {
+  }
 
   void operator()(c10::OperatorHandle const& op, DispatchKeySet keys, c10::Stack* stack) {
     DispatchKeySet const below = keys & kBelow;
     if (below.remove(DispatchKey::PythonDispatcher).highestPriorityTypeId() != policy_key) {
       return op.redispatchBoxed(below, stack);
     }
-    auto const args = stack->end() - arguments;
-    at::Tensor const &a = args[positional - 2].toTensor(), &b = args[positional - 1].toTensor();
-    at::ScalarType const type = args[0].toTensor().scalar_type();
-    int const row = std::ranges::find(kTypes, type) - kTypes;
-    bool const is_small = double(a.numel()) * b.numel() < least_size;
-    if (row == kTypeCount || (type == at::kFloat && (!is_small || may_use_tf32()))) {
-      return python.callBoxed(op, keys, stack);
-    }
-    calls[row] += 1;
-    flops[row] += 2.0 * a.numel() * (b.dim() > 1 ? b.size(-1) : 1);
-    at::NoTF32Guard const guard;  // another thread may yet turn the flag on
+    Arguments const args(stack->data() + stack->size() - arguments, positional);
+    auto const [reason, work, is_per_result] =
+        (kind == kProducts ? of_product : of_convolution)(args);
+    if (reason == kAskPython) return python.callBoxed(op, keys, stack);
+    std::optional<at::NoTF32Guard> guard;  // another thread may yet turn the flag on
+    if (kind == kProducts) guard.emplace();
+    calls[kind][reason] += 1;
     op.redispatchBoxed(below, stack);
+    flops[kind][reason] += work * (is_per_result ? stack->back().toTensor().numel() : 1);
   }
 };
 
@@ -65,28 +114,27 @@ struct Shortcut final : c10::OperatorKernel {
 extern "C" {
 
 // The operator must have its Python kernel already.
-void cover(char const* name, char const* overload) {
+void cover(Kind kind, char const* name, char const* overload) {
   struct : c10::WarningHandler {
     void process(c10::Warning const&) override {}
   } silent;  // PyTorch warns of the first kernel that covers another
   c10::WarningUtils::WarningHandlerGuard const guard(&silent);
   auto& dispatcher = c10::Dispatcher::singleton();
   c10::OperatorHandle const op = dispatcher.findSchemaOrThrow(name, overload);
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(
-      std::make_unique<Shortcut>(op, op.schema().arguments()));
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Shortcut>(kind, op));
   registrations.push_back(dispatcher.registerImpl(op.operator_name(), DispatchKey::BackendSelect,
                                                   kernel, std::nullopt, nullptr, "tsr_cutlass"));
 }
 
 void uncover() { registrations.clear(); }
 
-void configure(char const* key, double size) {
-  policy_key = c10::parseDispatchKey(key), least_size = size;
+void configure(char const* key, bool hands, double size, double work) {
+  policy_key = c10::parseDispatchKey(key), hands_back = hands, least_size = size, least_work = work;
 }
 
-// Those of kTypes[row], since it was last asked.
-void take_counts(int row, double* counts) {
-  counts[0] = calls[row].exchange(0), counts[1] = flops[row].exchange(0);
+// Those since it was last asked.
+void take_counts(Kind kind, Reason reason, double* counts) {
+  counts[0] = calls[kind][reason].exchange(0), counts[1] = flops[kind][reason].exchange(0);
 }
 
 }  // extern "C"

@@ -1,18 +1,19 @@
-"""Hands small products, and those of other types, back to PyTorch without entering Python.
+"""Hands back, without entering Python, the products and convolutions that a glance rules out.
 
-A Python kernel adds more than half to a small product's host time, whatever it then does. So
-shortcut.cpp covers `enable`'s kernels, and calls them only for the products that they might take.
+A Python kernel adds more than half to a small call's host time, whatever it then does. So
+shortcut.cpp covers `enable`'s kernels, and calls them only for what they might take.
 It changes no result and no count, so where it cannot be built, they see every call.
 """
 
 import ctypes
 import functools
 import hashlib
+import itertools
 import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -20,39 +21,42 @@ import torch
 
 from .._runtime.jit import cache
 from ..errors import BuildError
-from . import hand_back, internals, summary
+from . import convolution, hand_back, internals, products, summary
 from .policy import Policy
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 _BINARY = "shortcut.so"
-# In the order of kTypes.
-_OUTCOMES = summary.SOONER, *map(summary.of_type, (torch.float64, torch.float16, torch.bfloat16))
+# In the order of its Kind and Reason.
+_KINDS = {"products": products.FORMS, "convolution": convolution.OPERATORS}
+_TYPES = torch.float64, torch.float16, torch.bfloat16
+_REASONS = summary.SOONER, convolution.GROUPED, convolution.IN_TF32, *map(summary.of_type, _TYPES)
 
 
 class Shortcut:
     def __init__(self, path: Path) -> None:
         self._native = ctypes.PyDLL(str(path))
 
-    def cover(self, library: torch.library.Library, operators: Iterable[Any]) -> None:
-        """Stand before the library's kernels for these products, for as long as it has them."""
-        for operator in operators:
-            self._native.cover(*map(str.encode, internals.name_and_overload(operator)))
+    def cover(self, library: torch.library.Library, operators: Container[Any]) -> None:
+        """Stand before the library's kernels of these operators, for as long as it has them."""
+        for kind, own in enumerate(_KINDS.values()):
+            for operator in (x for x in own if x in operators):
+                self._native.cover(kind, *map(str.encode, internals.name_and_overload(operator)))
         internals.when_unregistered(library, self._native.uncover)
 
     def follow(self, policy: Policy | None) -> None:
-        size = ctypes.c_double(hand_back.LEAST_SIZE if policy and policy.hands_back else 0)
-        self._native.configure((policy.dispatch_key if policy else "Undefined").encode(), size)
+        key, hands_back = (
+            (policy.dispatch_key, policy.hands_back) if policy else ("Undefined", False)
+        )
+        limits = map(ctypes.c_double, (hand_back.LEAST_SIZE, convolution.LEAST_WORK))
+        self._native.configure(key.encode(), ctypes.c_bool(hands_back), *limits)
 
     def move_counts(self, policy: Policy) -> None:
         """Add the calls that went back since the last time to the policy's counts."""
         found = (ctypes.c_double * 2)()
-        for row, outcome in enumerate(_OUTCOMES):
-            self._native.take_counts(row, found)
-            calls, flops = found
-            if calls:
-                count = policy.counts["products", outcome]
-                count[0] += calls
-                count[1] += flops
+        for (i, kind), (j, reason) in itertools.product(enumerate(_KINDS), enumerate(_REASONS)):
+            self._native.take_counts(i, j, found)
+            if any(found):
+                policy.count(kind, reason, *found)
 
 
 def _compile(folder: Path) -> None:
@@ -80,5 +84,5 @@ def load() -> Shortcut | None:
             cache.fill(entry, _compile)
         return Shortcut(entry / _BINARY)
     except (BuildError, OSError) as error:
-        print(f"tsr_cutlass: small products will take more host time: {error}", file=sys.stderr)
+        print(f"tsr_cutlass: small calls will take more host time: {error}", file=sys.stderr)
         return None
