@@ -26,6 +26,7 @@ _STAGE = {
 _ITEM = {64: 2e-6, 128: 3.5e-6}
 _LAUNCHES, _REDUCTION = 10e-6, 5e-6
 _SM_BYTES = 20e9  # in a second
+_SECTOR, _UNCACHED = 8, 0.5  # values in a sector, and the share of a filter's that is read again
 _CUDNN_MOVING = 2  # its least time, over that of reading and writing each array once
 _PARTIAL_BYTES = 48 << 20  # at most
 _CUDNN_SM_RATE, _WINOGRAD_SM_RATE = 0.2e12, 0.36e12  # FLOP/s. The second is for unstrided filters
@@ -71,16 +72,31 @@ def choose(target: Target, product: Product) -> Choice:
     )
 
 
+def rounds(product: Product) -> list[Product]:
+    """The parts that have launches of their own."""
+    starts = range(0, len(product.phases), MOST_PHASES)
+    return [product._replace(phases=product.phases[i : i + MOST_PHASES]) for i in starts]
+
+
+def _extra_bytes(product: Product) -> float:
+    """Of casting the second operand, and of the rest of each sector where an access is strided."""
+    windows, phases, n, _ = product
+    (m, _), k = product.extents(phases[0]), sum(product.extents(x)[1] for x in phases)
+    in_filter = min(windows.filter.second, _SECTOR) - 1
+    wasted = m * in_filter if windows.makes_filter else k * in_filter * _UNCACHED
+    if len(phases) > 1 and windows.image.second > 1:
+        wasted += len(phases) * m * (min(windows.image.spatial[0], _SECTOR) - 1)
+    return 8 * k * round_up(n, width_of(product)) + 4 * n * wasted
+
+
 def gain(target: Target, product: Product, flops: float, nbytes: int) -> float:
     """cuDNN's seconds less ours, for a product with that arithmetic and arrays of that size."""
     if not product.phases:
         return 0.0
-    k = product.extents(product.phases[0])[1]
-    moving = nbytes / target.bandwidth(_SM_BYTES)
-    casting = 8 * k * round_up(product.columns, width_of(product)) / target.bandwidth(_SM_BYTES)
-    launching = _LAUNCHES * ceil_div(len(product.phases), MOST_PHASES)
+    moving, extra = (x / target.bandwidth(_SM_BYTES) for x in (nbytes, _extra_bytes(product)))
+    each = [choose(target, x).seconds for x in rounds(product)]
     has_taps = any(x.value > 1 for x in product.phases[0].taps)
     is_unstrided = product.is_whole and len(product.phases) == 1 and max(product.windows.steps) == 1
     rate = _WINOGRAD_SM_RATE if has_taps and is_unstrided else _CUDNN_SM_RATE
     theirs = max(flops / (target.sms * rate * target.speed.fp32), _CUDNN_MOVING * moving)
-    return theirs - max(choose(target, product).seconds, moving) - casting - launching
+    return theirs - max(sum(each), moving) - extra - _LAUNCHES * len(each)

@@ -17,7 +17,7 @@ from .._runtime.target import Target
 from .._runtime.workspace import Workspace, batch_struct, symbol
 from . import costs, geometry, loading
 from .geometry import Array, Product, Settings
-from .kernels import COPY_SIDE, MOST_PHASES, REDUCE_THREADS, ConvolutionParams, kernels
+from .kernels import COPY_SIDE, REDUCE_THREADS, ConvolutionParams, kernels
 from .loading import Loading
 
 WORDS = (0x3FF << 52,)  # the last slot: the engines' alpha, which is the double 1.0
@@ -93,8 +93,7 @@ def program(target: Target, layouts: Mapping[str, Layout], settings: Settings) -
     slots = {name: symbol(slot) for slot, name in enumerate([*layouts, "workspace", "alpha"])}
     workspace, launches = Workspace(slots["workspace"]), []
     for product in products(layouts, settings).values():
-        for first in range(0, len(product.phases), MOST_PHASES):
-            some = product._replace(phases=product.phases[first : first + MOST_PHASES])
+        for some in costs.rounds(product):
             launches += _launches(target, some, slots.get("bias", 0), slots["alpha"], workspace)
             workspace.rewind(0)  # each cast waits for the kernels before it
     return Program(launches, workspace.buffers, workspace.size)
