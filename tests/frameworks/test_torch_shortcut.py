@@ -4,9 +4,11 @@ import contextlib
 import functools
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
-from torch_cases import default_flags, randn, torch, tsr
+from torch_cases import default_flags, randn, replacement, torch, tsr
 
 from tsr_cutlass._torch import internals, shortcut
 
@@ -65,7 +67,12 @@ def products(device, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 @pytest.mark.parametrize("calls", [products, convolutions])
 def test_it_gives_what_the_python_kernels_give(device, request, calls, dtype):
+    if device == "cuda":
+        request.getfixturevalue("sm90")
+
     def outcome():
+        with default_flags(), tsr.enable():
+            calls(device, getattr(torch, dtype))  # Python decides some of them, the first time
         with default_flags(), tsr.enable() as enabled, python_kernels() as entered:
             results = calls(device, getattr(torch, dtype))
         return results, enabled.summary(), entered
@@ -75,6 +82,31 @@ def test_it_gives_what_the_python_kernels_give(device, request, calls, dtype):
     expected, counted, all_entered = outcome()
     assert all_entered and not entered
     assert summary == counted and all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("change", ["shape", "strides", "setting", "gradient", "hand_back", "tau"])
+def test_a_call_that_differs_is_decided_anew(device, request, change):
+    if device == "cuda":
+        request.getfixturevalue("sm90")
+
+    def asks(images=3, order=(0, 1, 2), padding=(0,), wanted=(True, False, False), **settings):
+        d_y, x, w = randn(device, (3, 4, 3 + 2 * padding[0]), (3, 2, 5), (4, 2, 3))
+        d_y, x = d_y[:images], x[:images].permute(order).contiguous().permute(order)
+        with tsr.enable(**settings), python_kernels() as entered:
+            options = [1], padding, [1], False, [0], 1, wanted
+            torch.ops.aten.convolution_backward(d_y, x, w, None, *options)
+        return bool(entered)
+
+    other = {
+        "shape": {"images": 2},
+        "strides": {"order": (0, 2, 1)},
+        "setting": {"padding": (1,)},
+        "gradient": {"wanted": (False, True, False)},
+        "hand_back": {"hand_back": False},
+        "tau": {"tau": 0.123},
+    }[change]
+    asks()
+    assert not asks() and asks(**other)
 
 
 def test_each_policy_counts_its_own_calls(device):
@@ -106,7 +138,7 @@ def test_a_cached_shortcut_needs_no_compiler(device, monkeypatch, load_anew):
     assert shortcut.load()
 
 
-@pytest.mark.parametrize("fault", ["no g++", "error", "cannot write"])
+@pytest.mark.parametrize("fault", ["no g++", "g++ failed", "cannot write"])
 def test_enable_works_without_it(device, monkeypatch, tmp_path, capsys, load_anew, fault):
     (source := tmp_path / "shortcut.cpp").write_text("#error of another PyTorch\n")
     monkeypatch.setattr(shortcut, "SOURCE", source)
@@ -120,3 +152,21 @@ def test_enable_works_without_it(device, monkeypatch, tmp_path, capsys, load_ane
     assert list(enabled.summary()["products"]) == ["PyTorch would finish sooner"]
     said = capsys.readouterr().err
     assert not said if fault == "no g++" else fault in said
+    if fault == "g++ failed":
+        load_anew()
+        assert not shortcut.load() and "building" not in capsys.readouterr().err
+        assert "of another PyTorch" in next(tmp_path.glob("*/*.log")).read_text()
+
+
+def test_an_interrupted_build_leaves_no_kernel(device, monkeypatch):
+    monkeypatch.setattr(shortcut, "load", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt) as _traceback:  # which a notebook would keep
+        tsr.enable()
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_a_summary_waits_for_no_lock(device):
+    """A signal handler may ask for one in the middle of `enable`."""
+    with tsr.enable() as enabled, ThreadPoolExecutor(1) as pool, replacement._lock:
+        products(device)
+        assert pool.submit(enabled.summary).result(60)["products"]

@@ -26,7 +26,6 @@ _TOO_LARGE = "an array has 2³⁰ elements or more"
 _LARGEST = 2**30  # the kernels index with ints
 _WORKSPACE_SHARE, _FIXED_WORKSPACE = 1.2, 128 << 20
 _HOST_SECONDS = 15e-6  # that a product adds, beside one that goes back
-LEAST_WORK = 2**28  # multiplications, if it had no stride. With fewer, cuDNN finishes sooner
 _UNREAD: dict[tuple[str, ...], str] = {("d_x",): "x", ("d_w",): "w"}  # by the results
 
 
@@ -118,15 +117,13 @@ def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned |
     x, w = inputs["x"], inputs["w"]
     if call.groups != 1:
         return GROUPED
-    if not internals.are_plain(*inputs.values()) or min(x.ndim, w.ndim) < 3:
+    if not internals.are_plain(*inputs.values()):
         return summary.ODD
-    if hands_back and x.numel() * w.numel() < LEAST_WORK * x.shape[1]:
-        return summary.SOONER
     if (target := launching.hopper(x.get_device())) is None:
         return summary.NOT_HOPPER
     call = call.with_rank(w.ndim - 2)
     memory_format = internals.convolution_format(x, w, inputs.get("bias"), call)
-    if memory_format is None or not (x.ndim == w.ndim <= 5 and x.numel() and w.numel()):
+    if memory_format is None or not (3 <= x.ndim == w.ndim <= 5 and x.numel() and w.numel()):
         return summary.ODD
     if min(call.settings.dilation) < 1:
         return summary.ODD

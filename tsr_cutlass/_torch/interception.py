@@ -93,7 +93,7 @@ class _Mode(internals.TorchDispatchMode):
                         f'backend="numpy" takes host arrays, but a product is on {args[0].device}: '
                         'use backend="auto"'
                     )
-                if (result := self._policy.take(operation, func, args, kwargs)) is not None:
+                if type(result := self._policy.take(operation, func, args, kwargs)) is not str:
                     return result
             if getattr(func, "overloadpacket", None) in _COMPOSITES and not _any_nested(args):
                 with self:

@@ -78,14 +78,13 @@ class Policy:
         self.counts = defaultdict[tuple[str, Any], list[float]](lambda: [0, 0])
 
     def take(self, operation: Operation, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result of `operator(*args, **kwargs)`, or None if PyTorch must compute it."""
+        """The result of `operator(*args, **kwargs)`, or why PyTorch must compute it."""
         kind, flops = operation.describe(operator, args, kwargs)
         if (dtype := args[operation.typed].dtype) in operation.dtypes:
             result = operation.compute(self, operator, args, kwargs)
         else:
             result = summary.of_type(dtype)
-        result, outcome = (None, result) if type(result) is str else (result, summary.TAKEN)
-        self.count(kind, outcome, 1, flops)
+        self.count(kind, result if type(result) is str else summary.TAKEN, 1, flops)
         return result
 
     def count(self, kind: str, outcome: str, calls: float, flops: float) -> None:

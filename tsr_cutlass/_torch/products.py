@@ -48,17 +48,10 @@ def describe(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, flo
     return ("complex products", 4 * flops) if A.dtype.is_complex else ("products", flops)
 
 
-def _is_slight(A: Tensor, B: Tensor, least_size: int) -> bool:
-    """Whether it is small, or has a vector, so that cuBLAS needs no longer than to read it."""
-    if A.numel() * B.numel() < least_size or A.ndim < 2 or B.ndim < 2:
-        return True
-    return A.shape[-2] == 1 or B.shape[-1] == 1
-
-
 def compute(policy: "Policy", operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | str:
     A, B, reason = args[-2], args[-1], ""
     is_complex = A.dtype is not float32
-    if policy.hands_back and _is_slight(A, B, hand_back.LEAST_SIZE >> 3 * is_complex):
+    if policy.hands_back and A.numel() * B.numel() < hand_back.LEAST_SIZE >> 3 * is_complex:
         reason = summary.SOONER
     else:
         plan = policy.current_plan()

@@ -19,7 +19,7 @@ from torch.compiler import config as compiler_config
 from . import flags, internals, shortcut
 from .attention_rewrites import REWRITES, SDPA
 from .policy import OPERATIONS, Policy
-from .summary import Summary, summarize
+from .summary import SOONER, Summary, summarize
 
 aten = torch.ops.aten
 
@@ -36,14 +36,17 @@ _below: dict[int, tuple[Any, str]] = {}  # caches `below_backend_select`, which 
 
 def _kernel(operator: Any) -> Callable[..., Any]:
     operation, redispatch = OPERATIONS[operator], internals.redispatcher(operator)
+    native = shortcut.load()
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if (known := _below.get(keys.raw_repr())) is None:
             known = _below[keys.raw_repr()] = internals.below_backend_select(keys)
         (below, key), policy = known, _policy
         if policy and key == policy.dispatch_key:
-            if (result := policy.take(operation, operator, args, kwargs)) is not None:
+            if type(result := policy.take(operation, operator, args, kwargs)) is not str:
                 return result
+            if native and result == SOONER and policy.current_plan() is policy.plan:
+                native.remember_as_sooner()
             if args[operation.typed].dtype in (float32, complex64):
                 return operation.redispatch(operator, below, args, kwargs)
         return redispatch(below, *args, **kwargs)
@@ -96,9 +99,9 @@ def in_force() -> Policy | None:
 
 
 def summary_of(*policies: Policy | None) -> Summary:
-    with _lock:
-        if _policy and (native := shortcut.load()):
-            native.move_counts(_policy)
+    """It takes no lock, so that a signal handler or a forked child may call it."""
+    if (policy := _policy) and (native := shortcut.load()):
+        native.move_counts(policy)
     return summarize(*(x.counts for x in policies if x))
 
 
@@ -108,6 +111,7 @@ def switch(policy: Policy | None) -> Policy | None:
     cuDNN and Inductor's Triton kernels follow only PyTorch's flags, so a policy turns TF32 off.
     """
     global _policy, _library
+    native = shortcut.load() if policy or _library else None  # first, since it may take long
     with _lock:
         before = _policy
         if policy and not before:
@@ -116,7 +120,7 @@ def switch(policy: Policy | None) -> Policy | None:
         elif before and not policy:
             flags.STRICT.__exit__()
         _policy = policy
-        if _library and (native := shortcut.load()):
+        if native:
             native.follow(policy)
             if before:
                 native.move_counts(before)

@@ -2,12 +2,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -18,21 +21,44 @@ using c10::DispatchKeySet;
 using Arguments = c10::ArrayRef<c10::IValue>;  // the positional ones
 
 enum Kind { kProducts, kConvolution, kKinds };
-enum Reason { kSooner, kGrouped, kInTf32, kFloat64, kFloat16, kBFloat16, kAskPython };
+enum Reason { kSooner, kGrouped, kInTf32, kFloat64, kFloat16, kBFloat16, kAskPython, kIfKnown };
 
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
 std::atomic<DispatchKey> policy_key = DispatchKey::Undefined;
-std::atomic<bool> hands_back;
-std::atomic<double> least_size, least_work;
+std::atomic<size_t> policy_hash;
+std::atomic<double> least_size;
 std::atomic<double> calls[kKinds][kAskPython], flops[kKinds][kAskPython];
 auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;  // it must outlive Python
+
+// The hashes of calls that Python has found PyTorch to finish sooner. A collision costs only speed.
+std::atomic<size_t> known_sooner[1 << 14];
+thread_local size_t asked;  // that of the call which Python is deciding, or zero
 
 struct Verdict {
   Reason reason = kAskPython;
   double flops = 0;
   bool is_per_result = false;  // whether those are for each of its elements
 };
+
+std::atomic<size_t>& slot_of(size_t hash) { return known_sooner[hash % std::size(known_sooner)]; }
+
+// Of all that the cost models read.
+size_t hash_of(Arguments args) {
+  size_t hash = policy_hash + at::globalContext().userEnabledCuDNN();
+  auto add = [&](int64_t x) { hash = c10::twang_mix64(hash + x); };
+  for (c10::IValue const& x : args) {
+    if (x.isTensor() && x.toTensor().defined()) {
+      at::Tensor const& tensor = x.toTensor();
+      add(tensor.get_device()), add(tensor.dim());
+      std::ranges::for_each(tensor.sizes(), add), std::ranges::for_each(tensor.strides(), add);
+    } else if (x.isList()) {
+      for (c10::IValue const& y : x.toListRef()) add(y.isBool() ? y.toBool() : y.toInt());
+    }
+    add(x.isBool() && x.toBool());
+  }
+  return hash;
+}
 
 Reason of_type(at::ScalarType type) {
   if (type == at::kDouble) return kFloat64;
@@ -46,17 +72,16 @@ bool allows_tf32(at::Float32Op op) {
 }
 
 // These two repeat `describe` and the first tests of `compute`, in products.py and convolution.py.
+// kIfKnown leaves the rest to Python, the first time.
 
 Verdict of_product(Arguments args) {
   at::Tensor const &a = args[args.size() - 2].toTensor(), &b = args.back().toTensor();
-  int64_t const m = a.dim() > 1 ? a.size(-2) : 1, n = b.dim() > 1 ? b.size(-1) : 1;
-  double const work = 2.0 * a.numel() * n;
+  double const work = 2.0 * a.numel() * (b.dim() > 1 ? b.size(-1) : 1);
   if (auto type = args[0].toTensor().scalar_type(); type != at::kFloat)
     return {of_type(type), work};
   char const* const forced = std::getenv("NVIDIA_TF32_OVERRIDE");
   if ((forced && std::string_view(forced) != "0") || allows_tf32(at::Float32Op::MATMUL)) return {};
-  bool const is_slight = m == 1 || n == 1 || double(a.numel()) * b.numel() < least_size;
-  return {hands_back && is_slight ? kSooner : kAskPython, work};
+  return {double(a.numel()) * b.numel() < least_size ? kSooner : kIfKnown, work};
 }
 
 Verdict of_convolution(Arguments args) {
@@ -65,7 +90,7 @@ Verdict of_convolution(Arguments args) {
   at::Tensor const &first = args[0].toTensor(), &x = own[0].toTensor(), &w = own[1].toTensor();
   if (!first.defined() || x.dim() < 3 || w.dim() < 3 || !x.numel() || !w.numel()) return {};
   bool const is_transposed = own[6].toBool(), is_grouped = own[8].toInt() != 1;
-  Verdict found{kAskPython, 2.0 * w.numel() / w.size(0), !is_transposed && !is_backward};
+  Verdict found{kIfKnown, 2.0 * w.numel() / w.size(0), !is_transposed && !is_backward};
   if (!found.is_per_result) found.flops *= (is_transposed ? x : first).numel();
   if (is_backward) found.flops *= int(own[9].toBoolList()[0]) + int(own[9].toBoolList()[1]);
   if (auto type = args[1].toTensor().scalar_type(); type != at::kFloat) {
@@ -74,8 +99,6 @@ Verdict of_convolution(Arguments args) {
     found.reason = kInTf32;
   } else if (is_grouped) {
     found.reason = kGrouped;
-  } else if (hands_back && double(x.numel()) * w.numel() < least_work * x.size(1)) {
-    found.reason = kSooner;
   }
   return found;
 }
@@ -98,9 +121,14 @@ struct Shortcut final : c10::OperatorKernel {
       return op.redispatchBoxed(below, stack);
     }
     Arguments const args(stack->data() + stack->size() - arguments, positional);
-    auto const [reason, work, is_per_result] =
-        (kind == kProducts ? of_product : of_convolution)(args);
-    if (reason == kAskPython) return python.callBoxed(op, keys, stack);
+    auto [reason, work, is_per_result] = (kind == kProducts ? of_product : of_convolution)(args);
+    size_t const hash = reason == kIfKnown ? hash_of(args) : 0;
+    if (hash && slot_of(hash) == hash) reason = kSooner;
+    if (reason >= kAskPython) {
+      auto const restore =
+          c10::make_scope_exit([outer = std::exchange(asked, hash)] { asked = outer; });
+      return python.callBoxed(op, keys, stack);
+    }
     std::optional<at::NoTF32Guard> guard;  // another thread may yet turn the flag on
     if (kind == kProducts) guard.emplace();
     calls[kind][reason] += 1;
@@ -128,8 +156,12 @@ void cover(Kind kind, char const* name, char const* overload) {
 
 void uncover() { registrations.clear(); }
 
-void configure(char const* key, bool hands, double size, double work) {
-  policy_key = c10::parseDispatchKey(key), hands_back = hands, least_size = size, least_work = work;
+void configure(char const* key, size_t hash, double size) {
+  policy_key = c10::parseDispatchKey(key), policy_hash = hash, least_size = size;
+}
+
+void remember_as_sooner() {
+  if (asked) slot_of(asked) = asked;
 }
 
 // Those since it was last asked.

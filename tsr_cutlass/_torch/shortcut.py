@@ -1,8 +1,8 @@
-"""Hands back, without entering Python, the products and convolutions that a glance rules out.
+"""Hands back, without entering Python, products and convolutions that are known to go back.
 
 A Python kernel adds more than half to a small call's host time, whatever it then does. So
 shortcut.cpp covers `enable`'s kernels, and calls them only for what they might take.
-It changes no result and no count, so where it cannot be built, they see every call.
+It changes no result, and no count of a valid call. Where it cannot be built, they see every call.
 """
 
 import ctypes
@@ -44,11 +44,19 @@ class Shortcut:
         internals.when_unregistered(library, self._native.uncover)
 
     def follow(self, policy: Policy | None) -> None:
-        key, hands_back = (
-            (policy.dispatch_key, policy.hands_back) if policy else ("Undefined", False)
+        key = policy.dispatch_key if policy else "Undefined"
+        settings = policy and (
+            policy.hands_back,
+            policy.plan.tau,
+            policy.plan.atol,
+            policy.plan.recovery,
         )
-        limits = map(ctypes.c_double, (hand_back.LEAST_SIZE, convolution.LEAST_WORK))
-        self._native.configure(key.encode(), ctypes.c_bool(hands_back), *limits)
+        size = hand_back.LEAST_SIZE if policy and policy.hands_back else 0
+        self._native.configure(key.encode(), ctypes.c_size_t(hash(settings)), ctypes.c_double(size))
+
+    def remember_as_sooner(self) -> None:
+        """From a Python kernel: PyTorch finishes this call sooner, and so any other like it."""
+        self._native.remember_as_sooner()
 
     def move_counts(self, policy: Policy) -> None:
         """Add the calls that went back since the last time to the policy's counts."""
@@ -59,29 +67,33 @@ class Shortcut:
                 policy.count(kind, reason, *found)
 
 
-def _compile(folder: Path) -> None:
-    print(f"tsr_cutlass: building shortcut for PyTorch {torch.__version__}", file=sys.stderr)
-    home = Path(torch.__file__).parent
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
-    command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", abi, f"-I{home}/include"]
-    command += [str(SOURCE), "-o", _BINARY, f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        errors = (x for x in done.stderr.splitlines() if "error" in x)
-        raise BuildError(next(errors, f"g++ exited with status {done.returncode}"))
+def _compile(entry: Path, folder: Path) -> None:
+    """A failure is kept, or every process would wait for it again."""
+    version = subprocess.run(["g++", "-dumpfullversion"], capture_output=True, text=True).stdout
+    log = Path(f"{entry}-g++{version.strip()}.log")
+    if not log.exists():
+        print(f"tsr_cutlass: building shortcut for PyTorch {torch.__version__}", file=sys.stderr)
+        home = Path(torch.__file__).parent
+        abi = f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
+        command = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC", abi, f"-I{home}/include"]
+        command += [str(SOURCE), "-o", _BINARY, f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
+        if not (done := subprocess.run(command, cwd=folder, capture_output=True)).returncode:
+            return
+        log.write_bytes(done.stderr)
+    raise BuildError(f"g++ failed. Its errors are in {log}: delete that to try again")
 
 
 @functools.cache
 def load() -> Shortcut | None:
     """From the kernel cache. `cpp_extension.load` would need a compiler in every process."""
-    inputs = SOURCE.read_bytes(), torch.version.git_version, platform.machine(), platform.libc_ver()
+    inputs = SOURCE.read_bytes(), torch.version.git_version, platform.machine()
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
     entry = cache.root() / "torch" / f"shortcut-{torch.__version__}-{digest}"
     try:
         if not cache.is_whole(entry):
             if not shutil.which("g++"):
                 return None
-            cache.fill(entry, _compile)
+            cache.fill(entry, functools.partial(_compile, entry))
         return Shortcut(entry / _BINARY)
     except (BuildError, OSError) as error:
         print(f"tsr_cutlass: small calls will take more host time: {error}", file=sys.stderr)
