@@ -11,7 +11,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -398,7 +398,6 @@ def is_checkpoint(frame: FrameType) -> bool:
 # Checkpoints
 
 _CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 def checkpoint_frames() -> list[Any]:
@@ -420,14 +419,25 @@ def checkpoint_frames() -> list[Any]:
     return [x for x in held if isinstance(x, _CheckpointFrame)]
 
 
+@functools.lru_cache(4096)
+def _is_forward(code: CodeType) -> bool:
+    """Of an autograd Function. Its caller cannot tell, since newer releases have `apply` in C++."""
+    kinds: list[Any] = [_SingleLevelFunction]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    forwards = (x for kind in kinds for x in (kind.forward, inspect.unwrap(kind.forward)))
+    return any(getattr(x, "__code__", None) == code for x in forwards)
+
+
 def function_contexts() -> Iterator[Any]:
     """The `ctx` of each autograd Function whose `forward` is running."""
     for frame in frames():
-        if frame.f_back is not None and frame.f_back.f_code is _APPLY:
+        if _is_forward(frame.f_code):
             names, rest, _, values = inspect.getargvalues(frame)
-            # A decorator such as `custom_fwd` takes it among its *args.
+            # A decorator takes it among its *args, and may wrap `backward` too.
             arguments = [values.get(names[0])] if names else values.get(rest or "", ())
-            yield from (x for x in arguments[:1] if isinstance(x, BackwardCFunction))
+            contexts = (x for x in arguments[:1] if isinstance(x, BackwardCFunction))
+            yield from (x for x in contexts if x is not running_node())
 
 
 def wrap_recomputation(checkpoint: Any, wrap: Callable[[Any], Any]) -> None:
