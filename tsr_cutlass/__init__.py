@@ -17,4 +17,4 @@ __all__ = [
     "nearest",
     "testing",
 ]
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
