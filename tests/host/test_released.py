@@ -33,13 +33,11 @@ PYTHON, COMMANDS = (
     for name in ("python.toml", "commands.toml")
 )
 
-# CHANGELOG.md has the upgrade step for each.
-CHANGED_DEFAULTS = dict.fromkeys(("matmul", "linear", "intercept"), ("tau",))
-
 
 def resolve(name):
-    if name.startswith("tsr_cutlass.torch"):
-        pytest.importorskip("torch")
+    for framework in "torch", "jax":
+        if name.startswith(f"tsr_cutlass.{framework}"):
+            pytest.importorskip(framework)
     return kernel_info() if name == "KernelInfo" else pkgutil.resolve_name(name)
 
 
@@ -57,14 +55,9 @@ def assert_takes_the_same_calls(function, recorded):
     stub = eval(f"lambda {recorded[1:-1]}: None", {"nan": np.nan})
     old, new = (inspect.signature(x).parameters for x in (stub, function))
     what = f"{function.__qualname__} was released as {recorded}"
-    changed = CHANGED_DEFAULTS.get(function.__qualname__, ())
 
     def described(parameters):
-        return [
-            (x.name, x.kind, x.default is x.empty if x.name in changed else repr(x.default))
-            for x in parameters.values()
-            if x.name in old
-        ]
+        return [(x.name, x.kind, repr(x.default)) for x in parameters.values() if x.name in old]
 
     assert described(new) == described(old), what
     positional = [name for name, x in old.items() if x.kind < x.VAR_POSITIONAL]
