@@ -185,3 +185,24 @@ def test_context_fn_may_open_a_block_for_the_recomputation(device):
     block = Block(device)
     non_reentrant(block, block.x, context_fn=contexts).sum().backward()
     assert torch.equal(*block.results) and block.forward_error(1) > 1e-5
+
+
+@pytest.mark.parametrize("how", ["partial", "a decorator that has run before"])
+def test_a_wrapped_forward_has_its_backward_in_the_block(device, how):
+    def decorate(function):
+        return lambda *args: function(*args)
+
+    x, a = randn(device, (8, 8), (8, 8), requires_grad=True)
+    with watch():
+        decorate(torch.mm)(x, a)
+    wrap = functools.partial if how == "partial" else decorate
+
+    class Wrapped(torch.autograd.Function):
+        forward = staticmethod(wrap(lambda ctx, x: x @ a))
+        backward = staticmethod(
+            lambda ctx, _: x.new_full(x.shape, torch._C._len_torch_dispatch_stack())
+        )
+
+    with watch():
+        y = Wrapped.apply(x)
+    assert torch.autograd.grad(y.sum(), x)[0].all()

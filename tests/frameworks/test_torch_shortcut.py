@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from torch_cases import default_flags, randn, replacement, torch, tsr
 
-from tsr_cutlass._torch import internals, shortcut
+from tsr_cutlass._torch import internals, shortcut, summary
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU")
 
@@ -77,11 +77,11 @@ def test_it_gives_what_the_python_kernels_give(device, request, calls, dtype):
             results = calls(device, getattr(torch, dtype))
         return results, enabled.summary(), entered
 
-    results, summary, entered = outcome()
+    results, counts, entered = outcome()
     request.getfixturevalue("without_shortcut")
     expected, counted, all_entered = outcome()
     assert all_entered and not entered
-    assert summary == counted and all(map(torch.equal, results, expected))
+    assert counts == counted and all(map(torch.equal, results, expected))
 
 
 @pytest.mark.parametrize("change", ["shape", "strides", "setting", "gradient", "hand_back", "tau"])
@@ -107,6 +107,40 @@ def test_a_call_that_differs_is_decided_anew(device, request, change):
     }[change]
     asks()
     assert not asks() and asks(**other)
+
+
+@pytest.mark.parametrize("reason", [summary.NOT_HOPPER, summary.NO_GAIN])
+@pytest.mark.filterwarnings("ignore:enable.. gains no speed")
+def test_what_another_card_cannot_gain_on_stays_out_of_python(
+    replace_on, unregistering, monkeypatch, reason
+):
+    x, w, v = randn(replace_on("cpu"), (1, 7, 23), (3, 7, 2), (2**17,))
+    monkeypatch.setattr("tsr_cutlass._torch.launching.hopper", lambda _: None)
+    call = (lambda: v @ v) if reason == summary.NO_GAIN else (lambda: torch.conv1d(x, w))
+    with tsr.enable(recovery="fp32") as enabled:
+        call()
+        with python_kernels() as entered:
+            call()
+    (counts,) = enabled.summary().values()
+    assert not entered and counts[reason].calls == 2
+
+
+def test_a_verdict_belongs_to_the_policy_that_gave_it(replace_on, unregistering):
+    x, w = randn(replace_on("cpu"), (1, 7, 29), (3, 7, 2))
+
+    def switch(frame, event, _):  # as another thread might, while this one waits for the GIL
+        if frame.f_code.co_name == "kernel" and event == "call":
+            tsr.enable()
+
+    tsr.enable(hand_back=False)
+    sys.setprofile(switch)
+    try:
+        torch.conv1d(x, w)
+    finally:
+        sys.setprofile(None)
+    with tsr.enable(hand_back=False) as enabled:
+        torch.conv1d(x, w)
+    assert list(enabled.summary()["convolution"]) == ["taken"]
 
 
 def test_each_policy_counts_its_own_calls(device):

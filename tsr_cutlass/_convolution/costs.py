@@ -89,6 +89,16 @@ def _extra_bytes(product: Product) -> float:
     return 8 * k * round_up(n, width_of(product)) + 4 * n * wasted
 
 
+def most_gain(target: Target, flops: float, nbytes: int) -> float:
+    """A bound on `gain` that needs no product."""
+    moving = nbytes / target.bandwidth(_SM_BYTES)
+    return _in_cudnn(target, flops, moving, _CUDNN_SM_RATE) - moving - _LAUNCHES
+
+
+def _in_cudnn(target: Target, flops: float, moving: float, rate: float) -> float:
+    return max(flops / (target.sms * rate * target.speed.fp32), _CUDNN_MOVING * moving)
+
+
 def gain(target: Target, product: Product, flops: float, nbytes: int) -> float:
     """cuDNN's seconds less ours, for a product with that arithmetic and arrays of that size."""
     if not product.phases:
@@ -98,5 +108,5 @@ def gain(target: Target, product: Product, flops: float, nbytes: int) -> float:
     has_taps = any(x.value > 1 for x in product.phases[0].taps)
     is_unstrided = product.is_whole and len(product.phases) == 1 and max(product.windows.steps) == 1
     rate = _WINOGRAD_SM_RATE if has_taps and is_unstrided else _CUDNN_SM_RATE
-    theirs = max(flops / (target.sms * rate * target.speed.fp32), _CUDNN_MOVING * moving)
+    theirs = _in_cudnn(target, flops, moving, rate)
     return theirs - max(sum(each), moving) - extra - _LAUNCHES * len(each)

@@ -138,6 +138,9 @@ def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned |
     farthest = max(*reach, *call.settings.padding, *call.settings.stride)
     if max(x.numel(), w.numel(), math.prod(shape), 4 * farthest) >= _LARGEST:
         return _TOO_LARGE
+    each = _flops(call, x.shape, w.shape), 4 * (x.numel() + w.numel() + math.prod(shape))
+    if hands_back and costs.most_gain(target, *each) <= _HOST_SECONDS:
+        return summary.SOONER
 
     copied = frozenset(name for name, y in inputs.items() if not _is_dense(y))
     layouts = {
@@ -150,7 +153,6 @@ def _plan(inputs: dict[str, Tensor], call: Call, hands_back: bool) -> _Planned |
         results = dict(itertools.compress(gradients, call.wanted))
     layouts |= {name: _dense(own, memory_format) for name, own in results.items()}
     products = programs.products(layouts, call.settings)
-    each = _flops(call, x.shape, w.shape), 4 * (x.numel() + w.numel() + math.prod(shape))
     gains = (costs.gain(target, own, *each) - _HOST_SECONDS for own in products.values())
     if hands_back and sum(gains) <= 0:
         return summary.SOONER

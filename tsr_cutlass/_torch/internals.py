@@ -419,20 +419,24 @@ def checkpoint_frames() -> list[Any]:
     return [x for x in held if isinstance(x, _CheckpointFrame)]
 
 
-@functools.lru_cache(4096)
-def _is_forward(code: CodeType) -> bool:
-    """Of an autograd Function. Its caller cannot tell, since newer releases have `apply` in C++."""
-    kinds: list[Any] = [_SingleLevelFunction]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    forwards = (x for kind in kinds for x in (kind.forward, inspect.unwrap(kind.forward)))
-    return any(getattr(x, "__code__", None) == code for x in forwards)
+@functools.lru_cache(1)
+def _forwards(newest: object) -> dict[int, CodeType]:
+    """By id, the code of each autograd Function's `forward`, up to that backward class.
+
+    A frame's caller would not tell, since newer releases have `apply` in C++.
+    """
+    kinds: list[Any] = BackwardCFunction.__subclasses__()
+    forwards = [x._forward_cls.forward for x in kinds if hasattr(x, "_forward_cls")]
+    forwards += [getattr(inspect.unwrap(x), "func", inspect.unwrap(x)) for x in forwards]
+    return {id(x.__code__): x.__code__ for x in forwards if hasattr(x, "__code__")}
 
 
 def function_contexts() -> Iterator[Any]:
     """The `ctx` of each autograd Function whose `forward` is running."""
+    kinds: list[Any] = BackwardCFunction.__subclasses__()
+    forwards = _forwards(kinds[-1])
     for frame in frames():
-        if _is_forward(frame.f_code):
+        if id(frame.f_code) in forwards:
             names, rest, _, values = inspect.getargvalues(frame)
             # A decorator takes it among its *args, and may wrap `backward` too.
             arguments = [values.get(names[0])] if names else values.get(rest or "", ())

@@ -19,7 +19,7 @@ from torch.compiler import config as compiler_config
 from . import flags, internals, shortcut
 from .attention_rewrites import REWRITES, SDPA
 from .policy import OPERATIONS, Policy
-from .summary import SOONER, Summary, summarize
+from .summary import Summary, summarize
 
 aten = torch.ops.aten
 
@@ -45,8 +45,8 @@ def _kernel(operator: Any) -> Callable[..., Any]:
         if policy and key == policy.dispatch_key:
             if type(result := policy.take(operation, operator, args, kwargs)) is not str:
                 return result
-            if native and result == SOONER and policy.current_plan() is policy.plan:
-                native.remember_as_sooner()
+            if native:
+                native.remember(policy, result)
             if args[operation.typed].dtype in (float32, complex64):
                 return operation.redispatch(operator, below, args, kwargs)
         return redispatch(below, *args, **kwargs)

@@ -21,7 +21,18 @@ using c10::DispatchKeySet;
 using Arguments = c10::ArrayRef<c10::IValue>;  // the positional ones
 
 enum Kind { kProducts, kConvolution, kKinds };
-enum Reason { kSooner, kGrouped, kInTf32, kFloat64, kFloat16, kBFloat16, kAskPython, kIfKnown };
+enum Reason {
+  kSooner,
+  kNoGain,
+  kNotHopper,
+  kGrouped,
+  kInTf32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kAskPython,
+  kIfKnown
+};
 
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 
@@ -31,9 +42,10 @@ std::atomic<double> least_size;
 std::atomic<double> calls[kKinds][kAskPython], flops[kKinds][kAskPython];
 auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;  // it must outlive Python
 
-// The hashes of calls that Python has found PyTorch to finish sooner. A collision costs only speed.
-std::atomic<size_t> known_sooner[1 << 14];
-thread_local size_t asked;  // that of the call which Python is deciding, or zero
+// Calls that Python has handed back: each one's hash, with the reason in its last bits.
+constexpr size_t kReasonBits = 15;
+std::atomic<size_t> known[1 << 14];
+thread_local size_t asked;  // the hash of the arguments that Python is deciding, or zero
 
 struct Verdict {
   Reason reason = kAskPython;
@@ -41,11 +53,20 @@ struct Verdict {
   bool is_per_result = false;  // whether those are for each of its elements
 };
 
-std::atomic<size_t>& slot_of(size_t hash) { return known_sooner[hash % std::size(known_sooner)]; }
+size_t with_policy(size_t call, size_t policy) {
+  return c10::twang_mix64(call + policy) & ~kReasonBits;
+}
+
+std::atomic<size_t>& slot_of(size_t hash) { return known[(hash >> 32) % std::size(known)]; }
+
+Reason recall(size_t call) {
+  size_t const hash = with_policy(call, policy_hash), reason = slot_of(hash) ^ hash;
+  return reason <= kReasonBits ? Reason(reason) : kAskPython;
+}
 
 // Of all that the cost models read.
 size_t hash_of(Arguments args) {
-  size_t hash = policy_hash + at::globalContext().userEnabledCuDNN();
+  size_t hash = at::globalContext().userEnabledCuDNN();
   auto add = [&](int64_t x) { hash = c10::twang_mix64(hash + x); };
   for (c10::IValue const& x : args) {
     if (x.isTensor() && x.toTensor().defined()) {
@@ -123,7 +144,7 @@ struct Shortcut final : c10::OperatorKernel {
     Arguments const args(stack->data() + stack->size() - arguments, positional);
     auto [reason, work, is_per_result] = (kind == kProducts ? of_product : of_convolution)(args);
     size_t const hash = reason == kIfKnown ? hash_of(args) : 0;
-    if (hash && slot_of(hash) == hash) reason = kSooner;
+    if (hash) reason = recall(hash);
     if (reason >= kAskPython) {
       auto const restore =
           c10::make_scope_exit([outer = std::exchange(asked, hash)] { asked = outer; });
@@ -160,8 +181,9 @@ void configure(char const* key, size_t hash, double size) {
   policy_key = c10::parseDispatchKey(key), policy_hash = hash, least_size = size;
 }
 
-void remember_as_sooner() {
-  if (asked) slot_of(asked) = asked;
+// `policy` is the one that decided, which another thread may have replaced by now.
+void remember(size_t policy, Reason reason) {
+  if (size_t const hash = with_policy(asked, policy); asked) slot_of(hash) = hash | reason;
 }
 
 // Those since it was last asked.

@@ -29,7 +29,13 @@ _BINARY = "shortcut.so"
 # In the order of its Kind and Reason.
 _KINDS = {"products": products.FORMS, "convolution": convolution.OPERATORS}
 _TYPES = torch.float64, torch.float16, torch.bfloat16
-_REASONS = summary.SOONER, convolution.GROUPED, convolution.IN_TF32, *map(summary.of_type, _TYPES)
+_LASTING = summary.SOONER, summary.NO_GAIN, summary.NOT_HOPPER  # these hold for any like call
+_REASONS = *_LASTING, convolution.GROUPED, convolution.IN_TF32, *map(summary.of_type, _TYPES)
+
+
+def _hash(policy: Policy) -> ctypes.c_size_t:
+    plan = policy.plan
+    return ctypes.c_size_t(hash((policy.hands_back, plan.tau, plan.atol, plan.recovery)))
 
 
 class Shortcut:
@@ -45,18 +51,13 @@ class Shortcut:
 
     def follow(self, policy: Policy | None) -> None:
         key = policy.dispatch_key if policy else "Undefined"
-        settings = policy and (
-            policy.hands_back,
-            policy.plan.tau,
-            policy.plan.atol,
-            policy.plan.recovery,
-        )
         size = hand_back.LEAST_SIZE if policy and policy.hands_back else 0
-        self._native.configure(key.encode(), ctypes.c_size_t(hash(settings)), ctypes.c_double(size))
+        self._native.configure(key.encode(), policy and _hash(policy), ctypes.c_double(size))
 
-    def remember_as_sooner(self) -> None:
-        """From a Python kernel: PyTorch finishes this call sooner, and so any other like it."""
-        self._native.remember_as_sooner()
+    def remember(self, policy: Policy, reason: str) -> None:
+        """From a Python kernel, whose call goes back for this reason."""
+        if reason in _LASTING and policy.current_plan() is policy.plan:
+            self._native.remember(_hash(policy), _LASTING.index(reason))
 
     def move_counts(self, policy: Policy) -> None:
         """Add the calls that went back since the last time to the policy's counts."""
