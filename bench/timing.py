@@ -78,3 +78,14 @@ def race(candidates: Mapping[str, Candidate], rounds: int = ROUNDS) -> dict[str,
 
 def gflops(flops: int, timing: Timing) -> int:
     return round(flops / timing.seconds / 1e9)
+
+
+def against_peers(name: str, ours: Timing, strict: Timing, loose: Timing) -> Row:
+    """The columns that put our time beside FP32's and TF32's."""
+    return {
+        f"{name} µs": 1e6 * ours.seconds,
+        "FP32 µs": 1e6 * strict.seconds,
+        "TF32 µs": 1e6 * loose.seconds,
+        "over FP32": strict.seconds / ours.seconds,
+        "over TF32": loose.seconds / ours.seconds,
+    }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import replays
-from ..timing import Candidate, Row
+from ..timing import Candidate, Row, against_peers
 from .programs import under
 
 _LARGEST_ERROR = 1e-5  # far above FP32's, and below TF32's
@@ -97,11 +97,7 @@ def speed() -> Iterator[Row]:
         ours, strict, loose = replays.race(candidates(layer, torch.contiguous_format), 3).values()
         yield {
             "shape": str(layer),
-            "tau=0 µs": 1e6 * ours.seconds,
-            "FP32 µs": 1e6 * strict.seconds,
-            "TF32 µs": 1e6 * loose.seconds,
-            "over FP32": strict.seconds / ours.seconds,
-            "over TF32": loose.seconds / ours.seconds,
+            **against_peers("tau=0", ours, strict, loose),
             "error": ours.error,
             "FP32 error": strict.error,
         }

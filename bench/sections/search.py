@@ -9,7 +9,7 @@ from tsr_cutlass import nearest
 from tsr_cutlass._torch.flags import allowing_tf32
 
 from .. import search_data
-from ..timing import Candidate, Row, race
+from ..timing import Candidate, Row, against_peers, race
 
 # Queries, points, width and k.
 SEARCHES = (
@@ -62,11 +62,7 @@ def _row(data: str, queries: Tensor, points: Tensor, k: int) -> Row:
     return {
         "shape": f"{len(queries):,} × {len(points):,} × {points.shape[1]}, k={k}",
         "data": data,
-        "nearest µs": 1e6 * ours.seconds,
-        "FP32 µs": 1e6 * strict.seconds,
-        "TF32 µs": 1e6 * loose.seconds,
-        "over FP32": strict.seconds / ours.seconds,
-        "over TF32": loose.seconds / ours.seconds,
+        **against_peers("nearest", ours, strict, loose),
         "FP32's wrong neighbours": strict.error,
         "TF32's wrong neighbours": loose.error,
     }

@@ -26,7 +26,8 @@ _STAGE = {
 _ITEM = {64: 2e-6, 128: 3.5e-6}
 _LAUNCHES, _REDUCTION = 10e-6, 5e-6
 _SM_BYTES = 20e9  # in a second
-_SECTOR, _UNCACHED = 8, 0.5  # values in a sector, and the share of a filter's that is read again
+_SECTOR = 8  # floats in the 32 bytes that a memory access moves at least
+_UNCACHED = 0.5  # the share of a filter's strided reads that miss the cache
 _CUDNN_MOVING = 2  # its least time, over that of reading and writing each array once
 _PARTIAL_BYTES = 48 << 20  # at most
 _CUDNN_SM_RATE, _WINOGRAD_SM_RATE = 0.2e12, 0.36e12  # FLOP/s. The second is for unstrided filters
@@ -73,13 +74,13 @@ def choose(target: Target, product: Product) -> Choice:
 
 
 def rounds(product: Product) -> list[Product]:
-    """The parts that have launches of their own."""
+    """The product in parts of at most MOST_PHASES phases. Each has its own launches."""
     starts = range(0, len(product.phases), MOST_PHASES)
     return [product._replace(phases=product.phases[i : i + MOST_PHASES]) for i in starts]
 
 
 def _extra_bytes(product: Product) -> float:
-    """Of casting the second operand, and of the rest of each sector where an access is strided."""
+    """What `choose` leaves out: the second operand's cast, and what strided accesses waste."""
     windows, phases, n, _ = product
     (m, _), k = product.extents(phases[0]), sum(product.extents(x)[1] for x in phases)
     in_filter = min(windows.filter.second, _SECTOR) - 1
@@ -90,7 +91,7 @@ def _extra_bytes(product: Product) -> float:
 
 
 def most_gain(target: Target, flops: float, nbytes: int) -> float:
-    """A bound on `gain` that needs no product."""
+    """An upper bound on `gain`, which spares a small layer the planning."""
     moving = nbytes / target.bandwidth(_SM_BYTES)
     return _in_cudnn(target, flops, moving, _CUDNN_SM_RATE) - moving - _LAUNCHES
 

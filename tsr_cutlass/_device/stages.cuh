@@ -38,9 +38,10 @@ TSR_DEVICE void arrive_as_warp(cutlass::arch::ClusterBarrier& barrier) {
   if (kArrivingLanes > 1 || cute::elect_one_sync()) barrier.arrive();
 }
 
-// For data that one warp writes and others read, where the order runs through a lone lane's arrival
-// on some other barrier. It shows racecheck that order, and adds none: `check` traps if it is
-// early. In an ordinary build it is empty.
+// Racecheck cannot follow an ordering that passes through a third thread: writer, then the lane
+// that arrives on a stage's barrier, then reader. So in its build the writing warp also arrives
+// here. Readers never wait on this barrier, which would hide a real race: `check` traps if the
+// writes are not done. In an ordinary build the struct is empty.
 struct Witness {
 #ifdef TSR_EVERY_LANE_ARRIVES
   cutlass::arch::ClusterBarrier barrier;

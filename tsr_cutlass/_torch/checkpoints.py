@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import internals
+from . import checkpoint_internals, internals
 
 _bound: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -21,15 +21,15 @@ def running() -> Iterator[Any]:
     Every autograd Function counts: PyTorch's reentrant checkpoint is one, and so are those that
     training frameworks write.
     """
-    yield from internals.checkpoint_frames()
-    yield from internals.function_contexts()
+    yield from checkpoint_internals.checkpoint_frames()
+    yield from checkpoint_internals.function_contexts()
 
 
 def bind(checkpoint: Any, block: Callable[[Any], Any]) -> None:
     """Decorate the recomputation with `block`. The innermost block asks first, and wins."""
     if checkpoint not in _bound:
         _bound.add(checkpoint)
-        internals.wrap_recomputation(checkpoint, block)
+        checkpoint_internals.wrap_recomputation(checkpoint, block)
 
 
 def is_pytorch_recomputing() -> bool:

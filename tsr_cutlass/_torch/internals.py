@@ -1,17 +1,16 @@
 """Every private PyTorch API that `tsr_cutlass.torch` uses. Check these against each new release.
 
-A `Plan` must not import this module, so the few that a plan needs are in `_arrays/`.
+A `Plan` must not import this module, so the few that a plan needs are in `_arrays/`. Those that
+find and wrap checkpoints are in checkpoint_internals.py.
 """
 
 import contextlib
 import ctypes
 import functools
-import inspect
 import os
 import sys
-import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +21,7 @@ from torch._library.utils import RegistrationHandle
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -393,63 +392,3 @@ def module_called_in(frame: FrameType) -> torch.nn.Module | None:
 
 def is_checkpoint(frame: FrameType) -> bool:
     return frame.f_code.co_filename == torch.utils.checkpoint.__file__
-
-
-# Checkpoints
-
-_CheckpointFrame = torch.utils.checkpoint._CheckpointFrame
-
-
-def checkpoint_frames() -> list[Any]:
-    """The state of each non-reentrant checkpoint that is in its forward pass.
-
-    Each has pushed a pair of saved-tensor hooks, and only the top of that stack can be read.
-    """
-    autograd: Any = torch._C._autograd
-    stack = []
-    try:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            stack.append(hooks)
-    finally:
-        for hooks in reversed(stack):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-    packs = (x for x, _ in stack if getattr(x, "__module__", None) == _CheckpointFrame.__module__)
-    held = (cell.cell_contents for pack in packs for cell in pack.__closure__ or ())
-    return [x for x in held if isinstance(x, _CheckpointFrame)]
-
-
-@functools.lru_cache(1)
-def _forwards(newest: object) -> dict[int, CodeType]:
-    """By id, the code of each autograd Function's `forward`, up to that backward class.
-
-    A frame's caller would not tell, since newer releases have `apply` in C++.
-    """
-    kinds: list[Any] = BackwardCFunction.__subclasses__()
-    forwards = [x._forward_cls.forward for x in kinds if hasattr(x, "_forward_cls")]
-    forwards += [getattr(inspect.unwrap(x), "func", inspect.unwrap(x)) for x in forwards]
-    return {id(x.__code__): x.__code__ for x in forwards if hasattr(x, "__code__")}
-
-
-def function_contexts() -> Iterator[Any]:
-    """The `ctx` of each autograd Function whose `forward` is running."""
-    kinds: list[Any] = BackwardCFunction.__subclasses__()
-    forwards = _forwards(kinds[-1])
-    for frame in frames():
-        if id(frame.f_code) in forwards:
-            names, rest, _, values = inspect.getargvalues(frame)
-            # A decorator takes it among its *args, and may wrap `backward` too.
-            arguments = [values.get(names[0])] if names else values.get(rest or "", ())
-            contexts = (x for x in arguments[:1] if isinstance(x, BackwardCFunction))
-            yield from (x for x in contexts if x is not running_node())
-
-
-def wrap_recomputation(checkpoint: Any, wrap: Callable[[Any], Any]) -> None:
-    """Wrap what reruns the forward pass: a frame's `recompute_fn`, or a Function's `backward`."""
-    if isinstance(checkpoint, _CheckpointFrame):
-        checkpoint.recompute_fn = wrap(checkpoint.recompute_fn)
-        return
-    context = weakref.ref(checkpoint)  # a cycle would keep its saved tensors alive
-    for name in "apply", "apply_boxed":  # the engine calls one of these
-        if method := getattr(type(checkpoint), name, None):
-            setattr(checkpoint, name, wrap(lambda *args, call=method: call(context(), *args)))

@@ -34,9 +34,8 @@ _lock = threading.Lock()
 _below: dict[int, tuple[Any, str]] = {}  # caches `below_backend_select`, which is slow
 
 
-def _kernel(operator: Any) -> Callable[..., Any]:
+def _kernel(operator: Any, native: shortcut.Shortcut | None) -> Callable[..., Any]:
     operation, redispatch = OPERATIONS[operator], internals.redispatcher(operator)
-    native = shortcut.load()
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if (known := _below.get(keys.raw_repr())) is None:
@@ -79,17 +78,18 @@ def _rewriting(operator: Any, below_autograd: bool) -> Callable[..., Any]:
     return internals.never_compiled(kernel)
 
 
-def _register() -> torch.library.Library:
+def _register(native: shortcut.Shortcut | None) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     operators = OPERATIONS.keys() - _COMPOSITES
     for operator in operators:
-        library.impl(operator, _kernel(operator), "BackendSelect", with_keyset=True)
+        kernel = _kernel(operator, native if operator in shortcut.OPERATORS else None)
+        library.impl(operator, kernel, "BackendSelect", with_keyset=True)
     for operator in REWRITES:
         library.impl(operator, _rewriting(operator, True), "BackendSelect", with_keyset=True)
     # Autograd decomposes this operator, so it comes down to BackendSelect only in inference mode.
     library.impl(SDPA, _rewriting(SDPA, False), "AutogradCUDA", with_keyset=True)
     internals.forget_kernels(SDPA)
-    if native := shortcut.load():
+    if native:
         native.cover(library, operators)
     return library
 
@@ -115,7 +115,7 @@ def switch(policy: Policy | None) -> Policy | None:
     with _lock:
         before = _policy
         if policy and not before:
-            _library = _library or _register()
+            _library = _library or _register(native)
             flags.STRICT.__enter__()
         elif before and not policy:
             flags.STRICT.__exit__()

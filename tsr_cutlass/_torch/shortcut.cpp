@@ -1,4 +1,5 @@
-// Stands before the Python kernels of products and convolutions. See shortcut.py.
+// The dispatcher kernel that runs before the Python ones of products and convolutions.
+// See shortcut.py.
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -30,8 +31,8 @@ enum Reason {
   kFloat64,
   kFloat16,
   kBFloat16,
-  kAskPython,
-  kIfKnown
+  kAskPython,  // this and the next are no reasons to go back, and have no counts
+  kIfKnown     // go back if Python did so for the same arguments, or else ask it
 };
 
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
@@ -50,7 +51,8 @@ thread_local size_t asked;  // the hash of the arguments that Python is deciding
 struct Verdict {
   Reason reason = kAskPython;
   double flops = 0;
-  bool is_per_result = false;  // whether those are for each of its elements
+  bool is_per_result =
+      false;  // `flops` is for one element of the result, whose size is not yet known
 };
 
 size_t with_policy(size_t call, size_t policy) {
@@ -64,7 +66,7 @@ Reason recall(size_t call) {
   return reason <= kReasonBits ? Reason(reason) : kAskPython;
 }
 
-// Of all that the cost models read.
+// Hashes all that the cost models read: the device, shapes, strides and settings.
 size_t hash_of(Arguments args) {
   size_t hash = at::globalContext().userEnabledCuDNN();
   auto add = [&](int64_t x) { hash = c10::twang_mix64(hash + x); };
@@ -93,7 +95,6 @@ bool allows_tf32(at::Float32Op op) {
 }
 
 // These two repeat `describe` and the first tests of `compute`, in products.py and convolution.py.
-// kIfKnown leaves the rest to Python, the first time.
 
 Verdict of_product(Arguments args) {
   at::Tensor const &a = args[args.size() - 2].toTensor(), &b = args.back().toTensor();

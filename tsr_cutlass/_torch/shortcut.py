@@ -1,8 +1,9 @@
-"""Hands back, without entering Python, products and convolutions that are known to go back.
+"""Builds and drives shortcut.cpp, which hands calls back to PyTorch without entering Python.
 
-A Python kernel adds more than half to a small call's host time, whatever it then does. So
-shortcut.cpp covers `enable`'s kernels, and calls them only for what they might take.
-It changes no result, and no count of a valid call. Where it cannot be built, they see every call.
+A dispatcher kernel in Python adds over half to a small call's host time, even if it does nothing.
+So for products and convolutions, a C++ kernel runs first, and calls the Python one only if the
+library might take the call. It changes no result, and no count of a valid call. If it cannot be
+built, the Python kernels see every call.
 """
 
 import ctypes
@@ -26,10 +27,11 @@ from .policy import Policy
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 _BINARY = "shortcut.so"
-# In the order of its Kind and Reason.
+# _KINDS and _REASONS are in the order of the enums in shortcut.cpp.
 _KINDS = {"products": products.FORMS, "convolution": convolution.OPERATORS}
+OPERATORS = {operator for own in _KINDS.values() for operator in own}
 _TYPES = torch.float64, torch.float16, torch.bfloat16
-_LASTING = summary.SOONER, summary.NO_GAIN, summary.NOT_HOPPER  # these hold for any like call
+_LASTING = summary.SOONER, summary.NO_GAIN, summary.NOT_HOPPER  # the same whenever a call repeats
 _REASONS = *_LASTING, convolution.GROUPED, convolution.IN_TF32, *map(summary.of_type, _TYPES)
 
 
@@ -43,7 +45,7 @@ class Shortcut:
         self._native = ctypes.PyDLL(str(path))
 
     def cover(self, library: torch.library.Library, operators: Container[Any]) -> None:
-        """Stand before the library's kernels of these operators, for as long as it has them."""
+        """Register the C++ kernel over the library's own, until the library is unregistered."""
         for kind, own in enumerate(_KINDS.values()):
             for operator in (x for x in own if x in operators):
                 self._native.cover(kind, *map(str.encode, internals.name_and_overload(operator)))
@@ -55,7 +57,7 @@ class Shortcut:
         self._native.configure(key.encode(), policy and _hash(policy), ctypes.c_double(size))
 
     def remember(self, policy: Policy, reason: str) -> None:
-        """From a Python kernel, whose call goes back for this reason."""
+        """Called by a Python kernel as it hands a call back, so that C++ does so next time."""
         if reason in _LASTING and policy.current_plan() is policy.plan:
             self._native.remember(_hash(policy), _LASTING.index(reason))
 
