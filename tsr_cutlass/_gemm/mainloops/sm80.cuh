@@ -32,9 +32,13 @@ struct Frame : Mma {
   static constexpr int kStrips = Warp::Shape::kM / kStripRows;
   static_assert(kTile % Warp::Shape::kN == 0, "a strip lies within one tile");
 
+  struct WarpScratch : Staging<Warp::Shape::kM, Warp::Shape::kN> {
+    Tile corner;  // each strip reads it again, so that it holds no registers in between
+  };
+
   union SharedStorage {
     typename Mma::SharedStorage mainloop;
-    Staging<Warp::Shape::kM, Warp::Shape::kN> warps[kThreads / 32];
+    WarpScratch warps[kThreads / 32];
   };
 
   struct Fragments {
@@ -142,9 +146,12 @@ struct Frame : Mma {
     int const warp = cutlass::canonical_warp_idx_sync();
     at.row += warp % Mma::WarpCount::kM * Warp::Shape::kM;
     at.column += warp / Mma::WarpCount::kM * Warp::Shape::kN;
-    fetch_scales(call, at, shared().warps[warp]);
+    WarpScratch& own = shared().warps[warp];
+    if (own_lane() == 0) own.corner = at;
+    fetch_scales(call, at, own);
+    __syncwarp();
     finish_strips<Tree, Checkpoints, kStrips, 1, kSteps>(
-        call, at, kSteps, shared().warps[warp],
+        call, own.corner, kSteps, own,
         [&](int strip, int block, int i) { return sums[(block * kStrips + strip) * 4 + i]; },
         squares);
   }

@@ -84,8 +84,8 @@ TSR_DEVICE void with_index(int index, Act act) {
 // `squares(strip)` gives the sums of squared checkpoints in the thread's two rows.
 template <class Tree, bool Checkpoints, int Down, int Across, int Steps, class Scratch,
           class Accumulator, class Squares>
-TSR_DEVICE void finish_strips(TensorCall const& call, Tile corner, int steps, Scratch& staging,
-                              Accumulator accumulator, Squares squares) {
+TSR_DEVICE void finish_strips(TensorCall const& call, Tile const& corner, int steps,
+                              Scratch& staging, Accumulator accumulator, Squares squares) {
   if (corner.row >= call.m || corner.column >= call.n) return;
   cp_async_wait<0>();
   __syncwarp();
