@@ -191,6 +191,22 @@ def test_few_tiles_that_are_rejected_have_the_bits_of_many(
     np.testing.assert_array_equal(many, np.broadcast_to(few, many.shape))
 
 
+@pytest.mark.parametrize("fp32_route", ["split", "recovered"], indirect=True)
+@pytest.mark.parametrize("make", [lossy, one_entry, cancelling, only_at_the_end, one_value])
+def test_the_probe_rejects_no_tile_that_the_engine_would_keep(
+    gpu_backend, fp32_route, monkeypatch, make
+):
+    """A block's first tile is never probed, so the first copy shows what the engine decides."""
+    monkeypatch.setitem(globals(), "K", 2100)
+    settings, (a, b) = fp32_route(gpu_backend), sweep(make, np.arange(40, 12, -0.5))
+    for pair in (a, b), (b.mT, a.mT):
+        x, y = (np.stack([z] * 6) for z in pair)
+        d, report = run_checked(a=x, b=y, **settings)
+        assert engines_of(report) == {"split", "bf16"}
+        assert (report.engine == report.engine[0]).all()
+        assert (d == d[0]).all()
+
+
 @pytest.mark.parametrize(
     "shape", [(12 * 128 + 5, 40), (14 * 128, 40), (3, 5 * 128 - 9, 40)], ids=str
 )

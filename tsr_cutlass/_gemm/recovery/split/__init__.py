@@ -22,7 +22,7 @@ WIDTHS = (32, 64, 128)  # of Hopper's blocks: in a wave of few tiles, several bl
 _MOST_CUTS = TILE // min(WIDTHS)
 # Per tile and slice: sums, and pending.
 SLOT_BYTES = 4 * TILE * TILE + 8 * _MOST_CUTS * 32 * split_k.WARPS
-_NOTES_BYTES = 2048  # see TileNotes, in split.cuh
+_NEEDS_BYTES = 2048  # see TileNeeds, in split.cuh
 _STAGE_DEPTH = 2 * STEP
 
 
@@ -60,7 +60,7 @@ def kernel(target: Target, epilogue: Epilogue) -> Kernel:
         body = fits("emitted::Kernel", shared)
         body += entry("split", f"{threads}, 1", SplitParams, call, MAPS_ARGUMENT)
     else:
-        threads, shared = 256, stages * 2 * TILE * _STAGE_DEPTH * 2 + _NOTES_BYTES
+        threads, shared = 256, stages * 2 * TILE * _STAGE_DEPTH * 2 + _NEEDS_BYTES
         recipe["warps"] = [4, 2, 1]
         body = "using Kernel = tsr::sm80::Split<emitted::Kernel, emitted::Tree>;\n"
         body += fits("Kernel", shared)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sm80.cuh"
-#include "split.cuh"
+#include "probe.cuh"
 
 namespace tsr::sm80 {
 
@@ -73,6 +73,7 @@ struct Split {
     pdl_wait();
     pdl_launch_dependents();
     TileNeeds& tile_needs = WarpTile::tile_needs();
+    bool follows_rejected = false;  // the block waits for a probe, so it must be likely to pay
     for (int work_id = blockIdx.x; work_id < count_tiles(params) * params.split_k.slices;
          work_id += gridDim.x) {
       // Recomputed at each use, so that they hold no registers in the mainloop.
@@ -82,7 +83,11 @@ struct Split {
         Tile const at = listed_tile(params, listed());
         return Tile{at.batch, at.row * kTile, at.column * kTile};
       };
-      if (threadIdx.x < 32) tile_needs.write(params, listed_tile(params, listed()));
+      if (threadIdx.x < 32) {
+        Tile const tile = listed_tile(params, listed());
+        tile_needs.write(params, tile);
+        if (follows_rejected) probe::run(params, tile, tile_needs);
+      }
       __syncthreads();
       Check check;
       check.begin();
@@ -91,10 +96,11 @@ struct Split {
       Base::multiply(params, corner(), 2 * slice() * params.split_k.depth,
                      blocks_of(depth, Base::kDepth / 2), sums,
                      [&](Base& gemm) { multiply(gemm, sums, check); });
-      if (conclude<Base::kThreads>(params, corner(), listed(), slice(), 0, Sums::kElements / 4,
-                                   sums, check))
+      bool const is_result = conclude<Base::kThreads>(params, corner(), listed(), slice(), 0,
+                                                      Sums::kElements / 4, sums, check);
+      if (is_result)
         Base::template finish<false>(params, corner(), sums, [](int) { return float2{}; });
-      __syncthreads();
+      follows_rejected = __syncthreads_or(!is_result);
     }
   }
 };

@@ -4,8 +4,8 @@
 // two warpgroups multiply 64 rows each.
 #pragma once
 
+#include "probe.cuh"
 #include "sm90.cuh"
-#include "split.cuh"
 
 namespace tsr::sm90 {
 
@@ -98,7 +98,9 @@ struct Split {
       Tile const at = own.corner;
       if (own_lane() == 0) static_cast<WorkTile&>(entry) = own;
       pdl_wait();
-      entry.tile_needs.write(params, {at.batch, at.row / kTile, at.column / kTile});
+      Tile const tile = {at.batch, at.row / kTile, at.column / kTile};
+      entry.tile_needs.write(params, tile);
+      if (taken) probe::run(params, tile, entry.tile_needs);  // the block waits for its first
       if (own_lane() == 0 && entry.tile_needs.needs_fallback) entry.stages = 1;
       entry.written();
       __syncwarp();
