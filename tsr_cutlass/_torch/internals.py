@@ -1,4 +1,4 @@
-"""Every private PyTorch API that `tsr_cutlass.torch` uses. Check these against each new release.
+"""Private PyTorch APIs that `tsr_cutlass.torch` uses. Check these against each new release.
 
 A `Plan` must not import this module, so the few that a plan needs are in `_arrays/`. Those that
 find and wrap checkpoints are in checkpoint_internals.py.

@@ -51,8 +51,8 @@ thread_local size_t asked;  // the hash of the arguments that Python is deciding
 struct Verdict {
   Reason reason = kAskPython;
   double flops = 0;
-  bool is_per_result =
-      false;  // `flops` is for one element of the result, whose size is not yet known
+  // `flops` is for one element of the result, whose size is not yet known.
+  bool is_per_result = false;
 };
 
 size_t with_policy(size_t call, size_t policy) {

@@ -207,6 +207,18 @@ def test_the_probe_rejects_no_tile_that_the_engine_would_keep(
         assert (d == d[0]).all()
 
 
+def test_the_probe_reads_the_rows_of_its_own_tile(gpu_backend, scored):
+    """Large values meet zeros in the first matrix, and in the first panel of either operand."""
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(1, 2, (20, 300, 2100)) * 2.0**-40, rng.uniform(0.9, 1, (2100, 290))
+    a[..., ::32], b[::32] = 1.1, 0
+    a[1:, 128:, 5::32], b[5::32, :128] = 1.1, 0
+    report = run_checked(gpu_backend, a.astype(np.float32), b.astype(np.float32), tau=0)[1]
+    kept = np.zeros((20, 3, 3), bool)
+    kept[1:, 1:, 1:] = True
+    np.testing.assert_array_equal(report.engine, np.where(kept, "split", "bf16"))
+
+
 @pytest.mark.parametrize(
     "shape", [(12 * 128 + 5, 40), (14 * 128, 40), (3, 5 * 128 - 9, 40)], ids=str
 )

@@ -10,7 +10,7 @@ constexpr int kRows = 4;           // that are tried, all with the same column
 constexpr int kLeastDepth = 2048;  // of K. With less, a probe takes about as long as its tile
 
 // Ranks a panel's `wanted` rows by how many of their values may underflow. Returns the greatest key
-// below `limit`, or -1. A key's remainder by kTile is its row.
+// below `limit`, or -1. A key is the count's BF16 bits, which sort as it does, and then the row.
 template <class Wanted>
 TSR_DEVICE int worst_below(int limit, RowProfile const* profiles, Wanted wanted) {
   int worst = -1;
@@ -38,7 +38,8 @@ TSR_DEVICE bool falls_short(Packed<__half, 8> const* a, Packed<__half, 8> const*
     }
     if (__any_sync(kWholeWarp, own >= need)) return false;
   }
-  float const margin = 1.01f + words * 0x1p-26f;  // for the low parts, and for these roundings
+  // The low parts add at most 2^-9 to S. The second term covers the roundings of `own`.
+  float const margin = 1.01f + words * 0x1p-26f;
   return warp_sum(own) * margin < need;
 }
 

@@ -100,7 +100,8 @@ struct Split {
       pdl_wait();
       Tile const tile = {at.batch, at.row / kTile, at.column / kTile};
       entry.tile_needs.write(params, tile);
-      if (taken) probe::run(params, tile, entry.tile_needs);  // the block waits for its first
+      // The whole block would have to wait for a probe of its first tile.
+      if (taken) probe::run(params, tile, entry.tile_needs);
       if (own_lane() == 0 && entry.tile_needs.needs_fallback) entry.stages = 1;
       entry.written();
       __syncwarp();
