@@ -78,7 +78,7 @@ def split_paths(backend):
     a, b = operands(140, 259, 4500)  # in slices, with sums that must clear some entries
     a[:128], b[7, 258] = np.exp(4 * a[:128]), np.nan
     assert check(a, b, tau=0, backend=backend) == {"split", "bf16"}
-    a, b = operands(128 * driver.gpu(0).sms + 5, 77, 2050)  # its last tile is probed
+    a, b = operands(128 * driver.gpu(0).sms + 5, 77, 2050)  # one follows a rejected tile
     a[:, ::2] *= 1e-12
     b[1::2] = 0
     assert check(a, b, tau=0, backend=backend) == {"bf16"}

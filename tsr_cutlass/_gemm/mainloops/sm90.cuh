@@ -332,6 +332,7 @@ struct Mainloop : Stock {
     context.current->work = scratch(context).works + taken++ % kWorkTiles;
     Tile const corner = own_corner(*context.current);
     auto& staging = scratch(context).warps[own_warp()];
+    cp_async_wait<0>();  // a tile with no epilogue left its copies, which could land after these
     __syncwarp();
     fetch_rows(*context.call, corner, staging);
     fetch_scales(*context.call, corner, staging);  // which commits both
