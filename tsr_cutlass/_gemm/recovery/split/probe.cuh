@@ -1,12 +1,13 @@
-// Spares the split engine a tile that it would only reject. One warp sums the whole S of the
-// entries that are likeliest to stay pending. No partial sum exceeds S, so no result changes.
+// Finds a tile that must fail the underflow check, before the split engine multiplies it. One warp
+// computes S = |A|*|B| for the few entries that are most at risk. The engine's partial sums cannot
+// exceed S, so if S is below an entry's need (see underflow.cuh), the engine would reject the tile.
 #pragma once
 
 #include "split.cuh"
 
 namespace tsr::probe {
 
-constexpr int kRows = 4;           // that are tried, all with the same column
+constexpr int kRows = 4;           // how many rows are tried, each against the worst column
 constexpr int kLeastDepth = 2048;  // of K. With less, a probe takes about as long as its tile
 
 // Ranks a panel's `wanted` rows by how many of their values may underflow. Returns the greatest key
@@ -43,8 +44,8 @@ TSR_DEVICE bool falls_short(Packed<__half, 8> const* a, Packed<__half, 8> const*
   return warp_sum(own) * margin < need;
 }
 
-// It is not inlined, so that it lies behind the code that every call runs. In front of that code,
-// it cost small products a microsecond.
+// Sets `needs_fallback` if one of those entries must fail. Inlined, it would lie before the loading
+// warp's code, which slows small products by about a microsecond.
 inline __device__ __noinline__ void search(SplitParams const& params, Tile tile, TileNeeds& needs) {
   struct Panel {
     RowProfile const* profiles;

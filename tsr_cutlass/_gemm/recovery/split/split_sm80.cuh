@@ -73,7 +73,8 @@ struct Split {
     pdl_wait();
     pdl_launch_dependents();
     TileNeeds& tile_needs = WarpTile::tile_needs();
-    bool follows_rejected = false;  // the block waits for a probe, so it must be likely to pay
+    // The whole block waits for a probe, so it probes only after it has rejected a tile.
+    bool follows_rejected = false;
     for (int work_id = blockIdx.x; work_id < count_tiles(params) * params.split_k.slices;
          work_id += gridDim.x) {
       // Recomputed at each use, so that they hold no registers in the mainloop.
