@@ -132,8 +132,8 @@ TSR_DEVICE void finish_strips(TensorCall const& call, Tile const& corner, int st
         float2 const candidate = squares(i);
         if (i == number) own = candidate;
       });
-      float const upper = weight_of(strip.row_roots[lane / 4], unit);
-      float const lower = weight_of(strip.row_roots[lane / 4 + 8], unit);
+      float const* const roots = strip.row_roots + own_lane() / 4;  // with `lane`, sm_86 spills
+      float const upper = weight_of(roots[0], unit), lower = weight_of(roots[8], unit);
       strip.checkpoints = own.x * upper * upper + own.y * lower * lower;
     }
     visit_strip<Tree>(strip, [&](int step) {
