@@ -82,9 +82,8 @@ TSR_DEVICE Column column_of_panel(CastParams const& params, Operand const& x, in
 // Over a few k of a pilot's tile: the variance that its `dominant` term counts, and all of it.
 TSR_DEVICE float2 sample_peaks(CastParams const& params, Site site, int pilot) {
   constexpr int kLanes = kThreads / kPilotColumns;
-  // Ampere would spill the quotient, which the cast has too.
-  unsigned const thread = kAnyType && __CUDA_ARCH_LIST__ < 890 ? own_thread() : threadIdx.x;
-  int const k = int64_t(params.k) * (thread / kLanes) / kPilotColumns;
+  // The cast has the same quotient. With threadIdx.x, Ampere would keep that and spill it.
+  int const k = int64_t(params.k) * (own_thread() / kLanes) / kPilotColumns;
   Column const a = column_of_panel<kLanes>(params, params.a, site.position, site.row, k, pilot);
   Column const b = column_of_panel<kLanes>(params, params.b, site.position, site.column, k, pilot);
   return {a.peak * b.squares + a.squares * b.peak, a.variance * b.squares + a.squares * b.variance};
