@@ -47,7 +47,9 @@ class Report:
         if (scored := self.scores[~np.isnan(self.scores)]).size:
             lines.append(f"scores: median {np.median(scored):.3g}, worst {scored.max():.3g}")
         if self.unmet.any():
-            lines.append(f"tiles at their engine's accuracy, not tau's: {self.unmet.sum()}")
+            lines.append(
+                f"tiles where tau is tighter than the engine can promise: {self.unmet.sum()}"
+            )
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -269,7 +269,7 @@ def test_unmet_marks_the_tiles_that_fp32_accuracy_cannot_save(backend):
     assert (report.engine == "split").all()
     assert reference.errors(d)[0, 0] > 1e-4 * reference.norm[0, 0]
     assert report.unmet.tolist() == [[True, False, False], [False, False, False]]
-    assert "engine's accuracy, not tau's: 1" in str(report)
+    assert "tighter than the engine can promise: 1" in str(report)
 
 
 def test_fp64_recovery_saves_those_tiles_and_no_others(backend):
