@@ -82,6 +82,11 @@ def split_paths(backend):
     a[:, ::2] *= 1e-12
     b[1::2] = 0
     assert check(a, b, tau=0, backend=backend) == {"bf16"}
+    a, b = operands(len(a), 77, 300)
+    a *= 1e-12
+    a[:, -2:], b[-2], b[-1] = 1.1, 1, 0.5
+    a[-1, -1], b[-1, -1] = -1.1, 1  # the last entry cancels, so a warp reads all of its terms
+    assert check(a, b, tau=0, backend=backend) == {"split"}
     for m in 131, 4500:  # a selection, which goes to the BF16 engine's narrow blocks or wide ones
         a, b = operands(m, 259, 70)
         assert check(a, np.eye(70, 259, dtype=b.dtype), tau=0, backend=backend) == {"split", "bf16"}

@@ -6,6 +6,7 @@ from fp32_routes import ON_PARTS
 from helpers import Reference, engines_of, operands, run_checked, wide_range
 from layouts import laid_out
 
+from bench import real
 from tsr_cutlass._gemm.reference import underflow
 
 M, N, K = 24, 40, 640
@@ -134,7 +135,7 @@ def test_both_floors_hold_at_every_depth_below_a_rows_largest_value(backend, fp3
 @HOSTILE
 def test_without_the_check_a_floor_would_be_missed(scored, monkeypatch, make):
     fails = underflow.fails
-    monkeypatch.setattr(underflow, "fails", lambda *arguments: fails(*arguments) & False)
+    monkeypatch.setattr(underflow, "fails", lambda *x, **named: fails(*x, **named) & False)
     with pytest.raises(AssertionError, match=r"break the promise|exceed their error bound"):
         run_checked("numpy", *sweep(make), tau=0)
 
@@ -158,6 +159,37 @@ def test_ordinary_families_stay_on_the_split_engine(backend, fp32_route):
     for name in ORDINARY:
         a, b = (x.numpy() for x in drawn(name, 200, 136, 1536, "cpu"))
         assert engines_of(run_checked(a=a, b=b, **settings)[1]) == {"split"}, name
+
+
+@pytest.mark.parametrize("fp32_route", ["split", "recovered"], indirect=True)
+@pytest.mark.parametrize("cancels", [True, False], ids=["cancels", "meets zeros"])
+def test_an_entry_that_no_sum_clears_is_judged_by_its_own_terms(backend, fp32_route, cancels):
+    """Each matrix has one such entry, and large values at only two places along K."""
+    rng, count = np.random.default_rng(0), 3 if backend == "numpy" else 40
+    a = rng.uniform(1, 2, (count, 200, 2100)) * 2.0**-40
+    b = rng.uniform(0.9, 1, (count, 2100, 180))
+    each, (row, column, k) = np.arange(count), rng.integers(0, [200, 180, 1050], (count, 3)).T
+    k = 2 * np.r_[0, 1049, k[2:]]
+    a[each, :, k], a[each, :, k + 1], b[each, k], b[each, k + 1] = 1.1, 1.1, 1, 0.5
+    if cancels:
+        a[each, row, k + 1], b[each, k + 1, column] = -1.1, 1
+    else:
+        a[each, row, k + 1], b[each, k, column] = 0, 0
+    report = run_checked(a=a.astype(np.float32), b=b.astype(np.float32), **fp32_route(backend))[1]
+    kept = np.ones((count, 2, 2), bool)
+    kept[each, row // 128, column // 128] = cancels
+    np.testing.assert_array_equal(report.engine, np.where(kept, "split", "bf16"))
+
+
+@pytest.mark.parametrize("fp32_route", ["split"], indirect=True)
+@pytest.mark.release_for(backend=["numpy"])
+def test_a_trained_models_logit_gradient_mostly_stays_on_the_split_engine(backend, fp32_route):
+    try:
+        a, b = real.logit_gradient()
+    except real.Unavailable as error:
+        pytest.skip(str(error))
+    report = run_checked(a=a, b=b[:, :256], **fp32_route(backend))[1]
+    assert (report.engine == "split").mean() >= 0.75
 
 
 @pytest.mark.parametrize("tau", [2e-3, 0])

@@ -4,7 +4,7 @@ Per-tile arrays have the shape (..., tiles down, tiles across), and per-strip on
 16 rows of the result.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..arguments import STRIP_ROWS
 from ..bound import TILE
 from ..cast.parts import Trait
 from ..recovery import split
-from ..recovery.split.underflow import ENTRY_NEED, NORM_NEED, SAFE_RESULT
+from ..recovery.split.underflow import ENTRY_NEED, NORM_NEED, SAFE_RESULT, most_singles
 from . import parts
 from .parts import Profile
 from .tiles import per_panel, per_run, spread
@@ -39,6 +39,10 @@ def _per_strip(reduce: np.ufunc, x: np.ndarray) -> np.ndarray:
     return per_run(reduce, x, STRIP_ROWS)
 
 
+def _count(entries: np.ndarray) -> np.ndarray:
+    return _per_strip(np.add, per_panel(np.add, entries.astype(int), -1))
+
+
 def _conflicts(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     def one_way(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         selects = (x & Trait.SELECTS != 0) & (y & Trait.INEXACT != 0)
@@ -50,11 +54,18 @@ def _conflicts(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def fails(
-    a: Profile, b: Profile, k: int, context: Context, sizes: Iterable[np.ndarray], slack: float = 1
+    a: Profile,
+    b: Profile,
+    k: int,
+    context: Context,
+    sizes: Iterable[np.ndarray],
+    slack: float = 1,
+    true_sizes: Callable[[], np.ndarray] | None = None,
 ) -> np.ndarray:
     """Per strip. Each of `sizes` bounds every entry's |A|*|B| from below, in scaled units.
 
     They are read only while some entry is pending. `slack` multiplies what the norm needs.
+    `true_sizes` gives |A|*|B| itself, which may clear a strip's last few entries.
     """
     (m, _), (n, _) = a.top.shape[-2:], b.top.shape[-2:]
     unit, top, total, tiny, tinier = (
@@ -85,7 +96,11 @@ def fails(
         found = _per_strip(np.add, rows**2 * per_panel(np.add, (size * columns) ** 2, -1))
         lacks_norm &= ~(found >= wanted)
     traits = _per_strip(np.bitwise_or, a.traits), per_panel(np.bitwise_or, b.traits).mT
-    failing = _per_strip(np.logical_or, per_panel(np.logical_or, pending, -1))
+    left = _count(pending)
+    failing = left > 0
+    few = failing & (left <= most_singles(k))
+    if true_sizes and few.any():
+        failing &= ~few | (_count(pending & (true_sizes() < spread(entry, TILE, n, -1))) > 0)
     return failing | lacks_norm | _conflicts(*traits)
 
 
@@ -101,6 +116,8 @@ def _sizes(a: np.ndarray, b: np.ndarray) -> Iterator[np.ndarray]:
 def rejects(a: np.ndarray, b: np.ndarray, context: Context) -> np.ndarray:
     """Per tile, whether it fails the check."""
     of_a, of_b = parts.profile(a), parts.profile(b)
-    sizes = _sizes(parts.scaled(a, of_a.scale), parts.scaled(b, of_b.scale))
-    strips = fails(of_a, of_b, a.shape[-1], context, sizes)
+    a, b = parts.scaled(a, of_a.scale), parts.scaled(b, of_b.scale)
+    strips = fails(
+        of_a, of_b, a.shape[-1], context, _sizes(a, b), true_sizes=lambda: np.abs(a) @ np.abs(b).mT
+    )
     return per_run(np.logical_or, strips, TILE // STRIP_ROWS)

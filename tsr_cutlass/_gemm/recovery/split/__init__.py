@@ -35,6 +35,7 @@ class SplitParams(NamedTuple):
     rejected: Rejected
     all_tiles: Int  # the tiles that it takes if it has no list
     stacked: Int  # its rows are those of several short matrices
+    most_singles: Int  # see clears_singly, in split.cuh
 
 
 def counters(tiles: int, slice_count: int) -> int:
@@ -87,6 +88,7 @@ def _launch(work: Work, share: Share) -> Launch:
         share.rejected,
         tiles,
         work.stacked_rows > 0,
+        underflow.most_singles(product.k, share.split_k.slices),
     )
     split, items = kernel(target, work.epilogue), tiles * share.split_k.slices
     if target.family == "sm80":

@@ -1,6 +1,6 @@
 // Finds a tile that must fail the underflow check, before the split engine multiplies it. One warp
-// computes S = |A|*|B| for the few entries that are most at risk. The engine's partial sums cannot
-// exceed S, so if S is below an entry's need (see underflow.cuh), the engine would reject the tile.
+// computes S = |A|*|B| for the few entries that are most at risk. The engine clears an entry with
+// lower bounds on S, so if S is below its need (see underflow.cuh), it would reject the tile.
 #pragma once
 
 #include "split.cuh"
@@ -23,52 +23,26 @@ TSR_DEVICE int worst_below(int limit, RowProfile const* profiles, Wanted wanted)
   return __reduce_max_sync(kWholeWarp, worst);
 }
 
-// Whether the sum of |a|*|b| over two rows of `words` times 8 parts is below `need`.
-TSR_DEVICE bool falls_short(Packed<__half, 8> const* a, Packed<__half, 8> const* b, int words,
-                            float need) {
-  int const lane = threadIdx.x % 32;
-  float own = 0;
-#pragma unroll 1
-  for (int first = 0; first < words; first += 64) {
-    // Two words hold 16 high parts, and the next two their low parts.
-    if (int const at = first + lane / 2 * 4 + lane % 2; at < words) {
-      auto const x = a[at], y = b[at];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        own += fabsf(__half2float(x.values[i]) * __half2float(y.values[i]));
-    }
-    if (__any_sync(kWholeWarp, own >= need)) return false;
-  }
-  // The low parts add at most 2^-9 to S. The second term covers the roundings of `own`.
-  float const margin = 1.01f + words * 0x1p-26f;
-  return warp_sum(own) * margin < need;
-}
-
 // Sets `needs_fallback` if one of those entries must fail. Inlined, it would lie before the loading
 // warp's code, which slows small products by about a microsecond.
 inline __device__ __noinline__ void search(SplitParams const& params, Tile tile, TileNeeds& needs) {
-  struct Panel {
-    RowProfile const* profiles;
-    Packed<__half, 8> const* parts;
+  auto profiles = [&](int side, Panels const& x, int number) {
+    return params.profiles[side] + int64_t(panel_of(params, x, tile.batch, number)) * kTile;
   };
-  int const words = unsigned(params.a.pitch) / 8;
-  auto panel = [&](int side, Panels const& x, int number) {
-    int64_t const matrix = matrix_of(params, x, tile.batch);
-    return Panel{
-        params.profiles[side] + (matrix * x.panels + number) * kTile,
-        static_cast<Packed<__half, 8> const*>(x.data) + (matrix * x.rows + number * kTile) * words};
-  };
-  Panel const b = panel(1, params.b, tile.column);
-  int const column = worst_below(INT_MAX, b.profiles, [&](int i) { return needs.weights[i]; });
+  int const column = worst_below(INT_MAX, profiles(1, params.b, tile.column),
+                                 [&](int i) { return needs.weights[i]; });
   if (column < 0) return;
-  auto const* of_b = b.parts + int64_t(unsigned(column) % kTile) * words;
-  Panel const a = panel(0, params.a, tile.row);
+  // For the low parts, and for the roundings of the sum.
+  float const margin = 1.01f + params.k * 0x1p-28f;
 #pragma unroll 1
   for (int tried = 0, key = INT_MAX; tried < kRows; ++tried) {
-    key = worst_below(key, a.profiles, [&](int i) { return needs.rows[i].entry; });
+    key = worst_below(key, profiles(0, params.a, tile.row),
+                      [&](int i) { return needs.rows[i].entry; });
     if (key < 0) return;
     int const row = unsigned(key) % kTile;
-    if (falls_short(a.parts + int64_t(row) * words, of_b, words, widened(needs.rows[row].entry))) {
+    float const need = widened(needs.rows[row].entry);
+    if (size_of_entry<1>(params, needs.parts, row, unsigned(column) % kTile, need) * margin <
+        need) {
       if (threadIdx.x % 32 == 0) needs.needs_fallback = true;
       return;
     }

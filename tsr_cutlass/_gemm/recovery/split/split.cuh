@@ -2,8 +2,8 @@
 // mma.sync kernels share. docs/design/engines.md describes its checks.
 #pragma once
 
+#include "entry_size.cuh"
 #include "split_k.cuh"
-#include "underflow.cuh"
 
 namespace tsr {
 
@@ -42,13 +42,16 @@ struct TileNeeds {
     uint16_t flags;
   } rows[kTile];
   alignas(4) uint16_t weights[kTile];  // of the columns, in BF16
-  bool needs_fallback;                 // another engine must take the tile
-  bool plain;                          // every row has both flags, so the arrays are not written
+  TileParts parts;
+  bool needs_fallback;  // another engine must take the tile
+  bool plain;           // every row has both flags, so only these two are written
 
   TSR_DEVICE void write(SplitParams const& params, Tile tile) {
     int const lane = threadIdx.x % 32;
-    int64_t const of_b = int64_t(panel_of(params, params.b, tile.batch, tile.column)) * kTile;
-    int64_t const of_a = int64_t(panel_of(params, params.a, tile.batch, tile.row)) * kTile;
+    int const in_a = matrix_of(params, params.a, tile.batch),
+              in_b = matrix_of(params, params.b, tile.batch);
+    int64_t const of_b = int64_t(in_b * params.b.panels + tile.column) * kTile;
+    int64_t const of_a = int64_t(in_a * params.a.panels + tile.row) * kTile;
     // A row without kUneven has enough large values to pass the first test in `needs_of`.
     unsigned all = 0;
 #pragma unroll
@@ -59,6 +62,10 @@ struct TileNeeds {
     if (lane == 0) plain = is_plain, needs_fallback = false;
     if (__builtin_expect(is_plain, true)) return;
 
+    if (lane == 0) {
+      parts = {int64_t(in_a) * params.a.rows + tile.row * kTile,
+               int64_t(in_b) * params.b.rows + tile.column * kTile};
+    }
     bool const is_strict =
         params.stacked ||
         underflow::may_be_masked(params, {tile.batch, tile.row * kTile, tile.column * kTile});
@@ -142,6 +149,26 @@ struct SplitCheck : WarpTile {
     pending.template clear<Count>(size, needs(), weights(),
                                   Count < PendingEntries::kSums ? Count : blocks());
   }
+
+  // Whether the pending entries are few, and computing each one's S shows that it has its need.
+  TSR_DEVICE bool clears_singly(SplitParams const& params) const {
+    uint64_t left = pending.entries;
+    if (__any_sync(kWholeWarp, pending.norm == pending.kPending) ||
+        __reduce_add_sync(kWholeWarp, __popcll(left)) > params.most_singles)
+      return false;
+    while (unsigned const lanes = __ballot_sync(kWholeWarp, left != 0)) {
+      unsigned const lane = __ffs(lanes) - 1,
+                     sum = __shfl_sync(kWholeWarp, __ffsll(left) - 1, lane);
+      if (own_lane() == lane) left &= left - 1;
+      int const row = WarpTile::row() + 8 * PendingEntries::row_of(sum) + lane / 4;
+      int const column =
+          WarpTile::column() + sum / PendingEntries::kInBlock * 8 + lane % 4 * 2 + sum % 2;
+      float const need = widened(tile_needs().rows[row].entry);
+      float const size = size_of_entry<4>(params, tile_needs().parts, row, column, need);
+      if (__any_sync(kWholeWarp, size < need)) return false;
+    }
+    return true;
+  }
 };
 
 TSR_DEVICE float drift_factor(unsigned corrects, int row) {
@@ -219,7 +246,7 @@ TSR_DEVICE bool conclude(SplitParams const& params, Tile corner, int listed, int
       if (attempt) slots.for_each([&](int i, float kept) { sizes[i] += fabsf(kept); });
       check.mark_safe([&](int i) { return sizes[i]; });
     }
-    if (!check.pending.remain()) return true;
+    if (!check.pending.remain() || check.clears_singly(params)) return true;
   }
   int const tile = index_of(params, {corner.batch, corner.row / kTile, corner.column / kTile});
   underflow::reject(params.rejected, params.tiles, tile, /*strip=*/0);
