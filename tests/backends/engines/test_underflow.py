@@ -162,23 +162,29 @@ def test_ordinary_families_stay_on_the_split_engine(backend, fp32_route):
 
 
 @pytest.mark.parametrize("fp32_route", ["split", "recovered"], indirect=True)
-@pytest.mark.parametrize("cancels", [True, False], ids=["cancels", "meets zeros"])
-def test_an_entry_that_no_sum_clears_is_judged_by_its_own_terms(backend, fp32_route, cancels):
-    """Each matrix has one such entry, and large values at only two places along K."""
-    rng, count = np.random.default_rng(0), 3 if backend == "numpy" else 40
-    a = rng.uniform(1, 2, (count, 200, 2100)) * 2.0**-40
-    b = rng.uniform(0.9, 1, (count, 2100, 180))
-    each, (row, column, k) = np.arange(count), rng.integers(0, [200, 180, 1050], (count, 3)).T
-    k = 2 * np.r_[0, 1049, k[2:]]
-    a[each, :, k], a[each, :, k + 1], b[each, k], b[each, k + 1] = 1.1, 1.1, 1, 0.5
-    if cancels:
-        a[each, row, k + 1], b[each, k + 1, column] = -1.1, 1
-    else:
-        a[each, row, k + 1], b[each, k, column] = 0, 0
-    report = run_checked(a=a.astype(np.float32), b=b.astype(np.float32), **fp32_route(backend))[1]
-    kept = np.ones((count, 2, 2), bool)
-    kept[each, row // 128, column // 128] = cancels
-    np.testing.assert_array_equal(report.engine, np.where(kept, "split", "bf16"))
+@pytest.mark.parametrize(
+    ("cancel", "lack", "kept"),
+    [(1, 0, True), (16, 0, True), (17, 0, False), (0, 1, False), (15, 1, False)],
+)
+def test_a_few_entries_that_no_sum_clears_are_judged_by_their_own_terms(
+    backend, fp32_route, cancel, lack, kept
+):
+    """In one warp of each matrix, some entries' large terms cancel, and others lack any."""
+    rng, count = np.random.default_rng(0), 2 if backend == "numpy" else 45
+    a = rng.uniform(1, 2, (count, 200, 2100)).astype(np.float32) * 2**-40
+    b = rng.uniform(0.9, 1, (count, 2100, 180)).astype(np.float32)
+    expected = np.full((count, 2, 2), "split")
+    for x, y, engines, k in zip(
+        a, b, expected, [0, 2098, *2 * rng.integers(1050, size=count)], strict=False
+    ):
+        row, columns = rng.integers(200), 32 * rng.integers(5) + rng.permutation(32)
+        large = [k, k + 1, k - 1]
+        x[:, large], y[large] = 1.1, [[1], [0.5], [0]]
+        x[row, large] = 1.1, -1.1, 0
+        y[k + 1, columns[:cancel]] = 1
+        y[np.ix_(large, columns[cancel : cancel + lack])] = [[0], [0], [1]]
+        engines[row // 128, columns[0] // 128] = "split" if kept else "bf16"
+    np.testing.assert_array_equal(run_checked(a=a, b=b, **fp32_route(backend))[1].engine, expected)
 
 
 @pytest.mark.parametrize("fp32_route", ["split"], indirect=True)

@@ -65,7 +65,8 @@ def fails(
     """Per strip. Each of `sizes` bounds every entry's |A|*|B| from below, in scaled units.
 
     They are read only while some entry is pending. `slack` multiplies what the norm needs.
-    `true_sizes` gives |A|*|B| itself, which may clear a strip's last few entries.
+    `true_sizes` gives |A|*|B| itself, which may clear a strip's last few entries. The kernels
+    count those per warp, which may have another shape, so they can differ near the limit.
     """
     (m, _), (n, _) = a.top.shape[-2:], b.top.shape[-2:]
     unit, top, total, tiny, tinier = (

@@ -13,7 +13,7 @@ struct TileParts {
 };
 
 // Run by one warp, with `Loads` loads of each operand in flight in each lane. The row and the
-// column are within the tile. It rounds down, and stops as soon as it has found `enough`.
+// column are within the tile. Each lane rounds down. It stops once it has found `enough`.
 template <int Loads>
 TSR_DEVICE float size_of_entry(SplitParams const& params, TileParts parts, int row, int column,
                                float enough) {

@@ -44,7 +44,7 @@ struct TileNeeds {
   alignas(4) uint16_t weights[kTile];  // of the columns, in BF16
   TileParts parts;
   bool needs_fallback;  // another engine must take the tile
-  bool plain;           // every row has both flags, so only these two are written
+  bool plain;           // every row has both flags, so the arrays and `parts` are not written
 
   TSR_DEVICE void write(SplitParams const& params, Tile tile) {
     int const lane = threadIdx.x % 32;
