@@ -35,7 +35,7 @@ class SplitParams(NamedTuple):
     rejected: Rejected
     all_tiles: Int  # the tiles that it takes if it has no list
     stacked: Int  # its rows are those of several short matrices
-    most_singles: Int  # see clears_singly, in split.cuh
+    most_singles: Int  # how many pending entries a warp may check one by one
 
 
 def counters(tiles: int, slice_count: int) -> int:

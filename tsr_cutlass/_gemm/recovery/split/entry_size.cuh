@@ -1,6 +1,6 @@
 // Computes S = |A|*|B| for one entry, where the split engine's partial sums cannot settle its
-// underflow check. It reads only the high parts, so S is within 2^-9 of what it finds, apart from
-// the loss that the check is about.
+// underflow check. It reads only the high parts. Leaving out the low parts changes S by at most
+// 2^-9 of itself, apart from any loss to underflow.
 #pragma once
 
 #include "underflow.cuh"
@@ -13,11 +13,11 @@ struct TileParts {
 };
 
 // Run by one warp, with `Loads` loads of each operand in flight in each lane. The row and the
-// column are within the tile. Each lane rounds down. It stops once it has found `enough`.
+// column are within the tile. Each lane rounds down. The warp stops once its sum reaches `enough`.
 template <int Loads>
 TSR_DEVICE float size_of_entry(SplitParams const& params, TileParts parts, int row, int column,
                                float enough) {
-  // Two words hold 16 high parts, and the next two their low parts.
+  // A word is 16 bytes. Two words hold 16 high parts, and the next two their low parts.
   int const words = unsigned(params.a.pitch) / 8, lane = own_lane();
   int const first = lane / 2u * 4 + lane % 2u;
   auto const* a = static_cast<uint4 const*>(params.a.data) + (parts.a + row) * words + first;

@@ -1,6 +1,6 @@
 // Finds a tile that must fail the underflow check, before the split engine multiplies it. One warp
-// computes S = |A|*|B| for the few entries that are most at risk. The engine clears an entry with
-// lower bounds on S, so if S is below its need (see underflow.cuh), it would reject the tile.
+// computes S = |A|*|B| for the few entries that are most at risk. The engine passes an entry only
+// if a lower bound on S reaches the entry's need (see underflow.cuh), so a smaller S must fail.
 #pragma once
 
 #include "split.cuh"
@@ -32,7 +32,7 @@ inline __device__ __noinline__ void search(SplitParams const& params, Tile tile,
   int const column = worst_below(INT_MAX, profiles(1, params.b, tile.column),
                                  [&](int i) { return needs.weights[i]; });
   if (column < 0) return;
-  // For the low parts, and for the roundings of the sum.
+  // The sum must not understate S: 1% covers the low parts, and the second term its roundings.
   float const margin = 1.01f + params.k * 0x1p-28f;
 #pragma unroll 1
   for (int tried = 0, key = INT_MAX; tried < kRows; ++tried) {

@@ -48,6 +48,7 @@ struct TileNeeds {
 
   TSR_DEVICE void write(SplitParams const& params, Tile tile) {
     int const lane = threadIdx.x % 32;
+    // `parts` needs these too. Calling panel_of as well would add about 90 instructions.
     int const in_a = matrix_of(params, params.a, tile.batch),
               in_b = matrix_of(params, params.b, tile.batch);
     int64_t const of_b = int64_t(in_b * params.b.panels + tile.column) * kTile;
@@ -150,7 +151,8 @@ struct SplitCheck : WarpTile {
                                   Count < PendingEntries::kSums ? Count : blocks());
   }
 
-  // Whether the pending entries are few, and computing each one's S shows that it has its need.
+  // Computes S for each pending entry in turn, and returns whether each S reaches the entry's need.
+  // Returns false at once if there are too many, or if the norm is still pending.
   TSR_DEVICE bool clears_singly(SplitParams const& params) const {
     uint64_t left = pending.entries;
     if (__any_sync(kWholeWarp, pending.norm == pending.kPending) ||

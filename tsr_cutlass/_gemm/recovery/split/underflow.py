@@ -11,8 +11,9 @@ CONSTANTS = abi.constants_of(globals()) | parts.TRAITS
 
 
 def most_singles(k: int, slices: int = 1) -> int:
-    """For how many pending entries a warp may compute |A|*|B|, in about its tile's own time.
+    """The most pending entries for which a warp computes |A|*|B|, one by one.
 
+    That many take about as long as the tile's product.
     With split-K the tiles are few, and the fallback engine is quicker than one warp over all of K.
     """
     return min(16, k // 128) if slices == 1 else 0
