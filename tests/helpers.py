@@ -3,11 +3,14 @@
 The oracle is independent of `tsr_cutlass.testing`, which is itself under test.
 """
 
+import gc
+
 import ml_dtypes
 import numpy as np
 from cases import TILE
 
 import tsr_cutlass
+from tsr_cutlass._runtime import lifetimes
 
 TAU = 2e-3
 TERMS = ("rounding", "dominant", "drift", "products", "underflow", "narrowing", "output")
@@ -18,6 +21,17 @@ DTYPES = ("float32", *NARROW, "float64", "complex64", "complex128")
 def fp16_plan(tau=TAU, **settings):
     """A plan with a first pass, unless the settings name another tau."""
     return tsr_cutlass.Plan(tau, **settings)
+
+
+def settled_memory(torch):
+    """PyTorch's allocated bytes, from which its peak starts again.
+
+    What earlier tests left is freed first, or it could be freed during the measurement.
+    """
+    gc.collect()
+    lifetimes.sweep(thorough=True)
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_allocated()
 
 
 def bound_of(stats):

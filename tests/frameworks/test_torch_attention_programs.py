@@ -4,6 +4,7 @@ import contextlib
 import math
 
 import pytest
+from helpers import settled_memory
 from torch_cases import raise_pytorchs_errors, torch, tsr
 
 pytest.importorskip("torch.utils.checkpoint")
@@ -257,8 +258,7 @@ def test_bad_input_gets_pytorchs_errors():
 
 def test_bits_repeat_and_the_workspace_is_linear():
     inputs = randn((1, 8, 16384, 64), *[(1, 2, 16384, 64)] * 2)
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
+    before = settled_memory(torch)
     with taking():
         runs = [with_gradients(lambda *x: sdpa(*x, enable_gqa=True), inputs) for _ in range(2)]
     assert all(map(torch.equal, *runs))

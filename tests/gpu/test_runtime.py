@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from helpers import partly_cancelling
+from helpers import partly_cancelling, settled_memory
 from producers import HOLD
 
 from tsr_cutlass import Plan
@@ -199,7 +199,7 @@ def test_results_go_to_the_operands_device_whatever_is_current(torch, pair, monk
 
 def test_out_of_memory_names_the_size_and_the_plan_goes_on(torch, pair):
     plan, column = Plan(2e-3), torch.ones(500_000, 64, device="cuda")
-    held = torch.cuda.memory_allocated()
+    held = settled_memory(torch)
     with pytest.raises(OutOfMemoryError, match=r"needs 100\d{10} bytes"):
         plan.run(column, column.T)
     assert torch.cuda.memory_allocated() == held
@@ -209,8 +209,7 @@ def test_out_of_memory_names_the_size_and_the_plan_goes_on(torch, pair):
 
 def test_the_workspace_comes_from_the_operands_pool_and_goes_back(torch, pair):
     (a, b), out = pair("planted"), torch.empty(1024, 1024, device="cuda")
-    held = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
+    held = settled_memory(torch)
     Plan(2e-3).run(a, b, out=out)
     assert torch.cuda.max_memory_allocated() >= held + (a.nbytes + b.nbytes) // 2
     assert torch.cuda.memory_allocated() == held

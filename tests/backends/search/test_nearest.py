@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+from helpers import settled_memory
 from scipy.spatial.distance import cdist
 
 from bench.search_data import FAMILIES, drawn
@@ -237,8 +238,7 @@ def test_ten_million_points_in_bounded_memory(gpu_backend, torch):
     points = torch.randn(10_000_000, 64, device="cuda")
     points[5_000_000:] = points[0]
     queries = torch.cat([points[:2], points[1:5000] + 0.01])
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = settled_memory(torch)
     distances, indices = nearest(queries, points, 256, backend=gpu_backend)
     assert torch.cuda.max_memory_allocated() - before <= points.nbytes // 2 + 2**30
     assert indices[0].tolist() == [0, *range(5_000_000, 5_000_255)] and not distances[0].any()
